@@ -1,0 +1,54 @@
+"""The contract between the scheduler, which plans a step, and the runner, which computes it."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+BLOCK_SIZE = 16
+"""Tokens in a KV block. Position `p` of a sequence lies in slot `p % BLOCK_SIZE` of `blocks[p // BLOCK_SIZE]`."""
+
+
+class Chunk(NamedTuple):
+    """A run of one sequence's tokens to compute. All its positions before `start` have been computed."""
+
+    sequence_id: int
+    token_ids: Sequence[int]
+    start: int
+    """Lower than where the last chunk ended, if guessed tokens were rejected or the sequence was preempted."""
+    blocks: Sequence[int]
+    num_logits: int
+    """How many of the chunk's last positions need logits."""
+    num_prompt_tokens: int
+    """Where an encoder-decoder's input ends and its output begins."""
+    adapter: str | None = None
+
+
+class Runner(Protocol):
+    """A model that computes steps. One thread at a time calls it."""
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def context_length(self) -> int: ...
+
+    @property
+    def block_bytes(self) -> int:
+        """The memory that one block's keys and values take, over all layers."""
+
+    def is_paged(self, adapter: str | None) -> bool:
+        """Whether such a sequence's whole state lies in its blocks, so that it can share a prefix or step back."""
+
+    def allocate(self, num_blocks: int) -> None:
+        """Reserve the KV cache, once, before the first step. Host memory is touched only as blocks are written."""
+
+    def run(self, chunks: Sequence[Chunk]) -> "NDArray[np.float32]":
+        """Return the wanted rows of logits, in the chunks' order. The caller may change them, until the next step."""
+
+    def release(self, sequence_id: int) -> None:
+        """Forget a sequence that has ended or been preempted."""
+
+    def close(self) -> None: ...

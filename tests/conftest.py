@@ -1,0 +1,20 @@
+"""Keep every test, and every process that it starts, away from the user's store and settings."""
+
+import os
+import shutil
+import tempfile
+
+import pytest
+
+
+def pytest_configure(config):
+    # Not a fixture: BentoML reads its home when it is first imported, which may be during collection.
+    home = tempfile.mkdtemp(prefix="openllm-tests-")
+    environment = pytest.MonkeyPatch()
+    for name in [name for name in os.environ if name.startswith(("OPENLLM", "BENTOML", "TORCH_DTYPE"))]:
+        environment.delenv(name)
+    environment.setenv("BENTOML_HOME", home)
+    environment.setenv("BENTOML_DO_NOT_TRACK", "true")
+    environment.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    config.add_cleanup(environment.undo)
+    config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))

@@ -1,0 +1,29 @@
+"""The real checkpoints that tests use."""
+
+from functools import cache
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PYTHIA = "EleutherAI/pythia-70m"
+DISTILGPT2 = "distilbert/distilgpt2"
+FLAN_T5 = "google/flan-t5-small"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+
+STORY_PROMPT = "Once upon a time"
+STORY_GREEDY = ", I was a young man, a young woman, and"
+"""SmolLM's first 12 greedy tokens after STORY_PROMPT, by transformers in float32."""
+
+
+@cache
+def checkpoint(model_id):
+    """A folder with the model's files."""
+    return Path(
+        snapshot_download(
+            model_id,
+            allow_patterns=["*.json", "model*.safetensors", "*.txt", "*.model", "*.jinja"],
+            ignore_patterns=["onnx/*", "openvino/*", "coreml/*"],
+        )
+    )
