@@ -1,0 +1,138 @@
+"""What to serve, and how. The flags and variables of `openllm start` are made from these fields."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from openllm_core.conversion import structure
+from openllm_core.exceptions import ValidationError
+from openllm_core.fields import setting
+from openllm_core.literals import LiteralSerialisation
+from openllm_core.settings import Settings
+
+# One letter before a colon is a Windows drive, and what follows the last colon of a path holds a separator.
+_NAMED_ADAPTER = re.compile(r"(?P<source>.{2,}|\.):(?P<name>[^:/\\]+)")
+_WORKER_STRATEGIES = ("round_robin", "conserved")
+
+
+def _adapter_map(adapters: Any) -> dict[str, str]:
+    """Read {id or path: name or None}, the same as JSON, or `ID[:NAME]` strings."""
+    if isinstance(adapters, str) and adapters.lstrip().startswith("{"):
+        adapters = json.loads(adapters)
+    if isinstance(adapters, Mapping):
+        pairs = list(structure(adapters, dict[str, str | None]).items())
+    else:
+        pairs = [_split_adapter(text) for text in structure(adapters, tuple[str, ...])]
+    taken = {name for _, name in pairs if name}
+    named: dict[str, str] = {}
+    for source, name in pairs:
+        if not source or source in named:
+            raise ValueError(source)
+        named[source] = name or _unused_name(source, taken)
+        taken.add(named[source])
+    return named
+
+
+def _split_adapter(text: str) -> tuple[str, str | None]:
+    named = _NAMED_ADAPTER.fullmatch(text)
+    return (named["source"], named["name"]) if named else (text, None)
+
+
+def _unused_name(source: str, taken: set[str]) -> str:
+    name = stem = re.split(r"[/\\]", source.rstrip("/\\"))[-1].strip(".") or "adapter"
+    number = 1
+    while name in taken:
+        number += 1
+        name = f"{stem}-{number}"
+    return name
+
+
+def _unless_service_link(port: object) -> object:
+    # Kubernetes sets OPENLLM_PORT=tcp://... in every pod that sees a service named openllm.
+    return None if str(port).startswith("tcp://") else port
+
+
+def _workers_per_resource(value: object) -> float | str:
+    if value in _WORKER_STRATEGIES:
+        return str(value)
+    number: float = structure(value, float)
+    return number
+
+
+@attrs.frozen(init=False)
+class ModelSettings(Settings):
+    """Which files to load, and with what."""
+
+    model_id: str | None = setting(
+        None, "A hub id, id:revision, a folder, a .gguf file or a family name.", metavar="MODEL"
+    )
+    model_version: str | None = setting(
+        None, "The version in the model store, or a revision on the hub.", aliases=("openllm_model_version",)
+    )
+    backend: str | None = setting(
+        None, "pt, vllm, ggml, ctranslate, flax or tf. Unset, it follows the model and the hardware."
+    )
+    serialisation: LiteralSerialisation | None = setting(
+        None,
+        "Which weight files to download. Unset, safetensors where the model has them.",
+        aliases=("serialization",),
+        flags=("--serialisation", "--serialization"),
+        variables=("OPENLLM_SERIALIZATION",),
+    )
+    adapter_map: dict[str, str] = setting(
+        {},
+        "A PEFT adapter to serve, by hub id or folder. Its name defaults to the last part of that.",
+        flags=("--adapter-id",),
+        metavar="ID[:NAME]",
+        prepare=_adapter_map,
+        expects="adapters as ID[:NAME] or as a mapping from id to name, each id once",
+    )
+    draft_model: str | None = setting(
+        None, "A small model with the same tokenizer, whose guesses speed up decoding.", metavar="MODEL"
+    )
+    embedding_model: str | None = setting(
+        None, "The model for embeddings. Unset, sentence-transformers/all-MiniLM-L6-v2.", metavar="MODEL"
+    )
+    rerank_model: str | None = setting(None, "A cross-encoder for reranking.", metavar="MODEL")
+    chat_template: str | None = setting(None, "A Jinja file to use for the model's chat template.", metavar="FILE")
+    trust_remote_code: bool = setting(False, "Run the Python code that comes with a checkpoint.")
+
+    def _check_together(self) -> None:
+        names = list(self.adapter_map.values())
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise ValidationError(f"Two adapters are named {repeated[0]!r}: give each its own.", param="adapter_map")
+
+
+@attrs.frozen(init=False)
+class ServerSettings(Settings):
+    """How the server listens, and whom it lets in."""
+
+    host: str = setting("127.0.0.1", "The address to listen on. 0.0.0.0 lets other machines in.")
+    port: int = setting(3000, "The port to listen on.", minimum=0, maximum=65535, prepare=_unless_service_link)
+    server_timeout: float = setting(3600.0, "End a request after this many seconds.", above=0, metavar="SECONDS")
+    cors: bool = setting(False, "Let web pages of any origin call the server.")
+    api_key: tuple[str, ...] = setting((), "Admit only requests that carry one of these keys.", secret=True)
+    allowed_host: tuple[str, ...] = setting((), "A further Host header to accept, for a reverse proxy.")
+    ssl_certfile: str | None = setting(None, "The certificate for TLS.", metavar="FILE")
+    ssl_keyfile: str | None = setting(None, "The certificate's private key.", metavar="FILE")
+    backlog: int = setting(2048, "The most connections that wait to be accepted.", minimum=1)
+    api_workers: int | None = setting(None, "The number of workers, each with a copy of the model.", minimum=1)
+    workers_per_resource: float | str = setting(
+        1.0,
+        "Workers for each GPU, or for the whole CPU. round_robin is 1; conserved gives one worker all the GPUs.",
+        above=0,
+        prepare=_workers_per_resource,
+        expects="a positive number, round_robin or conserved",
+    )
+    served_model_name: tuple[str, ...] = setting((), "A further name by which requests may ask for the model.")
+    llm_class: str | None = setting(None, "A subclass of openllm.LLM to serve.", metavar="MODULE:CLASS")
+    debug: bool = setting(False, "Log in detail, and show tracebacks.", variables=("OPENLLMDEVDEBUG",))
+
+    def _check_together(self) -> None:
+        if not all(key.strip() for key in self.api_key):
+            raise ValidationError("api_key is empty: give a key, or leave the option out.", param="api_key")
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise ValidationError("ssl_keyfile needs its certificate: set ssl_certfile too.", param="ssl_certfile")
