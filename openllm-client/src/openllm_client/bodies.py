@@ -1,0 +1,64 @@
+"""Requests as plain data. They hold only what the caller set, so that the server's defaults apply to the rest."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import BaseModel
+
+from openllm_core import GenerationConfig, LLMConfig
+from openllm_core.exceptions import UnsupportedError
+
+Message = Mapping[str, Any]
+ResponseFormat = Mapping[str, Any] | type[BaseModel]
+
+_CHAT_NAMES = {"max_new_tokens": "max_completion_tokens", "min_new_tokens": "min_tokens"}
+_NOT_IN_A_CHAT_REPLY = ("logprobs", "prompt_logprobs")
+
+
+def without_unset(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def generation(
+    prompt: str,
+    llm_config: LLMConfig | Mapping[str, Any] | None,
+    stop: str | Sequence[str] | None,
+    adapter_name: str | None,
+    overrides: Mapping[str, Any],
+) -> dict[str, Any]:
+    fields = dict(llm_config.model_dump(flatten=True) if isinstance(llm_config, LLMConfig) else llm_config or {})
+    nested = fields.pop("generation_config", None) or {}
+    fields = without_unset(**nested) | without_unset(**fields) | without_unset(**overrides)
+    stop = [stop] if isinstance(stop, str) else stop
+    return without_unset(prompt=prompt, llm_config=fields or None, stop=stop, adapter_name=adapter_name)
+
+
+def chat(
+    messages: Sequence[Message],
+    tools: Sequence[Mapping[str, Any]] | None,
+    tool_choice: str | Mapping[str, Any] | None,
+    response_format: ResponseFormat | None,
+    chat_template_kwargs: Mapping[str, Any] | None,
+    overrides: Mapping[str, Any],
+) -> dict[str, Any]:
+    if isinstance(response_format, type):
+        schema = {"name": response_format.__name__, "schema": response_format.model_json_schema()}
+        response_format = {"type": "json_schema", "json_schema": schema}
+    return _chat_fields(overrides) | without_unset(
+        messages=messages,
+        tools=tools,
+        tool_choice=tool_choice,
+        response_format=response_format,
+        chat_template_kwargs=chat_template_kwargs,
+    )
+
+
+def _chat_fields(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    # OpenAI's route ignores keys that it does not know, so a misspelt one must be caught here.
+    config = GenerationConfig().updated(**overrides)
+    for name in _NOT_IN_A_CHAT_REPLY:
+        if getattr(config, name) is not None:
+            raise UnsupportedError(f"The client's chat does not return {name}. Use generate.", param=name)
+    if config.n > 1:
+        raise UnsupportedError("The client's chat returns one answer. Call it n times, or use generate.", param="n")
+    return {_CHAT_NAMES.get(name, name): value for name, value in without_unset(**overrides).items()}

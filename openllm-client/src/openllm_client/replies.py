@@ -1,0 +1,81 @@
+"""Replies, from plain data to core's schemas."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import cattrs
+
+from openllm_client.bodies import ResponseFormat
+from openllm_core import ChatOutput, ToolCall, Usage
+from openllm_core.exceptions import OpenLLMException
+
+T = TypeVar("T")
+
+_converter = cattrs.Converter(detailed_validation=False)
+
+
+def read(reply: Any, schema: type[T]) -> T:
+    with _expecting(schema):
+        return _converter.structure(reply, schema)
+
+
+def read_chat(reply: Any, response_format: ResponseFormat | None) -> ChatOutput:
+    with _expecting(ChatOutput):
+        choice = reply["choices"][0]
+        message = choice["message"]
+        is_whole = choice["finish_reason"] == "stop"
+        parsed = _parse(message["content"], response_format) if is_whole else None
+        return _chat_output(reply, choice, message, parsed)
+
+
+def read_chat_delta(event: Any) -> ChatOutput:
+    with _expecting(ChatOutput):
+        choice = event["choices"][0] if event["choices"] else {}
+        return _chat_output(event, choice, choice.get("delta", {}), None)
+
+
+def _chat_output(reply: Any, choice: Any, message: Any, parsed: Any) -> ChatOutput:
+    return ChatOutput(
+        text=message.get("content") or "",
+        reasoning=message.get("reasoning_content"),
+        tool_calls=[_tool_call(position, call) for position, call in enumerate(message.get("tool_calls") or ())],
+        parsed=parsed,
+        finish_reason=choice.get("finish_reason"),
+        usage=_usage(reply["usage"]) if reply.get("usage") else None,
+    )
+
+
+def _tool_call(position: int, call: Mapping[str, Any]) -> ToolCall:
+    function = call["function"]
+    return ToolCall(
+        index=call.get("index", position),
+        id=call.get("id") or "",
+        name=function.get("name") or "",
+        arguments=function.get("arguments") or "",
+    )
+
+
+def _usage(usage: Mapping[str, Any]) -> Usage:
+    return Usage(
+        prompt_tokens=usage["prompt_tokens"],
+        completion_tokens=usage["completion_tokens"],
+        cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0),
+    )
+
+
+def _parse(text: str, response_format: ResponseFormat | None) -> Any:
+    if isinstance(response_format, type):
+        return response_format.model_validate_json(text)
+    if response_format and response_format.get("type") in ("json_schema", "json_object"):
+        return json.loads(text)
+    return None
+
+
+@contextmanager
+def _expecting(schema: type) -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, AttributeError) as error:
+        raise OpenLLMException(f"The reply is not a {schema.__name__}. Is this an OpenLLM server?") from error
