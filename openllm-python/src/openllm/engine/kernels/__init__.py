@@ -1,0 +1,1 @@
+"""CPU kernels, compiled for the host by Numba. They import nothing of ours from outside this package."""
