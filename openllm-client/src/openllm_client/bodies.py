@@ -1,15 +1,16 @@
 """Requests as plain data. They hold only what the caller set, so that the server's defaults apply to the rest."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
-
-from pydantic import BaseModel
+from typing import TYPE_CHECKING, Any
 
 from openllm_core import GenerationConfig, LLMConfig
 from openllm_core.exceptions import UnsupportedError
 
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
 Message = Mapping[str, Any]
-ResponseFormat = Mapping[str, Any] | type[BaseModel]
+ResponseFormat = Mapping[str, Any] | type["BaseModel"]
 
 _CHAT_NAMES = {"max_new_tokens": "max_completion_tokens", "min_new_tokens": "min_tokens"}
 _NOT_IN_A_CHAT_REPLY = ("logprobs", "prompt_logprobs")

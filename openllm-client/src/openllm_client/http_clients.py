@@ -1,7 +1,9 @@
-"""The clients of a server that was started with `openllm start`."""
+"""The clients of a server that was started with `openllm start`.
+
+httpx is imported when one is made, because `import openllm`, and with it every command, imports this module.
+"""
 
 from openllm_client.async_client import AsyncClient
-from openllm_client.http_transport import AsyncHTTPTransport, BlockingHTTPTransport
 from openllm_client.options import DEFAULT_MAX_RETRIES, DEFAULT_TIMEOUT, read_options
 from openllm_client.sync_client import Client
 
@@ -21,6 +23,8 @@ class HTTPClient(Client):
         api_key: str | None = None,
         max_retries: int = DEFAULT_MAX_RETRIES,
     ) -> None:
+        from openllm_client.http_transport import BlockingHTTPTransport
+
         options = read_options(address, timeout, api_key, max_retries)
         super().__init__(BlockingHTTPTransport(options), options)
 
@@ -36,5 +40,7 @@ class AsyncHTTPClient(AsyncClient):
         api_key: str | None = None,
         max_retries: int = DEFAULT_MAX_RETRIES,
     ) -> None:
+        from openllm_client.http_transport import AsyncHTTPTransport
+
         options = read_options(address, timeout, api_key, max_retries)
         super().__init__(AsyncHTTPTransport(options), options)

@@ -15,6 +15,7 @@ from openllm_client.transport import TryAgain
 from openllm_core.exceptions import (
     ContextLengthError,
     GenerationError,
+    MissingDependencyError,
     NotFoundError,
     OpenLLMException,
     OverloadedError,
@@ -27,6 +28,7 @@ RETRIED_STATUSES = frozenset({408, 429, 503})
 _ERROR_BY_CODE: Mapping[str, type[OpenLLMException]] = {
     "context_length_exceeded": ContextLengthError,
     "unsupported_parameter": UnsupportedError,
+    "missing_dependency": MissingDependencyError,
     "timeout": ServerTimeoutError,
 }
 _ERROR_BY_STATUS: Mapping[int, type[OpenLLMException]] = {

@@ -39,7 +39,7 @@ class _HTTPTransport(ABC):
 
     def __init__(self, options: Options) -> None:
         self._options = options
-        self.address = str(options.url.copy_with(userinfo=b"")).rstrip("/")
+        self.address = options.address
 
     @abstractmethod
     async def _send(self, request: httpx.Request) -> httpx.Response: ...
@@ -115,7 +115,9 @@ class BlockingHTTPTransport(_HTTPTransport):
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self._http = httpx.Client(base_url=options.url, mounts=_NO_PROXY, limits=httpx.Limits(max_connections=None))
+        self._http = httpx.Client(
+            base_url=options.url.geturl(), mounts=_NO_PROXY, limits=httpx.Limits(max_connections=None)
+        )
         weakref.finalize(self, self._http.close)
 
     async def _send(self, request: httpx.Request) -> httpx.Response:
@@ -142,7 +144,7 @@ class AsyncHTTPTransport(_HTTPTransport):
         super().__init__(options)
         # An idle connection belongs to one event loop. With none kept, the client outlives `asyncio.run`.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        self._http = httpx.AsyncClient(base_url=options.url, mounts=_NO_PROXY, limits=limits)
+        self._http = httpx.AsyncClient(base_url=options.url.geturl(), mounts=_NO_PROXY, limits=limits)
 
     async def _send(self, request: httpx.Request) -> httpx.Response:
         return await self._http.send(request, stream=True)

@@ -1,9 +1,11 @@
 """A client's arguments, checked and completed from the environment."""
 
 import os
+import re
+from contextlib import suppress
+from urllib.parse import SplitResult, urlsplit
 
 import attrs
-import httpx
 
 from openllm_core.exceptions import ValidationError
 
@@ -11,13 +13,20 @@ DEFAULT_ADDRESS = "localhost:3000"
 DEFAULT_TIMEOUT = 600.0
 DEFAULT_MAX_RETRIES = 2
 
+_HOST = re.compile(r"[\w-]{1,63}(\.[\w-]{1,63})*\.?|[0-9a-f:.]+:[0-9a-f.]*")
+
 
 @attrs.frozen
 class Options:
-    url: httpx.URL
+    url: SplitResult = attrs.field(repr=False)
     timeout: float
     api_key: str | None = attrs.field(repr=False)
     max_retries: int
+
+    @property
+    def address(self) -> str:
+        """The URL without a password that it may hold, fit for messages."""
+        return self.url._replace(netloc=self.url.netloc.rpartition("@")[2]).geturl()
 
 
 def read_options(address: str | None, timeout: float, api_key: str | None, max_retries: int) -> Options:
@@ -28,20 +37,15 @@ def read_options(address: str | None, timeout: float, api_key: str | None, max_r
     return Options(_read_url(address), timeout, _read_api_key(api_key), max_retries)
 
 
-def _read_url(address: str | None) -> httpx.URL:
-    source = "The address" if address else "OPENLLM_ENDPOINT"
+def _read_url(address: str | None) -> SplitResult:
     text = (address or os.environ.get("OPENLLM_ENDPOINT") or DEFAULT_ADDRESS).strip()
-    problem = ValidationError(
-        f"{source} {text!r} is not a server's address. Give host:port, or an http or https URL.", param="address"
-    )
-    try:
-        url = httpx.URL(text if "://" in text else f"http://{text}")
-    except httpx.InvalidURL as error:
-        raise problem from error
-    if url.scheme not in ("http", "https") or not url.host or "%" in url.host or not 0 <= (url.port or 0) < 2**16:
-        raise problem
-    # People paste the base URL that they gave to an OpenAI client.
-    return url.copy_with(path=url.path.rstrip("/").removesuffix("/v1"))
+    with suppress(ValueError):
+        url = urlsplit(text if "://" in text else f"http://{text}")
+        if url.scheme in ("http", "https") and _HOST.fullmatch(url.hostname or "") and url.port != 0:
+            # People paste the base URL that they gave to an OpenAI client.
+            return url._replace(path=url.path.rstrip("/").removesuffix("/v1"), query="", fragment="")
+    source = "The address" if address else "OPENLLM_ENDPOINT"
+    raise ValidationError(f"{source} must be host:port or an http or https URL, not {text!r}.", param="address")
 
 
 def _read_api_key(api_key: str | None) -> str | None:

@@ -5,20 +5,17 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-import cattrs
-
 from openllm_client.bodies import ResponseFormat
 from openllm_core import ChatOutput, ToolCall, Usage
-from openllm_core.exceptions import OpenLLMException
+from openllm_core.exceptions import OpenLLMException, ValidationError
+from openllm_core.schemas import Schema
 
-T = TypeVar("T")
-
-_converter = cattrs.Converter(detailed_validation=False)
+SchemaT = TypeVar("SchemaT", bound=Schema)
 
 
-def read(reply: Any, schema: type[T]) -> T:
+def read(reply: Any, schema: type[SchemaT]) -> SchemaT:
     with _expecting(schema):
-        return _converter.structure(reply, schema)
+        return schema.model_validate(reply)
 
 
 def read_chat(reply: Any, response_format: ResponseFormat | None) -> ChatOutput:
@@ -77,5 +74,5 @@ def _parse(text: str, response_format: ResponseFormat | None) -> Any:
 def _expecting(schema: type) -> Iterator[None]:
     try:
         yield
-    except (LookupError, TypeError, AttributeError) as error:
+    except (LookupError, TypeError, AttributeError, ValidationError) as error:
         raise OpenLLMException(f"The reply is not a {schema.__name__}. Is this an OpenLLM server?") from error
