@@ -1,0 +1,138 @@
+"""The prompt of `openllm run`, and its slash commands."""
+
+import re
+import shlex
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import click
+from prompt_toolkit import PromptSession
+from prompt_toolkit.completion import NestedCompleter
+from prompt_toolkit.key_binding import KeyBindings
+from prompt_toolkit.shortcuts import CompleteStyle
+
+from openllm.cli import terminal
+from openllm.cli.conversation import Conversation
+from openllm.cli.sampling import read_assignments
+from openllm_core import GenerationConfig
+from openllm_core.exceptions import NotFoundError, OpenLLMException, ValidationError
+from openllm_core.settings import fields_of
+from openllm_core.suggestions import did_you_mean
+
+# Not `/etc/hosts is empty`, which is a message.
+_COMMAND = re.compile(r"(?P<name>/[\w?]*)(\s+(?P<argument>.*))?", re.DOTALL)
+_SYNONYMS = {"/?": "/help", "/": "/help", "/bye": "/exit", "/quit": "/exit"}
+
+_KEYS = {
+    "Ctrl-C": "Stop the answer, or clear the line.",
+    "Ctrl-D": "Leave.",
+    "Alt-Enter": "Begin a new line. Pasted lines stay one message.",
+    "Up, Down": "Recall what you typed.",
+}
+
+
+def chat(conversation: Conversation) -> None:
+    session = _make_session()
+    terminal.show_note("Ctrl-C stops an answer, Ctrl-D leaves, and /help lists the rest.")
+    while True:
+        try:
+            _respond(conversation, _read_line(session))
+        except EOFError:
+            return
+        except KeyboardInterrupt:
+            terminal.show_note("Stopped.")
+        except OpenLLMException as error:
+            terminal.show_error(str(error))
+
+
+def _make_session() -> PromptSession[str]:
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    fields = {f"{name}=" for name in fields_of(GenerationConfig)}
+    return PromptSession(
+        ">>> ",
+        prompt_continuation="... ",
+        key_bindings=keys,
+        completer=NestedCompleter.from_nested_dict({**dict.fromkeys(COMMANDS), "/set": fields}),
+        complete_style=CompleteStyle.READLINE_LIKE,
+        complete_while_typing=False,
+    )
+
+
+def _read_line(session: PromptSession[str]) -> str:
+    try:
+        return session.prompt()
+    except KeyboardInterrupt:
+        if not session.default_buffer.text:
+            terminal.show_note("Ctrl-D or /exit leaves.")
+        return ""
+
+
+def _respond(conversation: Conversation, line: str) -> None:
+    if command := _COMMAND.fullmatch(line.rstrip()):
+        name = _SYNONYMS.get(command["name"], command["name"])
+        if name not in COMMANDS:
+            hint = did_you_mean(name, COMMANDS) or " /help lists them. To send this as a message, put a space first."
+            raise NotFoundError(f"There is no command {name}.{hint}")
+        COMMANDS[name].act(conversation, command["argument"] or "")
+    elif line.strip():
+        conversation.show_answer(line)
+        click.echo()
+
+
+def _clear(conversation: Conversation, argument: str) -> None:
+    conversation.turns.clear()
+    terminal.show_note("The conversation is forgotten.")
+
+
+def _retry(conversation: Conversation, argument: str) -> None:
+    if not conversation.turns:
+        raise ValidationError("There is no answer to replace yet. Ask something first.")
+    question, _ = conversation.turns.pop()
+    conversation.show_answer(question)
+    click.echo()
+
+
+def _set(conversation: Conversation, argument: str) -> None:
+    try:
+        words = shlex.split(argument)
+    except ValueError as error:
+        raise ValidationError(f"{error}. Write /set name=value, with quotes around a value that has spaces.") from error
+    is_name_then_value = len(words) == 2 and "=" not in words[0]
+    overrides = conversation.overrides | read_assignments(["=".join(words)] if is_name_then_value else words)
+    if overrides.get("n", 1) > 1:
+        raise ValidationError("A chat shows one answer at a time. /retry gives another.")
+    conversation.llm.config.generation_config.updated(**overrides)
+    conversation.overrides = overrides
+    shown = ", ".join(f"{name}={value}" for name, value in overrides.items())
+    terminal.show_note(shown or "Nothing is set. Try /set temperature=0.")
+
+
+def _set_system(conversation: Conversation, argument: str) -> None:
+    conversation.system = argument or None
+    terminal.show_note("The system message is set." if argument else "The system message is the model's own.")
+
+
+def _help(conversation: Conversation, argument: str) -> None:
+    rows = {f"{name} {command.argument}": command.description for name, command in COMMANDS.items()} | _KEYS
+    click.echo("".join(f"  {usage:18}{description}\n" for usage, description in rows.items()))
+
+
+def _exit(conversation: Conversation, argument: str) -> None:
+    raise EOFError
+
+
+class SlashCommand(NamedTuple):
+    act: Callable[[Conversation, str], None]
+    description: str
+    argument: str = ""
+
+
+COMMANDS: Mapping[str, SlashCommand] = {
+    "/clear": SlashCommand(_clear, "Forget the conversation."),
+    "/retry": SlashCommand(_retry, "Replace the last answer."),
+    "/set": SlashCommand(_set, "Change generation fields, as in /set temperature=0.", "NAME=VALUE"),
+    "/system": SlashCommand(_set_system, "Set the system message, or go back to the model's own.", "[TEXT]"),
+    "/help": SlashCommand(_help, "Show this list."),
+    "/exit": SlashCommand(_exit, "Leave."),
+}

@@ -1,0 +1,97 @@
+"""The turns of `openllm run`, and how an answer is shown."""
+
+import time
+from collections.abc import Generator
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
+
+from openllm.cli import terminal
+from openllm_core import ChatOutput
+from openllm_core.exceptions import ContextLengthError, ValidationError
+
+if TYPE_CHECKING:
+    from openllm import LLM
+
+
+class Conversation:
+    def __init__(self, llm: "LLM", system: str | None) -> None:
+        self.llm = llm
+        self.system = system
+        self.overrides: dict[str, Any] = {}
+        self.turns: list[tuple[str, str]] = []
+        """Each question, with as much of its answer as was shown."""
+        if len(llm.adapters) > 1:
+            raise ValidationError("`openllm run` answers with one adapter. Give --adapter-id once.")
+        self._adapter_name = next(iter(llm.adapters), None)
+
+    def whole_answer(self, question: str) -> ChatOutput:
+        return self.llm.chat(self._messages(self.turns, question), adapter_name=self._adapter_name)
+
+    def show_answer(self, question: str, *, is_exact: bool = False) -> None:
+        """Stream the answer to standard output. `is_exact` adds nothing to it, not even a line end."""
+        writer, pace, answer = terminal.TextWriter(), Pace(), ""
+        try:
+            with closing(self._deltas(question)) as deltas:
+                for delta in deltas:
+                    pace.record(delta)
+                    answer += delta.text
+                    writer.write_thought(delta.reasoning or "")
+                    writer.write(delta.text)
+        finally:
+            if answer:
+                self.turns.append((question, answer))
+            if not is_exact:
+                writer.end_line()
+        if not is_exact:
+            terminal.show_note(pace.summary())
+
+    def _deltas(self, question: str) -> Generator[ChatOutput, None, None]:
+        """The answer, with as many of the latest turns as fit the context. A question too long by itself costs none."""
+        for num_dropped in range(len(self.turns) + 1):
+            messages = self._messages(self.turns[num_dropped:], question)
+            with closing(self.llm.chat_iterator(messages, adapter_name=self._adapter_name, **self.overrides)) as deltas:
+                try:
+                    first = next(deltas)
+                except ContextLengthError:
+                    if num_dropped == len(self.turns):
+                        raise
+                    continue
+                if num_dropped:
+                    del self.turns[:num_dropped]
+                    oldest = "oldest turn is" if num_dropped == 1 else f"{num_dropped} oldest turns are"
+                    terminal.show_note(f"The context is full, so the {oldest} forgotten.")
+                yield first
+                yield from deltas
+                return
+
+    def _messages(self, turns: list[tuple[str, str]], question: str) -> list[dict[str, str]]:
+        messages = [{"role": "system", "content": self.system}] if self.system else []
+        for asked, answered in turns:
+            messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
+        return [*messages, {"role": "user", "content": question}]
+
+
+class Pace:
+    """Tokens a second, from the first token on: reading the prompt is counted apart."""
+
+    def __init__(self) -> None:
+        self._start = time.monotonic()
+        self._first = self._last = self._start
+        self._num_first_tokens = self._num_tokens = 0
+        self._is_cut = False
+
+    def record(self, delta: ChatOutput) -> None:
+        self._last = time.monotonic()
+        self._num_tokens = delta.usage.completion_tokens if delta.usage else self._num_tokens + len(delta.token_ids)
+        if not self._num_first_tokens:
+            self._first, self._num_first_tokens = self._last, self._num_tokens
+        self._is_cut |= delta.finish_reason == "length"
+
+    def summary(self) -> str:
+        parts = ["1 token" if self._num_tokens == 1 else f"{self._num_tokens} tokens"]
+        if self._num_tokens > self._num_first_tokens and self._last > self._first:
+            parts.append(f"{(self._num_tokens - self._num_first_tokens) / (self._last - self._first):.1f} tokens/s")
+        parts.append(f"first after {self._first - self._start:.2f} s")
+        if self._is_cut:
+            parts.append("cut at the length limit")
+        return ", ".join(parts)

@@ -1,0 +1,63 @@
+"""The commands, together. A new one needs a line in `SECTIONS`."""
+
+import click
+
+from openllm.cli.completion import completion
+from openllm.cli.remote import embed, query
+from openllm.cli.run import run
+from openllm.cli.start import start
+from openllm_core.suggestions import did_you_mean
+
+SECTIONS: dict[str, list[click.Command]] = {
+    "Use a model": [run, start],
+    "Call a server": [query, embed],
+    "Set up": [completion],
+}
+
+ALIASES = {"download": "import"}
+
+_NAMES_IN_OTHER_TOOLS = {
+    "serve": "start",
+    "chat": "run",
+    "pull": "import",
+    "list": "models",
+    "ls": "models",
+    "rm": "prune",
+    "help": "--help",
+    "version": "--version",
+}
+
+
+class Program(click.Group):
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        command = super().get_command(ctx, ALIASES.get(cmd_name, cmd_name))
+        if command is None and not ctx.resilient_parsing and not cmd_name.startswith("-"):
+            raise click.UsageError(f"There is no command {cmd_name!r}.{self._suggest(cmd_name)}")
+        return command
+
+    def _suggest(self, name: str) -> str:
+        if name in _NAMES_IN_OTHER_TOOLS:
+            return f" Did you mean {_NAMES_IN_OTHER_TOOLS[name]!r}?"
+        return did_you_mean(name, [*self.commands, *ALIASES]) or f" The commands are {', '.join(self.commands)}."
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, self.commands))
+        for title, commands in SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(f"{each.name:{width}}", each.get_short_help_str(100)) for each in commands])
+
+
+@click.group(
+    cls=Program,
+    commands=[command for commands in SECTIONS.values() for command in commands],
+    invoke_without_command=True,
+    subcommand_metavar="COMMAND [ARGS]...",
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    epilog="`openllm COMMAND --help` lists a command's flags.",
+)
+@click.version_option(package_name="openllm", message="%(prog)s %(version)s")
+@click.pass_context
+def program(context: click.Context) -> None:
+    """Run open language models, in the terminal or as a server."""
+    if context.invoked_subcommand is None:
+        click.echo(context.get_help())

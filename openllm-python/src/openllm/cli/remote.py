@@ -1,0 +1,158 @@
+"""`openllm query` and `openllm embed`, which call a running server."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from typing import Any
+
+import click
+
+from openllm.cli import terminal
+from openllm.cli.flags import Function, GroupedCommand, Output, output_flag
+from openllm.cli.sampling import complete_assignment, read_assignments
+from openllm.cli.tables import show_table
+from openllm_client import HTTPClient
+from openllm_client.options import DEFAULT_ADDRESS, DEFAULT_TIMEOUT
+from openllm_core import EmbeddingsOutput, GenerationOutput
+from openllm_core.exceptions import ValidationError
+
+CLIENTS = {"http": HTTPClient}
+"""The client for each value of --server-type."""
+
+_NUM_VALUES_SHOWN = 4
+
+
+def server_flags(function: Function) -> Function:
+    for add_flag in [
+        click.option(
+            "--server-type",
+            type=click.Choice(list(CLIENTS)),
+            metavar="|".join(CLIENTS),
+            default="http",
+            help="The protocol that the server speaks. [default: http]",
+        ),
+        click.option(
+            "--timeout",
+            type=float,
+            metavar="SECONDS",
+            default=DEFAULT_TIMEOUT,
+            help=f"Give up when the server is silent this long. [default: {DEFAULT_TIMEOUT:g}]",
+        ),
+        click.option("--api-key", help="The server's key. Unset, OPENLLM_API_KEY."),
+        click.option("--endpoint", metavar="URL", help=f"The server. Unset, OPENLLM_ENDPOINT or {DEFAULT_ADDRESS}."),
+    ]:
+        function = add_flag(function)
+    return function
+
+
+@click.command(cls=GroupedCommand)
+@click.argument("words", metavar="[PROMPT]", nargs=-1)
+@server_flags
+@click.option(
+    "--sampling-params",
+    metavar="K=V",
+    multiple=True,
+    shell_complete=complete_assignment,
+    help="A generation field, such as temperature=0. Repeatable.",
+)
+@click.option("--adapter-name", metavar="NAME", help="One of the server's adapters.")
+@click.option("--stream/--no-stream", default=None, help="Print the text as it comes. Unset, on but for JSON.")
+@output_flag
+def query(
+    words: Sequence[str],
+    endpoint: str | None,
+    api_key: str | None,
+    timeout: float,
+    server_type: str,
+    sampling_params: Sequence[str],
+    adapter_name: str | None,
+    stream: bool | None,
+    output: Output,
+) -> None:
+    """Have a running server continue a prompt.
+
+    With no PROMPT, or with -, it is read from standard input.
+
+    \b
+      openllm query "Once upon a time" --sampling-params max_new_tokens=20
+    """
+    try:
+        fields: dict[str, Any] = read_assignments(sampling_params)
+    except ValidationError as error:
+        raise click.UsageError(f"--sampling-params: {error}") from error
+    prompt = terminal.read_pipe() if _means_the_pipe(words) else " ".join(words)
+    if not prompt:
+        raise click.UsageError('There is no prompt. Give one, as in `openllm query "Hello"`, or pipe it in.')
+    with CLIENTS[server_type](endpoint, timeout, api_key=api_key) as client:
+        if stream or (stream is None and output != "json"):
+            with closing(client.generate_iterator(prompt, fields, adapter_name=adapter_name)) as deltas:
+                _show_generation(deltas, output)
+        else:
+            _show_generation([client.generate(prompt, fields, adapter_name=adapter_name)], output)
+
+
+def _means_the_pipe(arguments: Sequence[str]) -> bool:
+    return list(arguments) in ([], ["-"])
+
+
+def _show_generation(deltas: Iterable[GenerationOutput], output: Output) -> None:
+    if output == "json":
+        for delta in deltas:
+            click.echo(delta.model_dump_json())
+        return
+    writer = terminal.TextWriter()
+    # Choices arrive interleaved, so only the first can be shown as it comes.
+    later_choices: defaultdict[int, str] = defaultdict(str)
+    try:
+        for chunk in (chunk for delta in deltas for chunk in delta.outputs):
+            if chunk.index == 0:
+                writer.write(chunk.text)
+            else:
+                later_choices[chunk.index] += chunk.text
+        for index, text in sorted(later_choices.items()):
+            writer.write(f"\n\n[choice {index + 1}]\n{text}" if output == "pretty" else f"\0{text}")
+    finally:
+        if output == "pretty":
+            writer.end_line()
+
+
+@click.command(cls=GroupedCommand)
+@click.argument("texts", metavar="[TEXT]...", nargs=-1)
+@server_flags
+@output_flag
+def embed(
+    texts: Sequence[str], endpoint: str | None, api_key: str | None, timeout: float, server_type: str, output: Output
+) -> None:
+    """Get embeddings from a running server.
+
+    With no TEXT, or with -, each line of standard input that is not blank is a text.
+
+    \b
+      openllm embed "a cat" "a kitten" --output json
+    """
+    if _means_the_pipe(texts):
+        texts = [line for line in terminal.read_pipe().split("\n") if line.strip()]
+    if not texts:
+        raise click.UsageError('There is no text. Give some, as in `openllm embed "a cat"`, or pipe in one a line.')
+    with CLIENTS[server_type](endpoint, timeout, api_key=api_key) as client:
+        _show_embeddings(texts, client.embed(texts), output)
+
+
+def _show_embeddings(texts: Sequence[str], result: EmbeddingsOutput, output: Output) -> None:
+    if output == "json":
+        click.echo(result.model_dump_json())
+    elif output == "porcelain":
+        for vector in result.embeddings:
+            click.echo("\t".join(map(str, vector)))
+    else:
+        rows = [
+            [_excerpt(text), str(len(vector)), " ".join(f"{x:+.4f}" for x in vector[:_NUM_VALUES_SHOWN]) + " ..."]
+            for text, vector in zip(texts, result.embeddings, strict=True)
+        ]
+        show_table(["TEXT", "SIZE", "VECTOR"], rows)
+        terminal.show_note("--output json or porcelain gives the whole vectors.")
+
+
+def _excerpt(text: str, width: int = 32) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= width else line[: width - 3] + "..."
