@@ -1,0 +1,94 @@
+"""Builds an engine around a runner: the draft model, the KV cache, and the context that fits it."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from openllm.engine.blocks import BlockPool
+from openllm.engine.engine import Engine
+from openllm.engine.memory import plan_pool
+from openllm.engine.runners.choose import Chosen, choose_runner
+from openllm.engine.speculation.draft import Drafter
+from openllm.engine.speculation.speculator import Speculator
+from openllm.engine.step import BLOCK_SIZE
+from openllm_core.backend import ModelFiles, ModelSpec
+from openllm_core.exceptions import UnsupportedError
+
+logger = logging.getLogger("openllm")
+
+_DEFAULT_DRAFT_COST = 0.1
+
+
+def assemble(spec: ModelSpec, target: Chosen, *, is_encoder_decoder: bool) -> tuple[Engine, int]:
+    """Return the engine and its context length, which is lowered if the KV cache cannot hold one whole context."""
+    drafter = None if spec.draft is None else _load_drafter(spec, spec.draft, target)
+    runners = [target.runner] if drafter is None else [target.runner, drafter.runner]
+    num_contexts = 2 if is_encoder_decoder else 1  # its prompt and its output may each fill the context
+    full_length = target.runner.context_length
+    pool = _plan_pool(spec, target, sum(runner.block_bytes for runner in runners), num_contexts * full_length)
+    for runner in runners:
+        runner.allocate(pool.num_blocks)
+    context_length = min(full_length, pool.num_blocks * BLOCK_SIZE // num_contexts)
+    if context_length < full_length:
+        message = "The context is %d tokens and not %d, as the KV cache holds no more. For more, raise kv_cache_size."
+        logger.warning(message, context_length, full_length)
+    speculator = Speculator(prompt_lookup=spec.engine.prompt_lookup, drafter=drafter)
+    return Engine(target.runner, pool, spec.engine.max_num_seqs, speculator), context_length
+
+
+def _plan_pool(spec: ModelSpec, target: Chosen, block_bytes: int, max_tokens: int) -> BlockPool:
+    if target.model is None:
+        num_mapped = sum(_weight_bytes(files.path) for files in (spec.files, spec.draft) if files is not None)
+        pool = plan_pool(spec.engine, block_bytes, max_tokens, num_weight_bytes=num_mapped)
+    else:
+        from openllm.engine.runners.torch_devices import gpu_kv_budget
+
+        pool = plan_pool(spec.engine, block_bytes, max_tokens, gpu_bytes=gpu_kv_budget(target.model, spec.engine))
+    message = "The KV cache holds up to %d tokens, in %d MiB."
+    logger.info(message, pool.num_blocks * BLOCK_SIZE, pool.num_blocks * block_bytes // 2**20)
+    return pool
+
+
+def _load_drafter(spec: ModelSpec, files: ModelFiles, target: Chosen) -> Drafter:
+    if not target.runner.is_paged(None):
+        raise _draft_refusal("The model runs on the plain runner, which cannot check guesses: omit the draft model.")
+    ours, theirs = _vocabulary(spec.files.path), _vocabulary(files.path)
+    if ours and theirs and not (ours.items() <= theirs.items() or theirs.items() <= ours.items()):
+        raise _draft_refusal("The draft model has another vocabulary: choose one with the model's own tokenizer.")
+    # The target's checkpoint may be GPTQ or AWQ when the draft's is not. Each is recognised from its own config.
+    quantize = spec.engine.quantize if spec.engine.quantize in ("int8", "int4") else None
+    engine = attrs.evolve(spec.engine, quantize=quantize, max_model_len=None)
+    draft_spec = ModelSpec(files=files, engine=engine, trust_remote_code=spec.trust_remote_code)
+    runner = choose_runner(draft_spec, {}, role="draft model").runner
+    if not runner.is_paged(None):
+        raise _draft_refusal("The draft model needs the plain runner, which cannot guess: choose a decoder model.")
+    if not (ours and theirs) and runner.vocab_size != target.runner.vocab_size:
+        raise _draft_refusal(
+            f"The draft model's vocabulary has {runner.vocab_size} tokens and the model's {target.runner.vocab_size}: "
+            "choose one with the model's own tokenizer."
+        )
+    # A step for one sequence is bound by reading the weights.
+    draft_bytes, target_bytes = _weight_bytes(files.path), _weight_bytes(spec.files.path)
+    cost = draft_bytes / target_bytes if draft_bytes and target_bytes else _DEFAULT_DRAFT_COST
+    return Drafter(runner, target.runner.vocab_size, cost)
+
+
+def _draft_refusal(message: str) -> UnsupportedError:
+    return UnsupportedError(message, param="draft_model")
+
+
+def _vocabulary(folder: Path) -> dict[str, Any]:
+    """Token ids by token, without the added ones. Empty if the checkpoint has no `tokenizer.json`."""
+    file = folder / "tokenizer.json"
+    vocabulary = json.loads(file.read_bytes())["model"]["vocab"] if file.is_file() else {}
+    if isinstance(vocabulary, dict):
+        return vocabulary
+    return {token: token_id for token_id, (token, _) in enumerate(vocabulary)}
+
+
+def _weight_bytes(folder: Path) -> int:
+    files = list(folder.glob("*.safetensors")) or list(folder.glob("pytorch_model*.bin"))
+    return sum(file.stat().st_size for file in files)

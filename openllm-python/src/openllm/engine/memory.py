@@ -1,0 +1,67 @@
+"""How large the KV cache may grow."""
+
+from pathlib import Path
+
+import psutil
+
+from openllm.engine.blocks import BlockPool
+from openllm.engine.sequence import blocks_for
+from openllm_core.engine_config import EngineConfig
+from openllm_core.exceptions import ModelLoadError
+
+_HOST_SHARE = 0.5
+_MAX_IDLE_BYTES = 512 * 2**20
+_MIN_IDLE_TOKENS = 8192
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+
+
+def plan_pool(
+    config: EngineConfig, block_bytes: int, max_tokens: int, *, num_weight_bytes: int = 0, gpu_bytes: int | None = None
+) -> BlockPool:
+    """Size the pool for sequences of up to `max_tokens`. `gpu_bytes` is the room on the GPU, if the cache is there."""
+    block_bytes = max(block_bytes, 1)
+    max_idle = max(_MAX_IDLE_BYTES // block_bytes, blocks_for(_MIN_IDLE_TOKENS))
+    if config.kv_cache_size is not None:
+        budget, max_cached = int(config.kv_cache_size), None
+    elif gpu_bytes is not None:
+        budget, max_cached = gpu_bytes, None
+    else:
+        # Mapped weights count as available, since the system could drop them. It would then read them for every token.
+        available = available_memory()
+        budget = int(max(available - num_weight_bytes, available / 4) * _HOST_SHARE)
+        max_cached = max_idle
+    if budget < 2 * block_bytes:
+        raise ModelLoadError(
+            f"The KV cache has {max(budget, 0)} bytes and needs at least {2 * block_bytes}: "
+            "raise kv_cache_size or gpu_memory_utilization, or free some memory."
+        )
+    num_usable = config.max_num_seqs * blocks_for(max_tokens) + max_idle
+    return BlockPool(min(budget // block_bytes, num_usable), max_cached)
+
+
+def available_memory(cgroup_root: Path = _CGROUP_ROOT, membership: Path = Path("/proc/self/cgroup")) -> int:
+    """The bytes that this process could still use, within every control group above it."""
+    rooms = [int(psutil.virtual_memory().available)]
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        if not controllers:
+            root, files = cgroup_root, ("memory.max", "memory.current", "inactive_file")
+        elif "memory" in controllers.split(","):
+            root, files = (
+                cgroup_root / "memory",
+                ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+            )
+        else:
+            continue
+        own = Path(group.lstrip("/"))
+        rooms += [room for folder in (own, *own.parents) if (room := _cgroup_room(root / folder, *files)) is not None]
+    return max(min(rooms), 0)
+
+
+def _cgroup_room(folder: Path, limit_file: str, usage_file: str, reclaimable_key: str) -> int | None:
+    try:
+        limit, usage = int((folder / limit_file).read_text()), int((folder / usage_file).read_text())
+        stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+    except (OSError, ValueError):  # no such group in this container, or a limit of "max"
+        return None
+    return limit - usage + int(stats.get(reclaimable_key, 0))

@@ -1,0 +1,94 @@
+"""Picks the fastest runner that computes a model rightly."""
+
+import importlib.util
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from openllm.engine.adapters import Adapter
+from openllm.engine.step import Runner
+from openllm_core.backend import ModelSpec
+from openllm_core.exceptions import UnsupportedError
+
+logger = logging.getLogger("openllm")
+
+
+class Chosen(NamedTuple):
+    name: str
+    runner: Runner
+    model: Any = None
+    """The transformers model, if the runner needed one."""
+    reason: str | None = None
+    """Why no faster runner would do."""
+
+
+def choose_runner(spec: ModelSpec, adapters: Mapping[str, Adapter], role: str = "model") -> Chosen:
+    chosen = _load(spec, adapters)
+    logger.info("The %s runs on the %s runner%s.", role, chosen.name, f" ({chosen.reason})" if chosen.reason else "")
+    return chosen
+
+
+def _load(spec: ModelSpec, adapters: Mapping[str, Adapter]) -> Chosen:
+    wanted, reason = spec.engine.runner, None
+    if wanted in ("auto", "fused"):
+        try:
+            return Chosen("fused", _load_fused(spec, adapters))
+        except UnsupportedError as error:
+            reason = _unless_forced("fused", wanted, error)
+
+    # Imported only now: torch and transformers take seconds and hundreds of megabytes.
+    from openllm.engine.runners.paged import load_paged
+    from openllm.engine.runners.plain import load_plain
+    from openllm.engine.runners.torch_model import load_transformers_model
+
+    model = load_transformers_model(spec)
+    if wanted != "plain":
+        try:
+            return Chosen("paged", load_paged(model, spec, adapters), model, reason)
+        except UnsupportedError as error:
+            reason = _unless_forced("paged", wanted, error)
+    return Chosen("plain", load_plain(model, spec, adapters), model, reason)
+
+
+def _unless_forced(name: str, wanted: str, error: UnsupportedError) -> str:
+    reason = str(error).rstrip(".")
+    if wanted == name:
+        message = f"The {name} runner cannot run this model: {reason}. Leave runner at auto."
+        raise UnsupportedError(message, param=error.param or "runner") from None
+    return f"not {name}: {reason}"
+
+
+def _load_fused(spec: ModelSpec, adapters: Mapping[str, Adapter]) -> Runner:
+    if spec.load_model is not None:
+        raise UnsupportedError("load_model is overridden")
+    if spec.loader_kwargs:
+        raise UnsupportedError(f"{min(spec.loader_kwargs)} is an option of transformers")
+    if spec.engine.tensor_parallel_size not in (None, 1):
+        raise UnsupportedError("tensor_parallel_size asks for GPUs")
+    if _wants_gpu(spec):
+        raise UnsupportedError("it is for the CPU, and a GPU is chosen")
+    if importlib.util.find_spec("openllm.engine.runners.fused") is None:
+        raise UnsupportedError("it is not installed")
+
+    from openllm.engine.runners.fused import load_fused
+
+    return load_fused(spec.files, spec.engine, adapters)
+
+
+def _wants_gpu(spec: ModelSpec) -> bool:
+    if spec.engine.device:
+        return spec.engine.device != ("cpu",)
+    if spec.engine.runner == "fused" or not has_gpu_driver():
+        return False
+
+    from openllm.engine.runners.torch_devices import visible_gpus
+
+    return bool(visible_gpus())
+
+
+def has_gpu_driver() -> bool:
+    """Whether NVIDIA's (native or under WSL) or AMD's driver is there. Without one, torch need not be asked."""
+    return any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")) or (
+        Path("C:/Windows/System32/nvcuda.dll").exists()
+    )
