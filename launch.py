@@ -64,10 +64,13 @@ class Environment:
         say(f"Ready. The `openllm` command is in {self.python.parent}, and `python launch.py COMMAND` runs it too.")
 
     def create(self) -> None:
-        if self.python.exists() and self.installed_version("pip"):
+        if not self.python.exists():
+            command = [sys.executable, "-m", "venv", "--clear", str(self.path)]
+        elif not self.installed_version("pip"):  # It was cut short, or made by uv. What it holds is kept.
+            command = [str(self.python), "-m", "ensurepip"]
+        else:
             return
-        # What is there was cut short, or its interpreter has gone.
-        if subprocess.run([sys.executable, "-m", "venv", "--clear", str(self.path)]).returncode:
+        if subprocess.run(command, stdout=sys.stderr).returncode:
             sys.exit("Could not create a virtual environment. On Debian and Ubuntu, install python3-venv.")
 
     def prefer_cpu_torch(self, pinned: bool) -> None:
