@@ -1,0 +1,50 @@
+"""The hub client's cache, in its documented layout, and our record of the weights that we put there."""
+
+import json
+from pathlib import Path
+
+from openllm.store import layout
+
+
+def repo_dir(repo_id: str) -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE).expanduser() / f"models--{repo_id.replace('/', '--')}"
+
+
+def snapshot_dir(repo_id: str, revision: str) -> Path | None:
+    """Where the cache holds files of that revision, if it does. The folder is named for the commit."""
+    ref = repo_dir(repo_id) / "refs" / revision
+    snapshot = repo_dir(repo_id) / "snapshots" / (ref.read_text().strip() if ref.is_file() else revision)
+    return snapshot if snapshot.is_dir() else None
+
+
+def partial_path(blob: Path) -> Path:
+    return blob.with_name(f"{blob.name}.openllm.incomplete")
+
+
+def record_download(repo_id: str, blob: Path) -> None:
+    """Note that this blob is ours to free. One that the user downloaded is not."""
+    layout.downloads_dir().mkdir(parents=True, exist_ok=True)
+    draft = layout.downloads_dir() / f"{blob.parent.parent.name}-{blob.name}.draft"
+    draft.write_text(json.dumps({"repo_id": repo_id, "blob": str(blob.absolute())}))
+    draft.replace(draft.with_suffix(".json"))
+
+
+def free_downloads(repo_ids: set[str] | None) -> int:
+    """Delete our blobs, of those repositories or of all, that no entry links to. Return the bytes freed."""
+    num_bytes = 0
+    for record in layout.downloads_dir().glob("*.json"):
+        data = json.loads(record.read_bytes())
+        blob = Path(data["blob"])
+        is_asked_for = repo_ids is None or data["repo_id"].lower() in repo_ids
+        if not is_asked_for or (blob.exists() and blob.stat().st_nlink > 1):
+            continue
+        for link in layout.files_under(blob.parent.parent / "snapshots"):
+            if link.resolve() == blob.resolve():
+                link.unlink()
+        for file in (blob, partial_path(blob)):
+            num_bytes += layout.size_of(file)
+            file.unlink(missing_ok=True)
+        record.unlink()
+    return num_bytes

@@ -1,0 +1,223 @@
+"""The ways into the store: by hub id, by path, by tag, or through a user's hook."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from openllm.settings import ModelSettings
+from openllm.store import entries, inventory, layout, tags
+from openllm.store.entries import Entry, Marker
+from openllm.store.folders import Folder, read_folder
+from openllm.store.references import HubReference, parse_reference
+from openllm.store.selection import Wanted
+from openllm.store.stored_model import StoredModel
+from openllm.store.versions import Version, find_stored, find_version
+from openllm_core.auto import AutoConfig
+from openllm_core.exceptions import ModelLoadError, NotFoundError, ValidationError
+
+logger = logging.getLogger("openllm")
+
+ModelId = str | os.PathLike[str]
+
+
+@attrs.frozen
+class _Request:
+    model_id: str
+    version: str | None
+    wanted: Wanted
+
+    @classmethod
+    def of(cls, model_id: ModelId | None, version: str | None, serialisation: str | None, code: bool) -> "_Request":
+        serialisation = ModelSettings(serialisation=serialisation).serialisation
+        text = str(Path(model_id).expanduser().absolute()) if isinstance(model_id, os.PathLike) else model_id
+        return cls(AutoConfig.resolve_id(text), version or None, Wanted(serialisation=serialisation, with_code=code))
+
+    def locate(self) -> Entry | Folder | HubReference:
+        if tags.is_tag(self.model_id):
+            entry = entries.find(self.model_id)
+            if entry is None:
+                raise NotFoundError(f"{self.model_id} is not in the store: `openllm models` lists what is.")
+            return _intact(entry)
+        reference = parse_reference(self.model_id, self.version)
+        if isinstance(reference, HubReference):
+            return reference
+        return self._imported_as(reference) or read_folder(reference, self.wanted)
+
+    def _imported_as(self, path: Path) -> Entry | None:
+        """The entry that this folder became under this version. The folder may be gone by now."""
+        if self.version is None:
+            return None
+        ending = f":{tags.checked_version(self.version)}"
+        for entry in entries.find_all():
+            if entry.marker.model_id == str(path) and entry.tag.endswith(ending) and entry.model.format != "custom":
+                return _intact(entry)
+        return None
+
+    def version_of(self, source: Entry | Folder | HubReference) -> Version:
+        if isinstance(source, Entry):
+            return Version.of_entry(source)
+        if isinstance(source, HubReference):
+            return find_version(source, attrs.evolve(self.wanted, quant=source.quant))
+        fingerprint = source.fingerprint()
+        marker = Marker(model_id=str(source.path), main_file=source.selection.main_file, fingerprint=fingerprint)
+        tag = f"{source.tag_name}:{tags.checked_version(self.version or fingerprint)}"
+        return Version(tag, marker, frozenset(source.files), lambda: source.files)
+
+
+def resolve(
+    model_id: ModelId | None,
+    *,
+    model_version: str | None = None,
+    serialisation: str | None = None,
+    trust_remote_code: bool = False,
+) -> StoredModel:
+    """A model's files, downloaded if need be. A folder or a `.gguf` file is served where it lies."""
+    request = _Request.of(model_id, model_version, serialisation, trust_remote_code)
+    if not trust_remote_code and AutoConfig.from_id(request.model_id).family.trust_remote_code:
+        raise ModelLoadError(f"{request.model_id} runs code of its own: if you trust it, pass --trust-remote-code.")
+    with _explained(request.model_id):
+        return _resolve(request)
+
+
+def resolve_adapter(adapter_id: ModelId) -> Path:
+    """The folder of a PEFT adapter, downloaded if need be."""
+    with _explained(str(adapter_id)):
+        return _resolve(_Request(os.fspath(adapter_id), None, Wanted(is_adapter=True))).path
+
+
+def import_model(
+    model_id: ModelId | None,
+    tag: str | None = None,
+    *,
+    model_version: str | None = None,
+    serialisation: str | None = None,
+    trust_remote_code: bool = False,
+) -> StoredModel:
+    """Put a model in the store, a folder too. `tag`, from `make_tag`, replaces the tag that it would get."""
+    request = _Request.of(model_id, model_version, serialisation, trust_remote_code)
+    with _explained(request.model_id):
+        source = request.locate()
+        if isinstance(source, Entry):
+            _refuse_to_overwrite(source, request)
+        version = request.version_of(source)
+        return attrs.evolve(version, tag=_checked_tag(tag or version.tag)).store().model
+
+
+def make_tag(
+    model_id: ModelId | None,
+    *,
+    model_version: str | None = None,
+    serialisation: str | None = None,
+    trust_remote_code: bool = False,
+    variant: str | None = None,
+) -> str:
+    """The tag that a model has or would get. No weights are downloaded.
+
+    `variant` names a hook, whose result must not pass for the original. With a version, the hook's model may be
+    one that neither the hub nor the disk has.
+    """
+    request = _Request.of(model_id, model_version, serialisation, trust_remote_code)
+    with _explained(request.model_id):
+        if variant is None:
+            return request.version_of(request.locate()).tag
+        source = parse_reference(request.model_id)
+        identity = f"{source}\0{serialisation}"
+        name = tags.tag_name("custom", variant, Path(str(source)).name, identity=identity)
+        if model_version:
+            return f"{name}:{tags.checked_version(model_version)}"
+        try:
+            return f"{name}:{request.version_of(request.locate()).tag.partition(':')[2]}"
+        except (ModelLoadError, NotFoundError):
+            earlier = [entry.tag for entry in entries.find_all() if entry.tag.startswith(f"{name}:")]
+            if not earlier:
+                raise
+            return earlier[0]
+
+
+def import_with(hook: Callable[[str, str], Any], model_id: str, tag: str) -> StoredModel:
+    """The entry under `tag`. If there is none, `hook(model_id, tag)` makes it, once among all processes.
+
+    The hook returns a `StoredModel`, a `bentoml.Model` or a folder.
+    """
+    with _explained(model_id):
+        if (entry := entries.find(_checked_tag(tag))) and entry.is_intact:
+            return entry.model
+        with entries.locked(tag):
+            if (entry := entries.find(tag)) and entry.is_intact:
+                return entry.model
+            entries.remove(tag)
+            try:
+                return _adopt(hook(model_id, tag), model_id, tag).model
+            except BaseException:
+                entries.remove(tag)
+                raise
+
+
+def _adopt(result: Any, model_id: str, tag: str) -> Entry:
+    root = layout.tag_path(layout.models_dir(), tag)
+    if root.exists():
+        entry = entries.find(tag)
+        return entries.seal(tag, root, entry.marker if entry else Marker(model_id=model_id))
+    path = getattr(result, "path", result)
+    if not isinstance(path, str | os.PathLike):
+        raise ModelLoadError(f"import_model must return a store entry or a folder, not {type(result).__name__}.")
+    folder = read_folder(Path(path), Wanted(with_code=True))
+    marker = Marker(model_id=model_id, main_file=folder.selection.main_file, fingerprint=folder.fingerprint())
+    return entries.publish(tag, folder.files, marker)
+
+
+def _resolve(request: _Request) -> StoredModel:
+    source = request.locate()
+    if isinstance(source, Folder):
+        # The version is always the fingerprint, so that files derived from older weights are never used.
+        tag = f"{source.tag_name}:{source.fingerprint()}"
+        inventory.note_source(tag, source.path)
+        return StoredModel(tag=tag, model_id=str(source.path), path=source.path, size=0)
+    version = request.version_of(source)
+    try:
+        return version.store().model
+    except (ModelLoadError, NotFoundError, OSError) as error:
+        wanted = attrs.evolve(request.wanted, quant=getattr(source, "quant", None))
+        older = find_stored(source, wanted) if isinstance(source, HubReference) else None
+        if older is None:
+            raise
+        logger.warning("Using %s, since the hub's version could not be stored. %s", older.tag, error)
+        return older.model
+
+
+def _refuse_to_overwrite(entry: Entry, request: _Request) -> None:
+    source = Path(entry.marker.model_id)
+    if request.version is None or not source.exists():
+        return
+    if read_folder(source, request.wanted).fingerprint() != entry.marker.fingerprint:
+        raise ValidationError(
+            f"{entry.tag} holds other files: choose another version, or run `openllm prune {entry.tag}`.",
+            param="model_version",
+        )
+
+
+def _intact(entry: Entry) -> Entry:
+    if not entry.is_intact:
+        raise ModelLoadError(f"The files of {entry.tag} have changed or gone: run `openllm prune {entry.tag}`.")
+    return entry
+
+
+def _checked_tag(tag: str) -> str:
+    if not tags.is_tag(tag):
+        raise ValidationError(f"{tag!r} is not a tag of OpenLLM's: get one from make_tag().", param="tag")
+    return tag
+
+
+@contextlib.contextmanager
+def _explained(model_id: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ModelLoadError(
+            f"Could not read or store {model_id} ({error}): check the disk's free space and permissions."
+        ) from error

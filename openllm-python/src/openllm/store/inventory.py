@@ -1,0 +1,83 @@
+"""List what OpenLLM keeps on disk, and free it."""
+
+import contextlib
+import os
+import shutil
+from pathlib import Path
+
+from openllm.store import entries, hub_cache, layout, tags
+from openllm.store.references import HubReference, parse_reference
+from openllm.store.selection import is_quant
+from openllm.store.stored_model import StoredModel
+from openllm_core.auto import AutoConfig
+
+_SOURCE = "source"
+
+
+def note_source(tag: str, path: Path) -> None:
+    """Remember whose derived files these are, since a folder has no entry that says so."""
+    note = layout.tag_path(layout.derived_dir(), tag).parent / _SOURCE
+    with contextlib.suppress(OSError):  # serving a folder needs no writable home
+        if not note.exists():
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.write_bytes(os.fsencode(path))
+
+
+def list_models(model_id: str | os.PathLike[str] | None = None) -> list[StoredModel]:
+    """The store's models, newest first, then the folders that have derived files. An id, path or tag narrows it."""
+    stored = [entry.model for entry in entries.find_all()]
+    models = stored + _derived_only({model.tag for model in stored})
+    return [model for model in models if model_id is None or _is_meant(model, os.fspath(model_id))]
+
+
+def prune(model_id: str | os.PathLike[str] | None = None, *, derived_only: bool = False) -> int:
+    """Delete what `list_models(model_id)` lists, or only its derived files, and return the bytes freed.
+
+    Users' folders, other BentoML models and what other programs put in the hub's cache stay.
+    """
+    models = list_models(model_id)
+    num_bytes = sum(model.derived_size for model in models)
+    for model in models:
+        shutil.rmtree(model.files.cache_dir, ignore_errors=True)
+    if derived_only:
+        return num_bytes
+    for model in models:
+        if model.in_store:
+            files = layout.files_under(layout.tag_path(layout.models_dir(), model.tag))
+            num_bytes += sum(status.st_size for status in map(os.stat, files) if status.st_nlink == 1)
+            entries.remove(model.tag)
+    for folder in list(layout.models_dir().glob("*/*/")) if model_id is None else []:
+        if tags.is_tag(tag := f"{folder.parent.name}:{folder.name}"):
+            entries.remove_unfinished(tag)
+    if model_id is None:
+        return num_bytes + hub_cache.free_downloads(None)
+    repo_ids = {AutoConfig.resolve_id(os.fspath(model_id)).partition(":")[0], *(model.model_id for model in models)}
+    return num_bytes + hub_cache.free_downloads({repo_id.lower() for repo_id in repo_ids})
+
+
+def _derived_only(stored_tags: set[str]) -> list[StoredModel]:
+    models = []
+    for folder in sorted(layout.derived_dir().glob("*/*/")):
+        tag, note = f"{folder.parent.name}:{folder.name}", folder.parent / _SOURCE
+        if tag not in stored_tags:
+            source = os.fsdecode(note.read_bytes()) if note.exists() else tag
+            models.append(StoredModel(tag=tag, model_id=source, path=Path(source), size=0))
+    return models
+
+
+def _is_meant(model: StoredModel, text: str) -> bool:
+    name, _, version = model.tag.partition(":")
+    if not text or text in (model.tag, name):
+        return bool(text)
+    reference = parse_reference(AutoConfig.resolve_id(text))
+    if not isinstance(reference, HubReference):
+        return model.model_id == str(reference)
+    if model.model_id.lower() != reference.repo_id.lower():
+        return model.model_id == str(Path(text).resolve())  # a folder that is gone looks like a hub id
+    if reference.quant:
+        return is_quant(model.path.name, reference.quant)
+    entry = entries.find(model.tag)
+    revision = reference.revision
+    return (
+        revision is None or version.startswith(revision) or (entry is not None and revision in entry.marker.revisions)
+    )

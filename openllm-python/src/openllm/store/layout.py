@@ -1,0 +1,38 @@
+"""Where things lie under BentoML's home. A folder's name ends with the version of its format."""
+
+import os
+from pathlib import Path
+
+
+def _home() -> Path:
+    return Path(os.environ.get("BENTOML_HOME") or "~/bentoml").expanduser().absolute()
+
+
+def models_dir() -> Path:
+    """BentoML's model store. It is written through BentoML, but read directly, which spares a slow import."""
+    return _home() / "models"
+
+
+def derived_dir() -> Path:
+    return _home() / "openllm" / "derived-v1"
+
+
+def downloads_dir() -> Path:
+    return _home() / "openllm" / "downloads-v1"
+
+
+def locks_dir() -> Path:
+    return _home() / "openllm" / "locks"
+
+
+def tag_path(root: Path, tag: str) -> Path:
+    return root.joinpath(*tag.split(":"))
+
+
+def files_under(path: Path) -> list[Path]:
+    """Every file in a folder, at any depth, or the one file that `path` is."""
+    return [path] if path.is_file() else sorted(file for file in path.rglob("*") if file.is_file())
+
+
+def size_of(path: Path) -> int:
+    return sum(file.stat().st_size for file in files_under(path))

@@ -1,0 +1,43 @@
+"""Tell a path from a hub id, and a revision from a GGUF quantisation."""
+
+import os
+import re
+from pathlib import Path
+
+import attrs
+
+from openllm_core.exceptions import ValidationError
+
+_HUB_ID = re.compile(r"(?P<repo>(?:\w[\w.-]*/)?\w[\w.-]*)(?::(?P<suffix>\w[\w./-]*))?", re.ASCII)
+_QUANT = re.compile(r"(?:UD-)?(?:[IT]?Q\d\w*|B?F16|F32|MXFP4\w*)|.+\.gguf", re.IGNORECASE)
+
+
+@attrs.frozen
+class HubReference:
+    repo_id: str
+    revision: str | None = None
+    quant: str | None = None
+    """Part of a `.gguf` file's name, such as Q4_K_M, or all of it."""
+
+    def __str__(self) -> str:
+        return ":".join(filter(None, [self.repo_id, self.quant or self.revision]))
+
+
+def parse_reference(text: str, model_version: str | None = None) -> Path | HubReference:
+    """Whatever exists on disk is a path, and so is whatever cannot be a hub id, whether it exists or not."""
+    match = _HUB_ID.fullmatch(text)
+    # A single letter before a colon is a Windows drive.
+    if match is None or os.path.lexists(text) or len(match["repo"]) == 1 or match["repo"].endswith(".gguf"):
+        return _absolute(text)
+    suffix = match["suffix"]
+    if suffix and _QUANT.fullmatch(suffix):
+        return HubReference(match["repo"], model_version, suffix)
+    if suffix and model_version and suffix != model_version:
+        raise ValidationError(f"{text} names a revision, and model_version another: give one.", param="model_version")
+    return HubReference(match["repo"], suffix or model_version)
+
+
+def _absolute(text: str) -> Path:
+    path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises for an unknown user)
+    # A .gguf file keeps its own name: in the hub's cache it is a link to a blob that has no suffix.
+    return path.parent.resolve() / path.name if path.suffix == ".gguf" else path.resolve()

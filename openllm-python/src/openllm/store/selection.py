@@ -1,0 +1,156 @@
+"""Choose the files of a repository or folder that a model needs. Many hold their weights in five formats."""
+
+import json
+import re
+from collections.abc import Callable, Collection
+from fnmatch import fnmatch
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import attrs
+
+from openllm_core.exceptions import ModelLoadError, NotFoundError
+
+_WEIGHTS = {"safetensors": "model.safetensors", "legacy": "pytorch_model.bin"}
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_SUPPORT = ("*.json", "*.txt", "*.model", "*.model.v*", "*.spm", "*.tiktoken", "*.jinja", "*.codes")
+_NOT_SUPPORT = ("*.index.json", "trainer_state.json", "*_results.json", "openllm.json", ".*")
+_GGUF_ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$")
+_DEFAULT_QUANT = "Q4_K_M"
+
+
+@attrs.frozen(kw_only=True)
+class Wanted:
+    """What a caller asks for."""
+
+    serialisation: str | None = None
+    quant: str | None = None
+    is_adapter: bool = False
+    with_code: bool = False
+
+
+@attrs.frozen
+class Selection:
+    format: str
+    weights: list[str]
+    support: list[str]
+    """Configs, the tokenizer, templates and, if wanted, code."""
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.support, *self.weights]
+
+    @property
+    def main_file(self) -> str:
+        """The file that a backend opens, or nothing if it opens the folder."""
+        return self.weights[0] if self.format == "gguf" else ""
+
+
+@attrs.frozen
+class Listing:
+    """The files of a repository or a folder."""
+
+    source: str
+    names: Collection[str]
+    fetch: Callable[[str], Path]
+
+    def select(self, wanted: Wanted) -> Selection:
+        if wanted.is_adapter:
+            return self._select_adapter()
+        has_gguf = any(name.endswith(".gguf") for name in self.names)
+        if wanted.quant or (has_gguf and not any(self._weights("", kind) for kind in _WEIGHTS)):
+            return Selection("gguf", self._gguf_files(wanted.quant), [])
+        return self._select_checkpoint(wanted)
+
+    def _select_adapter(self) -> Selection:
+        weights = [name for name in _ADAPTER_WEIGHTS if name in self.names]
+        if not weights or "adapter_config.json" not in self.names:
+            raise ModelLoadError(f"{self.source} is not a PEFT adapter: it needs adapter_config.json and its weights.")
+        return Selection("adapter", weights[:1], ["adapter_config.json"])
+
+    def _select_checkpoint(self, wanted: Wanted) -> Selection:
+        folders = ["", *self._module_folders()]
+        if not any(f"{folder}config.json" in self.names for folder in folders):
+            if "adapter_config.json" in self.names:
+                raise ModelLoadError(
+                    f"{self.source} is an adapter: serve its base model, and add it with --adapter-id."
+                )
+            raise ModelLoadError(f"{self.source} holds no model: it has neither a config.json nor a .gguf file.")
+        kinds = [wanted.serialisation] if wanted.serialisation else list(_WEIGHTS)
+        kind = next((kind for kind in kinds if self._weights("", kind)), None)
+        if kind is None:
+            other = next((kind for kind in _WEIGHTS if self._weights("", kind)), None)
+            cure = f"use --serialisation {other}" if other else f"it needs {' or '.join(_WEIGHTS.values())}"
+            raise ModelLoadError(f"{self.source} has no {' or '.join(kinds)} weights: {cure}.")
+        # A module's few weights may come in one format only.
+        weights = [
+            name
+            for folder in folders
+            for name in next(filter(None, (self._weights(folder, each) for each in (kind, *_WEIGHTS))), [])
+        ]
+        patterns = (*_SUPPORT, "*.py") if wanted.with_code else _SUPPORT
+        support = [name for folder in (*folders, "additional_chat_templates/") for name in self._in(folder, patterns)]
+        indexes = [name for name in weights if name.endswith(".json")]
+        return Selection(kind, [name for name in weights if name not in indexes], support + indexes)
+
+    def _module_folders(self) -> list[str]:
+        """Where a sentence-transformers model keeps its pooling and its dense layers."""
+        if "modules.json" not in self.names:
+            return []
+        return self._read("modules.json", lambda modules: [f"{each['path']}/" for each in modules if each["path"]])
+
+    def _weights(self, folder: str, kind: str) -> list[str]:
+        single, index = folder + _WEIGHTS[kind], f"{folder}{_WEIGHTS[kind]}.index.json"
+        if single in self.names:
+            return [single]
+        if index in self.names:
+            shards = self._read(index, lambda data: sorted({folder + name for name in data["weight_map"].values()}))
+            if missing := [name for name in shards if name not in self.names]:
+                raise ModelLoadError(f"{self.source} lacks {missing[0]}, which {index} names: get the whole model.")
+            return [*shards, index]
+        # Quantisation tools give their one file a name of their own.
+        named = self._in(folder, ["*model*bit*.safetensors"]) if kind == "safetensors" else []
+        return named if len(named) == 1 else []
+
+    def _in(self, folder: str, patterns: Collection[str]) -> list[str]:
+        inside = (name.removeprefix(folder) for name in self.names if name.startswith(folder))
+        return sorted(
+            folder + name
+            for name in inside
+            if "/" not in name and _matches(name, patterns) and not _matches(name, _NOT_SUPPORT)
+        )
+
+    def _gguf_files(self, quant: str | None) -> list[str]:
+        models: dict[str, list[str]] = {}
+        for name in sorted(self.names):
+            if name.endswith(".gguf") and "mmproj" not in name.lower():  # a vision projector is no model
+                models.setdefault(gguf_stem(name), []).append(name)
+        if not models:
+            raise NotFoundError(f"{self.source} has no .gguf model: name a GGUF repository, or leave out the quant.")
+        fitting = [stem for stem, parts in models.items() if is_quant(parts[0], quant or _DEFAULT_QUANT)]
+        if not fitting and not quant and len(models) == 1:
+            fitting = list(models)
+        if not fitting:
+            raise NotFoundError(f"{self.source} has no {quant or _DEFAULT_QUANT}: name one of {', '.join(models)}.")
+        return models[min(fitting, key=len)]
+
+    def _read(self, name: str, extract: Callable[[Any], list[str]]) -> list[str]:
+        data = self.fetch(name).read_bytes()
+        try:
+            return extract(json.loads(data))
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise ModelLoadError(f"{name} of {self.source} is damaged ({error!r}): get the model again.") from error
+
+
+def gguf_stem(name: str) -> str:
+    """What the parts of one split model have in common."""
+    return _GGUF_ENDING.sub("", PurePosixPath(name).name)
+
+
+def is_quant(name: str, quant: str) -> bool:
+    """Whether the file is that quantisation: F16 is not BF16, and Q4_K is not Q4_K_M."""
+    return re.search(rf"(^|[-._]){re.escape(gguf_stem(quant))}$", gguf_stem(name), re.IGNORECASE) is not None
+
+
+def _matches(name: str, patterns: Collection[str]) -> bool:
+    return any(fnmatch(name, pattern) for pattern in patterns)

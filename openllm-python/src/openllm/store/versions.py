@@ -1,0 +1,149 @@
+"""Decide which version of a hub model is meant: the hub's if it answers, else the one that is here."""
+
+import logging
+import os
+import re
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import attrs
+
+from openllm.store import entries, hub_cache
+from openllm.store.entries import Entry, Marker
+from openllm.store.folders import read_folder
+from openllm.store.references import HubReference
+from openllm.store.selection import Selection, Wanted, gguf_stem, is_quant
+from openllm.store.tags import tag_name
+from openllm_core.exceptions import ModelLoadError, NotFoundError, OpenLLMException
+from openllm_core.fields import Field
+
+logger = logging.getLogger("openllm")
+
+USE_LOCAL_LATEST = Field(
+    name="use_local_latest",
+    type=bool,
+    default=False,
+    description="Start a stored model without asking the hub for a newer version.",
+    variables=("OPENLLM_USE_LOCAL_LATEST",),
+)
+_TIMEOUT_WITH_STORED_COPY = 2.0
+_TIMEOUT = 20.0
+_COMMIT = re.compile(r"[0-9a-f]{7,40}")
+
+
+@attrs.frozen
+class Version:
+    """A model's tag, and how to fill the entry if it is not there."""
+
+    tag: str
+    marker: Marker
+    names: frozenset[str]
+    fetch: Callable[[], Mapping[str, Path]]
+
+    @classmethod
+    def of_entry(cls, entry: Entry) -> "Version":
+        files = {name: entry.root / name for name in entry.marker.sizes}
+        return cls(entry.tag, entry.marker, frozenset(files), lambda: files)
+
+    def store(self) -> Entry:
+        """The entry. Nothing is written if it is complete, so a store may be read-only."""
+        entry = entries.find(self.tag)
+        if entry and entry.is_intact and self._adds_nothing_to(entry.marker):
+            return entry
+        return entries.publish(self.tag, self.fetch(), self.marker)
+
+    def _adds_nothing_to(self, marker: Marker) -> bool:
+        return self.names <= marker.sizes.keys() and self.marker.revisions.keys() <= marker.revisions.keys()
+
+
+def find_version(reference: HubReference, wanted: Wanted) -> Version:
+    stored = find_stored(reference, wanted)
+    if stored and _needs_no_hub(stored, reference, wanted):
+        return Version.of_entry(stored)
+    try:
+        if _is_offline():
+            raise ModelLoadError(f"{reference} is not stored and HF_HUB_OFFLINE is set: unset it, or give a folder.")
+        from openllm.store import hub
+
+        commit = hub.look_up(reference, wanted, _TIMEOUT_WITH_STORED_COPY if stored else _TIMEOUT)
+        return _hub_version(reference, wanted, commit.sha, commit.selection, commit.download)
+    except (ModelLoadError, NotFoundError) as error:
+        version = Version.of_entry(stored) if stored else _cached_version(reference, wanted)
+        if version is None:
+            raise
+        if not _is_offline():
+            logger.warning("Using %s, which is on disk. %s", version.tag, error)
+        return version
+
+
+def find_stored(reference: HubReference, wanted: Wanted) -> Entry | None:
+    """The newest entry that the reference can mean. Without a revision, one that came from `main` goes first."""
+    revision = reference.revision or "main"
+    fitting = [
+        entry
+        for entry in entries.find_all()
+        if entry.marker.model_id.lower() == reference.repo_id.lower()
+        and (reference.revision is None or revision in entry.marker.revisions or _is_commit_of(entry, revision))
+        and _has_format(entry, wanted)
+        and entry.is_intact
+    ]
+    return max(
+        fitting,
+        key=lambda entry: (
+            revision in entry.marker.revisions,
+            entry.model.format == "safetensors",
+            is_quant(entry.marker.main_file, "Q4_K_M"),
+            entry.marker.revisions.get(revision, 0),
+        ),
+        default=None,
+    )
+
+
+def _has_format(entry: Entry, wanted: Wanted) -> bool:
+    kind = entry.model.format
+    if wanted.is_adapter:
+        return kind == "adapter"
+    if wanted.quant:
+        return kind == "gguf" and is_quant(entry.marker.main_file, wanted.quant)
+    return kind == wanted.serialisation if wanted.serialisation else kind in ("safetensors", "legacy", "gguf")
+
+
+def _is_commit_of(entry: Entry, revision: str) -> bool:
+    return _COMMIT.fullmatch(revision) is not None and entry.tag.partition(":")[2].startswith(revision)
+
+
+def _needs_no_hub(entry: Entry, reference: HubReference, wanted: Wanted) -> bool:
+    is_settled = USE_LOCAL_LATEST.read_environment() or _is_commit_of(entry, reference.revision or "")
+    return bool(is_settled) and (entry.marker.with_code or not wanted.with_code)
+
+
+def _is_offline() -> bool:
+    # The hub client reads these once, at its import. We read them now, as it does, and spare that import.
+    value = os.environ.get("HF_HUB_OFFLINE") or os.environ.get("TRANSFORMERS_OFFLINE") or ""
+    return value.upper() in ("1", "ON", "YES", "TRUE")
+
+
+def _cached_version(reference: HubReference, wanted: Wanted) -> Version | None:
+    """A model that some other program downloaded."""
+    snapshot = hub_cache.snapshot_dir(reference.repo_id, reference.revision or "main")
+    try:
+        folder = snapshot and read_folder(snapshot, wanted)
+    except OpenLLMException:
+        return None
+    return folder and _hub_version(reference, wanted, folder.root.name, folder.selection, lambda: folder.files)
+
+
+def _hub_version(
+    reference: HubReference, wanted: Wanted, sha: str, selection: Selection, fetch: Callable[[], Mapping[str, Path]]
+) -> Version:
+    quant = gguf_stem(selection.main_file).lower()
+    model_name = reference.repo_id.rpartition("/")[2].lower().removesuffix("-gguf")
+    name = tag_name(selection.format, reference.repo_id, quant.removeprefix(model_name).lstrip("-._"))
+    marker = Marker(
+        model_id=reference.repo_id,
+        main_file=selection.main_file,
+        with_code=wanted.with_code,
+        revisions={reference.revision or "main": time.time()},
+    )
+    return Version(f"{name}:{sha}", marker, frozenset(selection.names), fetch)
