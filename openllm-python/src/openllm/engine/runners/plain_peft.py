@@ -1,0 +1,49 @@
+"""Load any PEFT adapter onto a module tree of its own, so that nothing of it can reach another request."""
+
+import peft
+import torch
+from transformers import PreTrainedModel
+
+from openllm.engine.adapters import Adapter
+from openllm.engine.runners.paged_lora import can_pack, linear_shapes
+from openllm.engine.runners.plain_model import PlainModel
+from openllm.engine.runners.torch_clone import clone_sharing_weights
+from openllm.engine.runners.torch_model import one_line
+
+
+def load_adapted(model: PreTrainedModel, adapter: Adapter, *, coarse: bool) -> PlainModel:
+    _check_fit(model, adapter)
+
+    def may_be_overwritten(weight: torch.Tensor) -> bool:
+        # PEFT copies saved biases and embeddings into the base. It renames keys on the way, so go by the shape.
+        return adapter.rewrites_base or tuple(weight.shape) in adapter.weight_shapes
+
+    try:
+        adapted = peft.PeftModel.from_pretrained(
+            clone_sharing_weights(model, may_be_overwritten),
+            adapter.path,
+            config=peft.PeftConfig.from_peft_type(**adapter.config),
+            torch_device=str(model.device),
+            strict_adapter_check="error",
+        )
+        config = adapted.active_peft_config
+        return PlainModel(
+            adapted.get_base_model(),
+            coarse=coarse,
+            adapted=adapted,
+            num_virtual_tokens=adapter.config["num_virtual_tokens"] if config.is_prompt_learning else 0,
+            # An activated LoRA looks for its invocation in the whole sequence, at every pass.
+            use_cache=not adapter.config.get("alora_invocation_tokens"),
+        )
+    except Exception as error:
+        raise adapter.misfit(one_line(error).rstrip(".")) from error
+
+
+def _check_fit(model: PreTrainedModel, adapter: Adapter) -> None:
+    """What PEFT would accept, or would refuse at great length."""
+    if can_pack(model, adapter):
+        adapter.check_fit(linear_shapes(model))
+    if adapter.type == "prefix_tuning":
+        num_layers = model.config.get_text_config().num_hidden_layers
+        if adapter.config["num_layers"] != num_layers:
+            raise adapter.misfit(f"it has prefixes for {adapter.config['num_layers']} layers, not {num_layers}")

@@ -1,0 +1,41 @@
+"""What a transformers config says about lengths."""
+
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from openllm_core.exceptions import ValidationError
+
+_HARD_LIMITS = ("max_position_embeddings", "max_seq_len", "seq_length", "max_sequence_length")
+_TRAINED_LENGTHS = ("n_positions", "model_max_length", "context_length")
+_DEFAULT_LENGTH = 2048
+
+
+def context_length(config: PreTrainedConfig, max_model_len: int | None, num_reserved: int = 0) -> int:
+    """The most tokens in a request, beside `num_reserved` positions that the runner fills itself.
+
+    Dynamic RoPE rescales only past `max_position_embeddings`, and then leaks between requests. This keeps it at rest.
+    """
+    text = config.get_text_config()
+    limit = _first_set(text, _HARD_LIMITS)
+    if limit is None:  # Relative positions, ALiBi or a recurrence: any length runs.
+        return max_model_len or _first_set(text, _TRAINED_LENGTHS) or _DEFAULT_LENGTH
+    if max_model_len is not None and max_model_len > limit:
+        message = f"--max-model-len {max_model_len} is more than the model's {limit} positions. Use at most {limit}."
+        raise ValidationError(message, param="max_model_len")
+    return min(max_model_len or limit, limit - num_reserved)
+
+
+def rope_switch(config: PreTrainedConfig) -> int | None:
+    """The length past which LongRoPE gives every position of a sequence, the earlier ones too, other frequencies."""
+    rope: dict[str, Any] = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    by_layer_type = [parameters for parameters in rope.values() if isinstance(parameters, dict)]
+    for parameters in by_layer_type or [rope]:
+        if parameters.get("rope_type") == "longrope":
+            return int(parameters["original_max_position_embeddings"])
+    return None
+
+
+def _first_set(config: PreTrainedConfig, names: tuple[str, ...]) -> int | None:
+    values = (getattr(config, name, None) for name in names)
+    return next((value for value in values if isinstance(value, int) and value > 0), None)

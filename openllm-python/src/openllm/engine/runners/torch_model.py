@@ -1,0 +1,198 @@
+"""Load a checkpoint as an unmodified transformers model."""
+
+import contextlib
+import copy
+import importlib.util
+import pickle
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+import transformers
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from openllm.engine.cpus import usable_cpus
+from openllm.engine.runners.torch_devices import check_memory, choose_dtype, gpu_allowance, select_gpus, visible_gpus
+from openllm_core.backend import ModelSpec
+from openllm_core.engine_config import EngineConfig
+from openllm_core.exceptions import MissingDependencyError, ModelLoadError, OpenLLMException, UnsupportedError
+
+_QUANTIZED_BYTES = {"int8": 1.0, "int4": 0.5}
+
+
+def load_transformers_model(spec: ModelSpec) -> PreTrainedModel:
+    """The model on its devices, ready for inference. `spec.loader_kwargs` win over what we would choose."""
+    torch.set_num_threads(spec.engine.threads or usable_cpus())
+    gpus = select_gpus(spec.engine.device, visible_gpus())
+    if spec.load_model is not None:
+        custom = spec.load_model(**_loader_options(spec, gpus, None) | dict(spec.loader_kwargs))
+        return _finish(custom, spec)
+    with loading(spec.files.path):
+        config = read_config(spec.files.path, spec.trust_remote_code)
+        auto_class = _auto_class(config, spec.trust_remote_code)
+        options = _loader_options(spec, gpus, config) | dict(spec.loader_kwargs)
+        if "device_map" not in spec.loader_kwargs:
+            check_memory(_weight_bytes(auto_class, config, options["dtype"], spec), gpu_allowance(gpus, spec.engine))
+        return _finish(from_pretrained(auto_class, spec.files.path, options), spec)
+
+
+@contextlib.contextmanager
+def loading(path: Path) -> Iterator[None]:
+    """Turn whatever a loader raises into one line."""
+    try:
+        yield
+    except OpenLLMException:
+        raise
+    except pickle.UnpicklingError as error:
+        message = f"The pickled weights in {path} hold more than tensors, so they are not loaded. Use safetensors."
+        raise ModelLoadError(message) from error
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise ModelLoadError(f"Memory ran out while loading {path}. Use --quantize or a smaller model.") from error
+    except ImportError as error:
+        raise MissingDependencyError(f"{path} needs a package that is not installed: {one_line(error)}") from error
+    except Exception as error:
+        raise ModelLoadError(f"Cannot load {path}: {one_line(error)}") from error
+
+
+def one_line(error: BaseException) -> str:
+    return textwrap.shorten(str(error), 300, placeholder=" ...") or type(error).__name__
+
+
+def require(package: str, purpose: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise MissingDependencyError(f"{purpose} needs {package}. Run: pip install {package}")
+
+
+def read_config(path: Path, trust_remote_code: bool) -> PreTrainedConfig:
+    if not (path / "config.json").is_file():
+        raise ModelLoadError(f"{path} has no config.json, so it is not a transformers checkpoint.")
+    stored, _ = PreTrainedConfig.get_config_dict(path)
+    model_type = stored.get("model_type")
+    if model_type not in transformers.CONFIG_MAPPING:
+        if "auto_map" not in stored:
+            raise UnsupportedError(
+                f"transformers {transformers.__version__} does not know the architecture {model_type!r}. "
+                "Run: pip install --upgrade transformers"
+            )
+        if not trust_remote_code:
+            raise _needs_remote_code(model_type)
+    # Never None, at which transformers would ask on the terminal.
+    config: PreTrainedConfig = transformers.AutoConfig.from_pretrained(path, trust_remote_code=bool(trust_remote_code))
+    return config
+
+
+def from_pretrained(auto_class: Any, path: Path, options: dict[str, Any], optional: tuple[str, ...] = ()) -> Any:
+    """Load with nothing unpickled but tensors, and with no weight left random but those named in `optional`."""
+    with _without_progress_bar():
+        model, report = auto_class.from_pretrained(
+            path, **options | {"weights_only": True, "output_loading_info": True}
+        )
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith(optional)):
+        raise ModelLoadError(
+            f"{path} lacks {len(missing)} of {type(model).__name__}'s weights, such as {missing[0]}. "
+            "It is incomplete, or a model of another kind."
+        )
+    return model
+
+
+@contextlib.contextmanager
+def _without_progress_bar() -> Iterator[None]:
+    was_enabled = transformers.logging.is_progress_bar_enabled()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            transformers.logging.enable_progress_bar()
+
+
+def _needs_remote_code(model_type: str | None) -> ModelLoadError:
+    return ModelLoadError(
+        f"The architecture {model_type!r} runs the checkpoint's own code. If you trust it, pass --trust-remote-code."
+    )
+
+
+def _auto_class(config: PreTrainedConfig, trust_remote_code: bool) -> Any:
+    choices = [
+        (transformers.AutoModelForCausalLM, transformers.MODEL_FOR_CAUSAL_LM_MAPPING),
+        (transformers.AutoModelForSeq2SeqLM, transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING),
+    ]
+    remote = getattr(config, "auto_map", None) or {}
+    if config.is_encoder_decoder:  # BART's decoder alone is a causal model too.
+        del choices[0]
+    # BERT and its kin have a causal class, which gives nonsense unless the checkpoint was trained as a decoder.
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not (
+        config.is_encoder_decoder or getattr(config, "is_decoder", False)
+    )
+    for auto_class, known in choices:
+        if type(config) in known and not is_encoder:
+            return auto_class
+        if auto_class.__name__ in remote:
+            if not trust_remote_code:
+                raise _needs_remote_code(config.model_type)
+            return auto_class
+    raise UnsupportedError(
+        f"A {config.model_type!r} model does not generate text. For embeddings or reranking, "
+        "pass it as --embedding-model or --rerank-model."
+    )
+
+
+def _loader_options(spec: ModelSpec, gpus: list[int], config: PreTrainedConfig | None) -> dict[str, Any]:
+    engine = spec.engine
+    if engine.tensor_parallel_size not in (None, 1):
+        message = "The pt backend splits a model over GPUs by layers. For --tensor-parallel-size, use --backend vllm."
+        raise UnsupportedError(message, param="tensor_parallel_size")
+    stored = cast("torch.dtype | None", config.dtype) if config else None
+    dtype = choose_dtype(engine.dtype, stored, on_gpu=bool(gpus))
+    options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": bool(spec.trust_remote_code)}
+    if config and getattr(config.get_text_config(), "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"  # SDPA has no soft cap, and some releases drop it silently.
+    if len(gpus) == 1:
+        options["device_map"] = {"": gpus[0]}
+    elif gpus:
+        options |= {"device_map": "balanced", "max_memory": gpu_allowance(gpus, engine)}
+    _check_quantize(engine, config)
+    if gpus and engine.quantize in _QUANTIZED_BYTES:
+        options["quantization_config"] = _bitsandbytes_config(engine.quantize, dtype)
+    return options
+
+
+def _check_quantize(engine: EngineConfig, config: PreTrainedConfig | None) -> None:
+    method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
+    if method and engine.quantize not in (None, method):
+        raise UnsupportedError(f"The checkpoint is already quantised by {method}. Omit --quantize.", param="quantize")
+    if engine.quantize not in (None, method, *_QUANTIZED_BYTES):
+        raise UnsupportedError(
+            f"--quantize {engine.quantize} needs a checkpoint that was quantised that way. Give one, "
+            "or use int8 or int4, which apply at load.",
+            param="quantize",
+        )
+
+
+def _bitsandbytes_config(quantize: str, dtype: torch.dtype) -> Any:
+    require("bitsandbytes", f"--quantize {quantize} on a GPU")
+    if quantize == "int8":
+        return transformers.BitsAndBytesConfig(load_in_8bit=True)
+    return transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+
+
+def _weight_bytes(auto_class: Any, config: PreTrainedConfig, dtype: object, spec: ModelSpec) -> float:
+    """A lower bound, so that no model that fits is refused."""
+    if getattr(config, "quantization_config", None):
+        return sum(file.stat().st_size for file in spec.files.path.glob("*.safetensors"))
+    with torch.device("meta"):
+        skeleton = auto_class.from_config(copy.deepcopy(config), trust_remote_code=bool(spec.trust_remote_code))
+    itemsize = dtype.itemsize if isinstance(dtype, torch.dtype) else 2
+    return float(skeleton.num_parameters() * _QUANTIZED_BYTES.get(spec.engine.quantize or "", itemsize))
+
+
+def _finish(model: PreTrainedModel, spec: ModelSpec) -> PreTrainedModel:
+    if not isinstance(model, torch.nn.Module) or not hasattr(model, "config"):
+        raise ModelLoadError(f"load_model must return a transformers model, not {type(model).__name__}.")
+    if spec.engine.quantize in _QUANTIZED_BYTES and model.device.type == "cpu":
+        from openllm.engine.runners.quantized_linear import quantize_linears
+
+        quantize_linears(model, spec.files, spec.engine)
+    return model.eval()

@@ -1,0 +1,17 @@
+"""The trial by which a runner learns, at load, whether a model computes correctly its way."""
+
+import torch
+from transformers import PreTrainedModel
+
+
+def probe_tokens(model: PreTrainedModel, count: int, seed: int = 0) -> list[int]:
+    """Arbitrary tokens, the same at every load, from the start of the vocabulary but past its special tokens."""
+    size = min(model.config.get_text_config().vocab_size, 2000)
+    return torch.randint(size // 4, size, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def agree(logits: torch.Tensor, expected: torch.Tensor, *, coarse: bool) -> bool:
+    """Whether they differ by rounding alone. `coarse` is for 16-bit or quantised arithmetic."""
+    # A shift of a whole row changes no probability, and some models' rows have a large one.
+    actual, wanted = (rows.float() - rows.float().mean(-1, keepdim=True) for rows in (logits, expected))
+    return bool((actual - wanted).norm() <= (0.1 if coarse else 0.003) * wanted.norm())
