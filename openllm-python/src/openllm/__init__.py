@@ -1,0 +1,120 @@
+"""Run open language models, as a library or a server. Importing this loads no tensor library and no server."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+import openllm_client as client
+import openllm_core
+from openllm.auto import AutoFlaxLLM, AutoLLM, AutoTFLLM, AutoVLLM, Runner
+from openllm.llm import LLM
+from openllm.store import import_model, list_models
+from openllm_core import (
+    CONFIG_MAPPING,
+    AdapterType,
+    AutoConfig,
+    Backend,
+    ChatOutput,
+    CompletionChunk,
+    Constraint,
+    ContextLengthError,
+    EmbeddingsOutput,
+    EngineConfig,
+    FineTuneConfig,
+    ForbiddenAttributeError,
+    GenerationConfig,
+    GenerationError,
+    GenerationInput,
+    GenerationOutput,
+    GpuNotAvailableError,
+    LiteralBackend,
+    LiteralSerialisation,
+    LLMConfig,
+    LLMRunnable,
+    LLMRunner,
+    MetadataOutput,
+    MissingDependencyError,
+    ModelLoadError,
+    NotFoundError,
+    OpenLLMException,
+    OverloadedError,
+    RerankOutput,
+    RerankResult,
+    ToolCall,
+    UnsupportedError,
+    Usage,
+    ValidationError,
+    import_model_protocol,
+    llm_post_init_protocol,
+    load_model_protocol,
+    load_tokenizer_protocol,
+)
+
+if TYPE_CHECKING:
+    from openllm import testing
+
+__all__ = [
+    "CONFIG_MAPPING",
+    "LLM",
+    "AdapterType",
+    "AutoConfig",
+    "AutoFlaxLLM",
+    "AutoLLM",
+    "AutoTFLLM",
+    "AutoVLLM",
+    "Backend",
+    "ChatOutput",
+    "CompletionChunk",
+    "Constraint",
+    "ContextLengthError",
+    "EmbeddingsOutput",
+    "EngineConfig",
+    "FineTuneConfig",
+    "ForbiddenAttributeError",
+    "GenerationConfig",
+    "GenerationError",
+    "GenerationInput",
+    "GenerationOutput",
+    "GpuNotAvailableError",
+    "LLMConfig",
+    "LLMRunnable",
+    "LLMRunner",
+    "LiteralBackend",
+    "LiteralSerialisation",
+    "MetadataOutput",
+    "MissingDependencyError",
+    "ModelLoadError",
+    "NotFoundError",
+    "OpenLLMException",
+    "OverloadedError",
+    "RerankOutput",
+    "RerankResult",
+    "Runner",
+    "ToolCall",
+    "UnsupportedError",
+    "Usage",
+    "ValidationError",
+    "client",
+    "import_model",
+    "import_model_protocol",
+    "list_models",
+    "llm_post_init_protocol",
+    "load_model_protocol",
+    "load_tokenizer_protocol",
+    "start",
+    "testing",
+]
+
+
+def start(model_id: str | None = None, **settings: Any) -> None:
+    """Serve a model until SIGINT or SIGTERM. The keywords are the flags of `openllm start`."""
+    from openllm.server import launch
+
+    launch.start(model_id, **settings)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "testing":  # It imports the server.
+        return importlib.import_module("openllm.testing")
+    if name == "LLMEmbeddings":  # Core warns that it is deprecated.
+        return openllm_core.LLMEmbeddings
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""The parts of `LLM`: loading, checking a request, its streams, and the bridge from blocking code."""

@@ -1,0 +1,204 @@
+"""The parts of a model, each loaded when it is first needed. Heavy libraries are imported no earlier than that."""
+
+import copy
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from openllm.library.files import Files
+from openllm.library.once import Once
+from openllm.library.pipeline import Pipeline
+from openllm.text.chat_format import ChatFormat
+from openllm.text.tokenizer import Tokenizer
+from openllm.text.transformers_tokenizer import TransformersTokenizer, load_transformers_tokenizer
+from openllm_core.backend import ModelSpec
+from openllm_core.engine_config import EngineConfig
+from openllm_core.exceptions import GenerationError, GpuNotAvailableError, UnsupportedError, ValidationError
+from openllm_core.resources import local_resource
+
+if TYPE_CHECKING:
+    from openllm.embedding import Embedder, Reranker
+
+Hook = Callable[..., Any]
+
+
+class Parts:
+    def __init__(self, files: Files, load_model: Hook | None, load_tokenizer: Hook | None) -> None:
+        """The hooks are a subclass's own loaders, if it has any."""
+        self.files = files
+        self.engine = files.setup.engine
+        self._setup = files.setup
+        self._settings = files.setup.model
+        self._own_model = load_model
+        self._own_tokenizer = load_tokenizer
+        self._is_closed = False
+        self._transformers_tokenizer = Once[Any]()
+        self._tokenizer = Once[Tokenizer]()
+        self._chat_format = Once[ChatFormat]()
+        self.loaded_pipeline = Once[Pipeline]()
+        self.loaded_embedder: Once[Embedder] = Once()
+        self.loaded_reranker: Once[Reranker] = Once()
+
+    def transformers_tokenizer(self) -> Any:
+        options = {"trust_remote_code": self._settings.trust_remote_code, **self._setup.tokenizer_kwargs}
+        load = self._own_tokenizer or self.load_transformers_tokenizer
+        return self._transformers_tokenizer.get(lambda: load(**options))
+
+    def tokenizer(self) -> Tokenizer:
+        return self._tokenizer.get(self._load_tokenizer)
+
+    def chat_format(self) -> ChatFormat:
+        return self._chat_format.get(self._load_chat_format)
+
+    def pipeline(self) -> Pipeline:
+        return self.loaded_pipeline.get(self._load_pipeline)
+
+    def embedder(self) -> "Embedder":
+        return self.loaded_embedder.get(self._load_embedder)
+
+    def reranker(self) -> "Reranker":
+        return self.loaded_reranker.get(self._load_reranker)
+
+    def load(self) -> None:
+        if self.files.generates():
+            self.chat_format()  # First, since a bad template is quick to find.
+            self.pipeline()
+        if self._settings.embedding_model or self.files.embedding_model_id() == self._setup.model_id:
+            self.embedder()
+        if self.files.rerank_model_id():
+            self.reranker()
+
+    def close(self) -> None:
+        self._is_closed = True
+        if pipeline := self.loaded_pipeline.take():
+            pipeline.close()
+        self.loaded_embedder.take()
+        self.loaded_reranker.take()
+
+    def backend_name(self) -> str:
+        from openllm.backends import default_backend
+
+        if self._settings.backend:
+            return self._settings.backend
+        preferred = "pt" if self._own_model else self._setup.config.default_implementation()
+        return default_backend(Path(self._setup.model_id), preferred)
+
+    def context_length(self) -> int:
+        if self.files.generates():
+            return self.pipeline().backend.context_length
+        encoder = self.reranker() if self.files.rerank_model_id() == self._setup.model_id else self.embedder()
+        return encoder.max_length
+
+    def vocab_size(self) -> int:
+        """The ids that can be turned into text: the tokenizer's, and those that only pad the model's vocabulary."""
+        pipeline = self.loaded_pipeline.value
+        return max(self.tokenizer().vocab_size, pipeline.backend.vocab_size if pipeline else 0)
+
+    def limit_batch_size(self, max_batch_size: int) -> None:
+        if self.loaded_pipeline.value and max_batch_size != self.engine.max_num_seqs:
+            message = "max_batch_size cannot change once the model is loaded: pass max_num_seqs to LLM instead."
+            raise ValidationError(message, param="max_batch_size")
+        self.engine = self.engine.updated(max_num_seqs=max_batch_size)
+
+    def load_transformers_tokenizer(self, **options: Any) -> Any:
+        options = {"trust_remote_code": self._settings.trust_remote_code, **options}
+        return load_transformers_tokenizer(self.files.stored().path, self._setup.config.family.tokenizer_class, options)
+
+    def load_transformers_model(self, options: Mapping[str, Any]) -> Any:
+        """As stored: the backend quantises what a `load_model` hook gives it."""
+        from openllm.engine.runners.torch_model import load_transformers_model
+
+        return load_transformers_model(attrs.evolve(self._unquantized_spec(), loader_kwargs=options, load_model=None))
+
+    def for_training(self, adapter_type: str, peft_kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
+        from openllm.engine.runners.torch_model import load_transformers_model
+        from openllm.training import prepare_for_training
+
+        fine_tune_config = self._setup.config.make_fine_tune_config(adapter_type, **peft_kwargs)
+        if self.files.model_config.get("is_encoder_decoder") and "task_type" not in peft_kwargs:
+            fine_tune_config = fine_tune_config.updated(task_type="SEQ_2_SEQ_LM")  # The generic family cannot know.
+        # Our CPU products have no gradients, while bitsandbytes on a GPU has.
+        spec = self._unquantized_spec() if local_resource() == "cpu" else self._spec(self.engine)
+        tokenizer = copy.deepcopy(self.transformers_tokenizer())
+        return prepare_for_training(load_transformers_model(spec), tokenizer, fine_tune_config)
+
+    def _unquantized_spec(self) -> ModelSpec:
+        return self._spec(EngineConfig(**self.engine.changed_values() | {"quantize": None}))
+
+    def _spec(self, engine: EngineConfig) -> ModelSpec:
+        return ModelSpec(
+            files=self.files.stored().files,
+            engine=engine,
+            trust_remote_code=self._settings.trust_remote_code,
+            loader_kwargs=self._setup.loader_kwargs,
+            load_model=self._own_model,
+        )
+
+    def _load_tokenizer(self) -> Tokenizer:
+        from openllm.text.light_tokenizer import load_light_tokenizer
+
+        is_custom = self._own_tokenizer or self._setup.tokenizer_kwargs or self._setup.config.family.tokenizer_class
+        light = None if is_custom else load_light_tokenizer(self.files.stored().path)
+        return light or TransformersTokenizer(self.transformers_tokenizer())
+
+    def _load_chat_format(self) -> ChatFormat:
+        tokenizer, config = self.tokenizer(), self._setup.config
+        if file := self._settings.chat_template:
+            return ChatFormat({"default": _read_template(file)}, tokenizer.special_tokens)
+        if config.template and not tokenizer.chat_templates:
+            return ChatFormat.for_instructions(config.template, config.system_message)
+        return ChatFormat(tokenizer.chat_templates, tokenizer.special_tokens)
+
+    def _load_pipeline(self) -> Pipeline:
+        from openllm.backends import load_backend
+
+        self._refuse_if_closed()
+        model_id, draft_model = self._setup.model_id, self._settings.draft_model
+        if self._setup.config.family.requires_gpu and local_resource() == "cpu":
+            raise GpuNotAvailableError(f"{model_id} needs a GPU, and none is visible. Choose another model.")
+        if not self.files.generates():
+            raise UnsupportedError(f"{model_id} embeds or ranks text, and cannot generate it.", param="model")
+        tokenizer, config = self.tokenizer(), self.files.config()
+        spec = attrs.evolve(
+            self._spec(self.engine),
+            draft=self.files.of(draft_model) if draft_model else None,
+            adapters=self.files.adapter_paths(),
+            tokenizer_json=tokenizer.to_json,
+        )
+        backend = load_backend(self.backend_name(), spec)
+        is_encoder_decoder = bool(self.files.model_config.get("is_encoder_decoder"))
+        return Pipeline(backend, tokenizer, config, adapters=spec.adapters, is_encoder_decoder=is_encoder_decoder)
+
+    def _load_embedder(self) -> "Embedder":
+        from openllm.embedding import Embedder
+
+        self._refuse_if_closed()
+        files = self.files.of(self.files.embedding_model_id())
+        return Embedder(files, trust_remote_code=self._settings.trust_remote_code)
+
+    def _load_reranker(self) -> "Reranker":
+        from openllm.embedding import Reranker
+
+        self._refuse_if_closed()
+        if not (model_id := self.files.rerank_model_id()):
+            raise UnsupportedError(
+                "Reranking needs a cross-encoder: set rerank_model (--rerank-model), such as to "
+                "cross-encoder/ms-marco-MiniLM-L6-v2.",
+                param="model",
+            )
+        return Reranker(self.files.of(model_id), trust_remote_code=self._settings.trust_remote_code)
+
+    def _refuse_if_closed(self) -> None:
+        if self._is_closed:
+            raise GenerationError("This LLM is closed: make a new one.")
+
+
+def _read_template(file: str) -> str:
+    try:
+        return Path(file).expanduser().read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise ValidationError(
+            f"Cannot read the chat template as a UTF-8 file: {error}", param="chat_template"
+        ) from error
