@@ -1,8 +1,11 @@
 """Shell completion."""
 
+from collections.abc import Mapping
+
 import click
 from click.shell_completion import BashComplete, CompletionItem, FishComplete, ZshComplete
 
+from openllm import store
 from openllm_core import CONFIG_MAPPING
 
 _SHELLS = {"bash": BashComplete, "zsh": ZshComplete, "fish": FishComplete}
@@ -31,4 +34,14 @@ def complete_model(context: click.Context, parameter: click.Parameter, incomplet
     names = dict.fromkeys(CONFIG_MAPPING, "family")
     if incomplete:  # on a bare Tab, these would bury the rest
         names |= {model_id: name for name, config in CONFIG_MAPPING.items() for model_id in config.family.model_ids}
-    return [CompletionItem(name, help=kind) for name, kind in names.items() if name.startswith(incomplete)]
+    return _matching(names | {model.model_id: "stored" for model in store.list_models()}, incomplete)
+
+
+def complete_stored_model(context: click.Context, parameter: click.Parameter, incomplete: str) -> list[CompletionItem]:
+    stored = store.list_models()
+    tags = {model.tag: model.model_id for model in stored} if incomplete else {}
+    return _matching({model.model_id: "stored" for model in stored} | tags, incomplete)
+
+
+def _matching(help_by_name: Mapping[str, str], incomplete: str) -> list[CompletionItem]:
+    return [CompletionItem(name, help=text) for name, text in help_by_name.items() if name.startswith(incomplete)]

@@ -8,7 +8,7 @@ import click
 from openllm.cli.terminal import harmless, styled
 
 
-def show_table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+def show_table(headers: Sequence[str], rows: Sequence[Sequence[str]], *, err: bool = False) -> None:
     from wcwidth import wcswidth
 
     table = [headers, *([harmless(cell) for cell in row] for row in rows)]
@@ -17,7 +17,7 @@ def show_table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         "  ".join(cell + " " * (width - wcswidth(cell)) for cell, width in zip(row, widths, strict=True)).rstrip()
         for row in table
     ]
-    click.echo("\n".join([styled(header, sys.stdout, dim=True), *lines]))
+    click.echo("\n".join([styled(header, sys.stderr if err else sys.stdout, dim=True), *lines]), err=err)
 
 
 def readable_size(num_bytes: int) -> str:
