@@ -61,7 +61,6 @@ class Environment:
         if self.pip_install(*requirements).returncode:
             sys.exit("pip could not install the requirements. Its reason is above; run this command again to resume.")
         stamp.write_text(digest)
-        say(f"Ready. The `openllm` command is in {self.python.parent}, and `python launch.py COMMAND` runs it too.")
 
     def create(self) -> None:
         if not self.python.exists():
@@ -125,6 +124,8 @@ def main(args: "list[str]") -> None:
         os.chdir(ROOT)
         environment.hand_over("pytest", args[1:])
     else:
+        if args[0] == "start":  # The server's greeting names a command that is not on this user's PATH.
+            say(f"For `openllm` below, type `python launch.py` or {environment.python.with_name('openllm')}")
         environment.hand_over("openllm", args)
 
 

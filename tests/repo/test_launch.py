@@ -95,7 +95,7 @@ def test_it_sets_up_once_with_our_packages_and_the_cpu_torch(checkout, index):
     make_wheel(index, "late", "1")
     seen, _ = launch(checkout, "test", "-x")
     assert (seen["module"], seen["args"], seen["torch"], seen["late"]) == ("pytest", ["-x"], "2.13.0+cpu", "1")
-    assert launch(checkout, "test")[1] == launch(checkout, "start")[1] == ""
+    assert launch(checkout, "test")[1] == launch(checkout, "models")[1] == ""
 
 
 def test_with_no_cpu_build_it_says_so_and_later_keeps_that_torch(checkout, index):

@@ -1,0 +1,23 @@
+"""Every benchmark that needs no peer runs, at its smallest size. The speeds are not judged."""
+
+import math
+import sys
+
+import pytest
+
+from tests.support.checkout import ROOT, run
+from tests.support.models import SMOLLM
+from tools.bench import report
+from tools.bench.__main__ import BENCHMARKS
+
+SMALLEST = ["--rounds=1", "--max-requests=2", "--max-tokens=4", "--windows=1", "--modes=default", f"--model={SMOLLM}"]
+
+
+@pytest.mark.parametrize("name", [name for name in BENCHMARKS if name not in {"race", "openvino"}])
+def test_it_prints_and_saves_its_rows(name, tmp_path):
+    command = [sys.executable, "-m", "tools.bench", name, *SMALLEST, "--text=LICENSE", f"--out={tmp_path}"]
+    printed = run(*command, cwd=ROOT).stdout
+    (saved,) = tmp_path.glob("*.json")
+    rows = report.read(saved)
+    assert rows
+    assert all(row.name in printed and math.isfinite(row.value) for row in rows)

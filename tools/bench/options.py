@@ -1,0 +1,59 @@
+"""What the command line gives to a benchmark."""
+
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+
+from tools.race import LOADS, Load
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+
+GGUF_TYPES = {"default": "F16", "int8": "Q8_0", "int4": "Q4_0"}
+"""Each of our modes, and the peers' weights of the same size."""
+
+
+def quantize_of(mode: str) -> str | None:
+    return None if mode == "default" else mode
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    model: str
+    draft_model: str
+    modes: list[str]
+    loads: list[str]
+    rounds: int
+    seed: str
+    max_requests: int | None
+    max_tokens: int | None
+    out: Path
+    llama_bin: Path | None
+    gguf_dir: Path | None
+    vllm_python: Path | None
+    openvino_python: Path | None
+    text: Path | None
+    windows: int
+
+    @property
+    def model_name(self) -> str:
+        return PurePath(self.model).name
+
+    def load(self, name: str) -> Load:
+        return self.shortened(LOADS[name])
+
+    def shortened(self, load: Load) -> Load:
+        return load._replace(requests=self.num_requests(load.requests), new_tokens=self.num_tokens(load.new_tokens))
+
+    def num_requests(self, usual: int) -> int:
+        return min(usual, self.max_requests or usual)
+
+    def num_tokens(self, usual: int) -> int:
+        return min(usual, self.max_tokens or usual)
+
+    def gguf(self, mode: str) -> Path:
+        if self.gguf_dir is None:
+            raise SystemExit("This peer reads GGUF files: give their folder with --gguf-dir.")
+        path = self.gguf_dir / f"{self.model_name}-{GGUF_TYPES[mode]}.gguf"
+        if not path.is_file():
+            raise SystemExit(f"{path} does not exist. docs/benchmarks.md says how to make it.")
+        return path

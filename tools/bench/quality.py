@@ -1,0 +1,142 @@
+"""Perplexity and mean KL divergence against transformers in float32.
+
+The text is cut into windows, and the second half of each is scored, as llama-perplexity does. That program is
+handed our token ids and our reference in a file, so all figures are for the very same tokens.
+"""
+
+import hashlib
+import re
+import struct
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from openllm import store
+from openllm.engine.cpus import usable_cpus
+from openllm.engine.runners.fused import load_fused
+from openllm.engine.step import BLOCK_SIZE, Chunk
+from openllm_core.backend import ModelFiles
+from openllm_core.engine_config import EngineConfig
+from tools.bench.options import GGUF_TYPES, Options, quantize_of
+from tools.bench.report import Row
+
+WINDOW = 512
+NUM_SCORED = WINDOW // 2 - 1
+MOST_PERCENT = {"default": 0.1, "int8": 1.0}
+
+Floats = NDArray[np.float32]
+Tokens = NDArray[np.int32]
+
+
+class Score(NamedTuple):
+    perplexity: float
+    mean_kl: float
+
+
+def quality(options: Options) -> Iterator[Row]:
+    files = store.resolve(options.model).files
+    windows = read_windows(options, files)
+    reference = cached_reference(files, windows, options.out)
+    exact = score(iter(reference), reference, windows).perplexity
+
+    def row(who: str, result: Score, at_most: float | None) -> Row:
+        figures = {"perplexity": result.perplexity, "float32": exact, "mean KL": result.mean_kl}
+        name = f"{who}: % of perplexity over float32, on {len(windows) * NUM_SCORED:,} tokens"
+        return Row(name, 100 * (result.perplexity / exact - 1), at_most=at_most, figures=figures)
+
+    for mode in options.modes:
+        at_most = MOST_PERCENT.get(mode)
+        if mode == "int4" and options.llama_bin:
+            peer_score = llama_score(options.llama_bin, options.gguf(mode), reference, windows)
+            yield (peer := row(f"llama.cpp {GGUF_TYPES[mode]}", peer_score, None))
+            at_most = peer.value
+        yield row(mode, score(our_logprobs(files, mode, windows), reference, windows), at_most)
+
+
+def read_windows(options: Options, files: ModelFiles) -> Tokens:
+    if options.text is None:
+        raise SystemExit("Give a file of ordinary prose with --text. docs/benchmarks.md names one.")
+    tokenizer = Tokenizer.from_file(str(files.path / "tokenizer.json"))
+    token_ids = tokenizer.encode(options.text.read_text(encoding="utf-8-sig"), add_special_tokens=False).ids
+    if len(token_ids) < (needed := options.windows * WINDOW):
+        raise SystemExit(f"{options.text} has {len(token_ids)} tokens, and {options.windows} windows take {needed}.")
+    windows = np.array(token_ids[:needed], np.int32).reshape(-1, WINDOW)
+    for bos in tokenizer.encode("").ids:
+        windows[:, 0] = bos  # As llama-perplexity does, for a model that expects one.
+    return windows
+
+
+def log_softmax(logits: Floats) -> Floats:
+    shifted: Floats = logits - logits.max(axis=-1, keepdims=True)
+    shifted -= np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    return shifted
+
+
+def score(logprobs: Iterator[Floats], reference: Floats, windows: Tokens) -> Score:
+    losses, divergences = [], []
+    for found, expected, window in zip(logprobs, reference, windows, strict=True):
+        losses.append(-found[np.arange(NUM_SCORED), window[-NUM_SCORED:]].mean(dtype=np.float64))
+        divergences.append((np.exp(expected) * (expected - found)).sum(dtype=np.float64) / NUM_SCORED)
+    return Score(float(np.exp(np.mean(losses))), float(np.mean(divergences)))
+
+
+def cached_reference(files: ModelFiles, windows: Tokens, folder: Path) -> Floats:
+    """transformers' log-probabilities, [window, position, token]. They are the slowest part, so they are kept."""
+    key = hashlib.sha256(bytes(files.path) + windows.tobytes()).hexdigest()[:16]
+    path = folder / f"reference-v1-{key}.npy"
+    if not path.exists():
+        import torch
+        from transformers import AutoModelForCausalLM
+
+        model = AutoModelForCausalLM.from_pretrained(files.path, dtype="float32")
+        logprobs = np.empty((len(windows), NUM_SCORED, model.config.vocab_size), np.float32)
+        with torch.inference_mode():
+            for out, window in zip(logprobs, torch.from_numpy(windows).long(), strict=True):
+                out[:] = log_softmax(model(window[None, :-1], logits_to_keep=NUM_SCORED).logits[0].numpy())
+        np.save(partial := path.with_suffix(".partial.npy"), logprobs)
+        partial.replace(path)
+    reference: Floats = np.load(path, mmap_mode="r")
+    return reference
+
+
+def our_logprobs(files: ModelFiles, mode: str, windows: Tokens) -> Iterator[Floats]:
+    with closing(load_fused(files, EngineConfig(quantize=quantize_of(mode)), {})) as runner:
+        blocks = list(range(WINDOW // BLOCK_SIZE))
+        runner.allocate(len(blocks))
+        for n, window in enumerate(windows[:, :-1].tolist()):
+            yield log_softmax(runner.run([Chunk(n, window, 0, blocks, NUM_SCORED, len(window))]))
+            runner.release(n)
+
+
+def llama_score(llama_bin: Path, gguf: Path, reference: Floats, windows: Tokens) -> Score:
+    with tempfile.TemporaryDirectory() as folder:
+        base = Path(folder, "base.kld")
+        write_llama_base(base, reference, windows)
+        sizes = ["-c", str(WINDOW), "-t", str(usable_cpus())]
+        command = [llama_bin / "llama-perplexity", "-m", gguf, *sizes, "--kl-divergence", "--kl-divergence-base", base]
+        done = subprocess.run([str(part) for part in command], capture_output=True, text=True, errors="replace")
+    perplexity = re.search(r"Mean PPL\(Q\) +: +([\d.]+)", done.stdout)
+    divergence = re.search(r"Mean +KLD: +([\d.]+)", done.stdout)
+    if not (perplexity and divergence):
+        raise SystemExit(f"{done.stderr[-2000:]}\nllama-perplexity gave no result.")
+    return Score(float(perplexity[1]), float(divergence[1]))
+
+
+def write_llama_base(path: Path, reference: Floats, windows: Tokens) -> None:
+    """llama-perplexity's format: a header, the tokens, then each position's log-probabilities in 16-bit fixed point."""
+    vocab_size = reference.shape[-1]
+    floor, levels = -32.0, 2**16 - 1
+    rows = np.zeros(NUM_SCORED, [("step", "<f4"), ("floor", "<f4"), ("levels", "<u2", vocab_size + vocab_size % 2)])
+    rows["step"], rows["floor"] = -floor / levels, floor
+    with path.open("wb") as file:
+        file.write(b"_logits_" + struct.pack("<3i", WINDOW, vocab_size, len(windows)) + windows.tobytes())
+        for logprobs in reference:
+            rows["levels"][:, :vocab_size] = np.rint((1 - logprobs / floor).clip(0, 1) * levels)
+            file.write(rows.tobytes())

@@ -1,0 +1,113 @@
+"""Start our server and the peers on loopback, and leave nothing running."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from openllm.engine.cpus import usable_cpus
+from tools import race
+from tools.bench.options import Options, quantize_of
+
+HOST = "127.0.0.1"
+START_TIMEOUT_S = 1800
+LLAMA_TOKENS_PER_SLOT = 2560
+NO_USAGE_REPORTS = {"DO_NOT_TRACK": "1", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    process: psutil.Process
+    started_at: float
+
+    def lap(self, load: race.Load, seed: str) -> race.Lap:
+        return race.run(self.url, load, seed)
+
+    def processes(self) -> list[psutil.Process]:
+        return [self.process, *self.process.children(recursive=True)]
+
+
+def ours(options: Options, mode: str, *flags: str, warm_up: bool = True) -> AbstractContextManager[Server]:
+    command = [sys.executable, "-m", "openllm", "start", options.model, *flags]
+    if quantize := quantize_of(mode):
+        command += ["--quantize", quantize]
+    return serve(command, "/readyz", {}, warm_up=warm_up)
+
+
+def llama(llama_bin: Path, gguf: Path, num_users: int) -> AbstractContextManager[Server]:
+    # It commits its whole KV cache at the start, so it gets only the slots that the loads need.
+    sizes = ["-t", str(usable_cpus()), "-np", str(num_users), "-c", str(num_users * LLAMA_TOKENS_PER_SLOT)]
+    return serve([str(llama_bin / "llama-server"), "-m", str(gguf), *sizes], "/health", {})
+
+
+def vllm(python: Path, model: str) -> AbstractContextManager[Server]:
+    environment = {
+        "VLLM_HOST_IP": HOST,
+        "GLOO_SOCKET_IFNAME": "lo",
+        "VLLM_CPU_KVCACHE_SPACE": "3",
+        "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
+        "PATH": os.pathsep.join([str(python.parent), os.environ["PATH"]]),
+    }
+    if (openmp := python.parent.parent / "lib/libiomp5.so").exists():
+        environment["LD_PRELOAD"] = str(openmp)
+    command = [str(python), "-m", "vllm.entrypoints.openai.api_server", "--model", model]
+    return serve([*command, "--dtype", "float32", "--max-model-len", "4096"], "/health", environment)
+
+
+@contextlib.contextmanager
+def serve(
+    command: Sequence[str], health_path: str, environment: Mapping[str, str], *, warm_up: bool = True
+) -> Iterator[Server]:
+    with socket.create_server((HOST, 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [*command, "--host", HOST, "--port", str(port)]
+    print("Starting", *command, file=sys.stderr, flush=True)
+    with tempfile.TemporaryFile() as log:
+        started_at = time.perf_counter()
+        child = subprocess.Popen(
+            command, env={**os.environ, **NO_USAGE_REPORTS, **environment}, stdout=log, stderr=subprocess.STDOUT
+        )
+        server = Server(f"http://{HOST}:{port}", psutil.Process(child.pid), started_at)
+        try:
+            while not answers(server.url + health_path):
+                if child.poll() is not None or time.perf_counter() - started_at > START_TIMEOUT_S:
+                    log.seek(0)
+                    raise SystemExit(f"{log.read()[-4000:].decode(errors='replace')}\nThe server did not start.")
+                time.sleep(0.05)
+            if warm_up:
+                server.lap(race.WARM_UP, "warm-up")
+            yield server
+        finally:
+            stop(child, server)
+
+
+def answers(url: str) -> bool:
+    try:
+        urllib.request.urlopen(url, timeout=5).close()
+    except OSError:
+        return False
+    return True
+
+
+def stop(child: "subprocess.Popen[bytes]", server: Server) -> None:
+    if child.poll() is not None:
+        return
+    processes = server.processes()
+    child.terminate()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        child.wait(timeout=20)
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    child.wait()

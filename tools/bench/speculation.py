@@ -1,0 +1,80 @@
+"""What a draft model and prompt lookup gain, and what lookup costs where it cannot help."""
+
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+
+from tools.bench import servers
+from tools.bench.chat import QUESTIONS, ask
+from tools.bench.laps import Round, lead, run_rounds
+from tools.bench.options import Options
+from tools.bench.report import Row
+from tools.race import Lap
+
+LETTER = """\
+Dear team,
+
+Our next planning meeting is on Monday in the small room on the second floor. Please bring the sales figures for \
+the last quarter, and a list of the customers who have not yet renewed their contracts. We will begin with the \
+budget, go on to the launch of the new website, and end with the plans for the summer party. If you cannot come \
+on Monday, send me your notes by the evening before, so that I can read them out. Coffee and sandwiches will be \
+served at noon.
+
+Best wishes,
+The office"""
+CODE = '''\
+def summarize(items):
+    """Return the count, the total and the mean of the prices."""
+    prices = [item["price"] for item in items if item.get("price") is not None]
+    if not prices:
+        return {"count": 0, "total": 0.0, "mean": None}
+    total = sum(prices)
+    return {"count": len(prices), "total": total, "mean": total / len(prices)}'''
+EDITS = [
+    f"Rewrite this letter with Monday changed to Friday. Change nothing else.\n\n{LETTER}",
+    f"Rewrite this code with the function renamed to price_summary. Change nothing else.\n\n```python\n{CODE}\n```",
+]
+
+
+def draft(options: Options) -> Iterator[Row]:
+    for mode in options.modes:
+        with (
+            servers.ours(options, mode, "--draft-model", options.draft_model) as drafted,
+            servers.ours(options, mode) as plain,
+        ):
+            name = f"{options.model_name}, {mode}, greedy chat: gain from a draft model"
+            yield from gain(name, {"with": drafted, "without": plain}, QUESTIONS[:3], 64, options, at_least=1.4)
+
+
+def lookup(options: Options) -> Iterator[Row]:
+    for mode in options.modes:
+        with servers.ours(options, mode) as on, servers.ours(options, mode, "--no-prompt-lookup") as off:
+            name = f"{options.model_name}, {mode}, editing: gain from prompt lookup"
+            yield from gain(name, {"with": on, "without": off}, EDITS, 112, options, at_least=2)
+            for load in options.loads:
+                rounds = run_rounds({"with": on.lap, "without": off.lap}, load, options)
+                yield lead(f"{mode}, {load}: speed kept with prompt lookup", rounds, "with", ["without"], 0.97)
+
+
+def gain(
+    name: str,
+    sides: Mapping[str, servers.Server],
+    prompts: Sequence[str],
+    max_tokens: int,
+    options: Options,
+    *,
+    at_least: float,
+) -> Iterator[Row]:
+    """Greedy replies must not change, so a gain comes with the check that they did not."""
+    prompts = prompts[: options.num_requests(len(prompts))]
+    rounds: list[Round] = [{} for _ in range(options.rounds)]
+    texts: dict[str, list[str]] = {side: [] for side in sides}
+    for n, laps in enumerate(rounds):
+        for side, server in sides.items():
+            # The number keeps a later round from finding the prompt in the prefix cache.
+            replies = [ask(server.url, [f"Task {n + 1}. {p}"], options.num_tokens(max_tokens)) for p in prompts]
+            speed = sum(r.usage["completion_tokens"] for r in replies) / sum(r.seconds for r in replies)
+            laps[side] = Lap(speed, statistics.median(reply.first_token_s for reply in replies))
+            texts[side] += [reply.text for reply in replies]
+    yield lead(name, rounds, "with", ["without"], at_least)
+    num_changed = sum(a != b for a, b in zip(texts["with"], texts["without"], strict=True))
+    yield Row(f"{name}; replies that changed", num_changed, at_most=0, details={"replies": texts})
