@@ -39,7 +39,7 @@ def exp(x: Tile) -> Tile:
 def rms_norm(x: Pointer, gain: Pointer, size: int, epsilon: float, out: Pointer) -> None:
     """Any size will do, and `out` may be `x`."""
     whole = size - size % LANES
-    squares = zeros(1, np.float32)
+    squares = zeros(1)
     for i in range(0, whole, LANES):
         squares = fma(load(x + i), load(x + i), squares)
     total = row_sum(squares)

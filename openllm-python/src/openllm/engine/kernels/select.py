@@ -36,7 +36,7 @@ def _find_peaks(logits: NDArray[np.float32], peaks: NDArray[np.float32]) -> None
     """The greatest logit of each stretch."""
     start, num_whole = pointer(logits, np.float32), len(logits) // _STRETCH
     for stretch in range(num_whole):
-        peak = zeros(1, np.float32) - np.inf
+        peak = zeros(1) - np.inf
         for i in range(0, _STRETCH, LANES):
             peak = maximum(load(start + (stretch * _STRETCH + i)), peak)
         peaks[stretch] = row_max(peak)

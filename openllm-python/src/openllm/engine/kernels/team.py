@@ -2,7 +2,7 @@
 
 Every member runs the whole kernel. Its parallel phases are loops of the form
 
-    while (task := next_task(seat, num_tasks)) >= 0: ...
+    for task in share(seat, num_tasks): ...
 
 in which tasks go to whoever asks first, and which end when all of them are done. Nobody waits for a member that
 holds no task, so one that wakes late, or shares its core with another process, only does less of the work.
@@ -12,7 +12,7 @@ Between kernels the members sleep.
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 from typing import Any, TypeAlias
 
@@ -28,12 +28,11 @@ Board: TypeAlias = NDArray[np.int64]
 """The counters of one kernel run. Each row has cache lines of its own: two shared rows, then one for each member."""
 
 Seat: TypeAlias = tuple[Pointer, Pointer, int]
-"""The shared counters, one member's own, and the team's size."""
+"""The shared counters, the number of the first task of this member's current phase, and the team's size."""
 
 _ROW = 16
 # Tasks are numbered through all the phases of a run.
 _CLAIMED, _DONE = 0, _ROW
-_PHASE_START, _SHARE_START, _SHARE_END, _CURRENT = range(4)
 # About 0.1 ms. A longer wait means that a member lost its core; napping lets the system give it ours.
 _SPINS_BEFORE_NAP = 4000
 
@@ -105,26 +104,21 @@ def take_seat(board: Board, member: int) -> Seat:
 
 
 @kernel
-def next_task(seat: Seat, num_tasks: int) -> int:
-    """This member's next task in the phase, or -1 once the whole phase is done."""
-    shared, own, team_size = seat
-    start: int = own[_PHASE_START]
-    own[_CURRENT] += 1
-    if own[_CURRENT] < own[_SHARE_END]:
-        return int(own[_CURRENT] - start)
-    if own[_SHARE_START] < own[_SHARE_END]:
-        _increase(shared + _DONE, own[_SHARE_END] - own[_SHARE_START])
-        own[_SHARE_START] = own[_SHARE_END]
-    end = start + num_tasks
-    while (first := _read(shared + _CLAIMED)) < end:
-        # Long shares stream well from memory. They shrink towards the end, so that the members finish together.
-        last = first + max(1, (end - first) // (2 * team_size))
-        if _exchange(shared + _CLAIMED, first, last):
-            own[_CURRENT], own[_SHARE_START], own[_SHARE_END] = first, first, last
-            return int(first - start)
+def share(seat: Seat, num_tasks: int) -> Iterator[int]:
+    """Yield this member's tasks of one phase, and end once the whole phase is done."""
+    shared, phase_start, team_size = seat
+    start, end = phase_start[0], phase_start[0] + num_tasks
+    first = _read(shared + _CLAIMED)
+    while first < end:
+        # Long runs of tasks stream well from memory. They shrink towards the end, so that members finish together.
+        count = max(1, (end - first) // (2 * team_size))
+        if _exchange(shared + _CLAIMED, first, first + count):
+            for task in range(first, first + count):
+                yield task - start
+            _increase(shared + _DONE, count)
+        first = _read(shared + _CLAIMED)
     _wait_until(shared + _DONE, end)
-    own[_PHASE_START] = end
-    return -1
+    phase_start[0] = end
 
 
 @kernel

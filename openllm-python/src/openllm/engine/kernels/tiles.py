@@ -96,13 +96,20 @@ _define_operator(operator.lshift, None, "shl")
 _define_operator(operator.rshift, None, "lshr")
 
 
+def _all_zero(result: TileType, *operands: Any) -> Any:
+    return result(*operands), lambda context, *_: context.get_value_type(result)(None)
+
+
 @intrinsic
-def zeros(_: Any, height: Any, dtype: Any) -> Any:
-    """A tile of float32 or int32 zeros. `height` is a constant."""
-    if not isinstance(height, types.IntegerLiteral):
-        return None
-    result = TileType(dtype.instance_type, height.literal_value)
-    return result(height, dtype), lambda context, *_: context.get_value_type(result)(None)
+def zeros(_: Any, height: Any) -> Any:
+    """A float32 tile. `height` is a constant."""
+    is_constant = isinstance(height, types.IntegerLiteral)
+    return _all_zero(TileType(types.float32, height.literal_value), height) if is_constant else None
+
+
+@intrinsic
+def int_zeros(_: Any, like: Any) -> Any:
+    return _all_zero(TileType(types.int32, like.height), like)
 
 
 @intrinsic

@@ -1,0 +1,78 @@
+"""From a checkpoint's folder to a fused runner, or to the reason why there can be none."""
+
+import logging
+from collections.abc import Iterator, Mapping
+
+from openllm.engine.adapters import Adapter
+from openllm.engine.checkpoint import Checkpoint, read_json, weight_files
+from openllm.engine.cpus import usable_cpus
+from openllm.engine.kernels.memory import FLOAT16, FLOAT32
+from openllm.engine.kernels.quantize import BITS
+from openllm.engine.memory import available_memory
+from openllm.engine.packed_file import Entry, PackedFile
+from openllm.engine.runners.fused.architecture import Architecture, read_architecture
+from openllm.engine.runners.fused.model import FusedModel
+from openllm.engine.runners.fused.packing import Packer
+from openllm.engine.runners.fused.runner import FusedRunner
+from openllm_core.backend import ModelFiles
+from openllm_core.engine_config import EngineConfig
+from openllm_core.exceptions import ModelLoadError, UnsupportedError
+
+logger = logging.getLogger("openllm")
+
+# float32 changes no weight: the kernels widen 16 bits exactly.
+_ROUNDINGS = {"auto": None, "float32": None, "float16": "float16", "bfloat16": "bfloat16"}
+
+
+def load_fused(files: ModelFiles, config: EngineConfig, adapters: Mapping[str, Adapter]) -> FusedRunner:
+    if not (files.path / "config.json").is_file():
+        raise UnsupportedError("it has no config.json")
+    if config.quantize not in (None, *BITS):
+        raise UnsupportedError(f"it cannot quantise with {config.quantize}", param="quantize")
+    if config.dtype not in _ROUNDINGS:
+        raise UnsupportedError(f"it has no dtype {config.dtype}", param="dtype")
+    architecture = read_architecture(read_json(files.path / "config.json"))
+    context_length = _context_length(architecture, config.max_model_len)
+    for adapter in adapters.values():
+        _check_adapter(adapter, architecture)
+    bits, rounding = BITS.get(config.quantize or ""), _ROUNDINGS[config.dtype]
+    _check_memory(architecture, bits)
+
+    def pack() -> Iterator[Entry]:
+        if sum(file.stat().st_size for file in weight_files(files.path)) > 2**30:
+            logger.info("Packing the weights for the CPU. This is done once.")
+        return Packer(Checkpoint(files.path), architecture, rounding, bits).entries()
+
+    file = PackedFile(files.cache_dir, f"fused-{rounding or 'stored'}-{config.quantize or 'whole'}", pack)
+    is_exact = "float32" in (config.kv_cache_dtype, config.dtype) and config.kv_cache_dtype != "float16"
+    model = FusedModel(architecture, file, adapters.values(), FLOAT32 if is_exact else FLOAT16)
+    return FusedRunner(model, context_length, config.threads or usable_cpus())
+
+
+def _context_length(architecture: Architecture, asked: int | None) -> int:
+    reach = architecture.rope.reach
+    if reach is None or reach >= architecture.context_length:
+        return architecture.context_length
+    if asked is None:
+        logger.info("The context is %d tokens. A higher max_model_len gives more, on a slower runner.", reach)
+    elif asked > reach:
+        raise UnsupportedError(f"the model's RoPE changes past {reach} tokens", param="max_model_len")
+    return reach
+
+
+def _check_adapter(adapter: Adapter, architecture: Architecture) -> None:
+    if adapter.lora is None:
+        raise UnsupportedError(f"adapter {adapter.name!r} is not a plain LoRA")
+    if "lm_head" in adapter.lora:
+        raise UnsupportedError(f"adapter {adapter.name!r} changes the output head")
+    adapter.check_fit(architecture.linear_shapes())
+
+
+def _check_memory(architecture: Architecture, bits: int | None) -> None:
+    """Mapped weights that do not fit would load, and then be read from disk for every token."""
+    num_weights = sum(rows * depth for rows, depth in architecture.linear_shapes().values())
+    needed, available = num_weights * (bits or 16) / 8, available_memory()
+    if needed > available:
+        cure = "a smaller model" if bits == 4 else "--quantize int4 or a smaller model"
+        sizes = f"at least {needed / 2**30:.1f} GiB of memory, and {available / 2**30:.1f} GiB is free"
+        raise ModelLoadError(f"The weights need {sizes}. Use {cure}.")

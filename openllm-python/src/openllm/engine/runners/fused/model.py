@@ -1,0 +1,64 @@
+"""A packed model and its adapters, described to the decoder kernel."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from openllm.engine.adapters import Adapter
+from openllm.engine.kernels.decoder import GATE_UP, LAYER, LORA, MODEL, MOST_PARTS, QKV, Weights
+from openllm.engine.kernels.matrix import MATRIX, Matrix, address, pack_floats
+from openllm.engine.packed_file import PackedFile
+from openllm.engine.runners.fused.architecture import Architecture, layer_name
+from openllm.engine.runners.fused.packing import EMBEDDING, FINAL_GAIN, HEAD, LAYER_GAINS, product_name
+
+
+class FusedModel:
+    """It owns the memory to which the addresses in `weights` point."""
+
+    def __init__(
+        self, architecture: Architecture, file: PackedFile, adapters: Iterable[Adapter], cache_format: int
+    ) -> None:
+        self.architecture = architecture
+        self.embedding = file.arrays[EMBEDDING]
+        self.cache_format = cache_format
+        self.adapter_indices: dict[str, int] = {}
+        self._file = file
+        self._lora_matrices: list[Matrix] = []
+        matrices = np.zeros((architecture.num_layers, len(architecture.products)), MATRIX)
+        for layer, product in np.ndindex(matrices.shape):
+            matrices[layer, product] = file.matrix(product_name(layer, product)).record()
+        self.weights = Weights(self._describe(), self._describe_layers(), matrices, self._pack_loras(list(adapters)))
+
+    def _describe(self) -> Any:
+        architecture, model = self.architecture, np.zeros(1, MODEL)[0]
+        model["head"] = self._file.matrix(HEAD).record()
+        model["final_gain"] = address(self._file.arrays[FINAL_GAIN])
+        for name in ("hidden_size", "num_kv_heads", "group_size", "head_size", "epsilon"):
+            model[name] = getattr(architecture, name)
+        _, model["key_column"], model["value_column"], _ = architecture.products[QKV].columns
+        _, model["up_column"], _ = architecture.products[GATE_UP].columns
+        model["cache_format"] = self.cache_format
+        return model
+
+    def _describe_layers(self) -> NDArray[Any]:
+        architecture = self.architecture
+        layers = np.zeros(architecture.num_layers, LAYER)
+        for field, module in LAYER_GAINS.items():
+            layers[field] = [address(self._file.arrays.get(layer_name(layer, module))) for layer in range(len(layers))]
+        layers["window"] = [window or architecture.context_length for window in architecture.windows]
+        layers["num_rotary_pairs"] = np.multiply(architecture.rotates, len(architecture.rope.frequencies))
+        return layers
+
+    def _pack_loras(self, adapters: list[Adapter]) -> NDArray[Any]:
+        self.adapter_indices = {adapter.name: index for index, adapter in enumerate(adapters)}
+        products = self.architecture.products
+        loras = np.zeros((len(adapters), self.architecture.num_layers, len(products), MOST_PARTS), LORA)
+        for adapter, layer, product in np.ndindex(loras.shape[:3]):
+            for index, (module, rows) in enumerate(products[product].parts):
+                if pair := (adapters[adapter].lora or {}).get(layer_name(layer, module)):
+                    a, b = pack_floats(pair.a), pack_floats(pair.b[rows.start : rows.stop])
+                    self._lora_matrices += [a, b]
+                    loras[adapter, layer, product, index] = (a.record(), b.record(), products[product].columns[index])
+        return loras

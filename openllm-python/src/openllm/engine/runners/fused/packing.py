@@ -1,0 +1,96 @@
+"""Turns a checkpoint into the entries of a packed file, a slab at a time."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from openllm.engine.checkpoint import Checkpoint
+from openllm.engine.kernels.matrix import FLOAT_FORMATS, Matrix, pack_floats, padded
+from openllm.engine.kernels.quantize import HEAD_BITS, pack_quantized
+from openllm.engine.kernels.tiles import LANES
+from openllm.engine.packed_file import Entry, matrix_entries, slabs_of
+from openllm.engine.runners.fused.architecture import Architecture, Part, layer_name
+from openllm_core.exceptions import ModelLoadError, UnsupportedError
+
+EMBEDDING, HEAD, FINAL_GAIN = "model.embed_tokens", "lm_head", "model.norm"
+LAYER_GAINS = {
+    "attention_gain": "input_layernorm",
+    "mlp_gain": "post_attention_layernorm",
+    "query_gain": "self_attn.q_norm",
+    "key_gain": "self_attn.k_norm",
+}
+
+
+def product_name(layer: int, product: int) -> str:
+    return layer_name(layer, f"product{product}")
+
+
+@attrs.frozen
+class Packer:
+    checkpoint: Checkpoint
+    architecture: Architecture
+    dtype: str | None
+    """A 16-bit type to round the weights to."""
+    bits: int | None
+
+    def entries(self) -> Iterator[Entry]:
+        architecture, vocabulary = self.architecture, range(self.architecture.vocab_size)
+        stored = [module for module in (EMBEDDING, HEAD) if f"{module}.weight" in self.checkpoint.shapes]
+        self._check(stored)
+        # Looked up by row, so only the pages of the tokens in use are ever resident.
+        for rows in slabs_of(vocabulary, architecture.hidden_size):
+            yield EMBEDDING, self._read(f"{stored[0]}.weight", rows)
+        for module in self._gain_sizes():
+            yield module, self._read(f"{module}.weight").astype(np.float32)
+        for layer in range(architecture.num_layers):
+            for index, product in enumerate(architecture.products):
+                parts = [Part(layer_name(layer, part.module), part.rows) for part in product.parts]
+                yield from matrix_entries(product_name(layer, index), self._slabs(parts, product.depth, self.bits))
+        head = self._slabs([Part(stored[-1], vocabulary)], architecture.hidden_size, self.bits and HEAD_BITS)
+        yield from matrix_entries(HEAD, head)
+
+    def _slabs(self, parts: list[Part], depth: int, bits: int | None) -> Iterator[Matrix]:
+        dtypes = {self._read(f"{part.module}.weight", range(1)).dtype for part in parts}
+        for module, all_rows in parts:
+            for rows in slabs_of(all_rows, depth):
+                weights = self._read(f"{module}.weight", rows)
+                if len(dtypes) > 1:
+                    weights = weights.astype(np.float32)
+                slab = pack_quantized(weights, bits) if bits else pack_floats(weights)
+                if f"{module}.bias" in self.checkpoint.shapes:
+                    slab = attrs.evolve(slab, bias=padded(self._read(f"{module}.bias", rows).astype(np.float32), LANES))
+                yield slab
+
+    def _read(self, name: str, rows: range | None = None) -> NDArray[Any]:
+        array = self.checkpoint.read(name, slice(rows.start, rows.stop) if rows else slice(None))
+        if array.dtype not in FLOAT_FORMATS:
+            raise UnsupportedError(f"{name} is stored as {array.dtype}")
+        return array.astype(self.dtype, copy=False) if self.dtype else array
+
+    def _gain_sizes(self) -> dict[str, int]:
+        architecture = self.architecture
+        sizes = [architecture.hidden_size] * 2 + [architecture.head_size] * 2 * architecture.has_qk_norm
+        return {FINAL_GAIN: architecture.hidden_size} | {
+            layer_name(layer, module): size
+            for layer in range(architecture.num_layers)
+            for module, size in zip(LAYER_GAINS.values(), sizes, strict=False)
+        }
+
+    def _check(self, stored_tables: list[str]) -> None:
+        """Kernels trust their sizes, so every tensor must be just what the config says."""
+        architecture, found = self.architecture, self.checkpoint.shapes
+        tables = stored_tables if architecture.is_tied and stored_tables else [EMBEDDING, HEAD]
+        linears = architecture.linear_shapes()
+        expected: dict[str, tuple[int, ...]] = {f"{module}.weight": shape for module, shape in linears.items()}
+        expected |= {f"{module}.bias": shape[:1] for module, shape in linears.items() if f"{module}.bias" in found}
+        expected |= {f"{module}.weight": (size,) for module, size in self._gain_sizes().items()}
+        expected |= {f"{module}.weight": (architecture.vocab_size, architecture.hidden_size) for module in tables}
+        if unknown := [name for name in found if name not in expected and not name.endswith("rotary_emb.inv_freq")]:
+            raise UnsupportedError(f"it does not know the tensor {unknown[0]}")
+        for name, shape in expected.items():
+            if found.get(name) != shape:
+                problem = f"has the shape {found[name]}, not {shape}" if name in found else "is missing"
+                raise ModelLoadError(f"The weights do not match config.json: {name} {problem}.")
