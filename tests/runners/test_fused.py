@@ -1,5 +1,6 @@
 """The fused runner against transformers in float32."""
 
+import itertools
 import json
 import shutil
 
@@ -75,7 +76,7 @@ def logits_of(runner, tokens, cuts=(), company=()):
     runner.allocate(64)
     others = [Chunk(1, company, 0, [62, 63], 0, len(company))] if company else []
     edges = [0, *cuts, len(tokens)]
-    chunks = [Chunk(0, tokens[a:b], a, range(62), b - a, len(tokens)) for a, b in zip(edges, edges[1:], strict=False)]
+    chunks = [Chunk(0, tokens[a:b], a, range(62), b - a, len(tokens)) for a, b in itertools.pairwise(edges)]
     return np.concatenate([runner.run([*others, chunk]).copy() for chunk in chunks])
 
 
