@@ -1,0 +1,70 @@
+"""One log line and one count for each request. Neither holds any of its text."""
+
+import logging
+import time
+import uuid
+from collections.abc import Callable
+from urllib.parse import quote
+
+import attrs
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from openllm.server import metrics
+from openllm.server.errors import Failure
+from openllm.server.job import Job
+
+logger = logging.getLogger("openllm.access")
+
+POLLED_PATHS = frozenset({"/livez", "/healthz", "/readyz", "/metrics"})
+_SCOPE_KEY = "openllm.record"
+
+
+@attrs.define
+class Record:
+    """What the layers below learn about a request."""
+
+    id: str
+    status: int = 500
+    job: Job | None = None
+    failure: Failure | None = None
+
+
+def record_of(scope: Scope) -> Record:
+    record: Record = scope[_SCOPE_KEY]
+    return record
+
+
+class AccessLog:
+    """Gives each request an id, sent back as `X-Request-ID`, and reports how the request ended."""
+
+    def __init__(self, app: ASGIApp, route_name: Callable[[str], str]) -> None:
+        self._app = app
+        self._route_name = route_name
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        record = scope[_SCOPE_KEY] = Record(uuid.uuid4().hex)
+        start = time.monotonic()
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                record.status = message["status"]
+                message["headers"] = [*message.get("headers", ()), (b"x-request-id", record.id.encode())]
+            await send(message)
+
+        try:
+            await self._app(scope, receive, send_with_id)
+        finally:
+            if scope["path"] not in POLLED_PATHS or record.failure is not None:
+                self._report(scope, record, time.monotonic() - start)
+
+    def _report(self, scope: Scope, record: Record, seconds: float) -> None:
+        status = record.status if record.failure is None else record.failure.status
+        metrics.count_request(self._route_name(scope["path"]), status, seconds)
+        details = f"id={record.id}"
+        if record.job is not None and (usage := record.job.usage).prompt_tokens:
+            details += f" prompt_tokens={usage.prompt_tokens} cached_tokens={usage.cached_tokens}"
+            details += f" completion_tokens={usage.completion_tokens}"
+        if record.failure is not None:
+            metrics.ERRORS.labels(record.failure.code).inc()
+            details += f" error={record.failure.code}"
+        logger.info("%s %s %d %.3fs %s", scope["method"], quote(scope["path"][:200]), status, seconds, details)

@@ -1,0 +1,107 @@
+"""Read a request's body within the caps, and turn it into a model or a one-line refusal."""
+
+import asyncio
+import codecs
+from typing import Annotated, Any, ClassVar, TypeVar
+
+import pydantic
+from pydantic_core import ErrorDetails, from_json
+from starlette.requests import ClientDisconnect, Request
+
+from openllm.server.errors import Failure
+from openllm.server.limits import MAX_BODY_BYTES, MAX_DEPTH
+from openllm.server.watch import hung_up
+from openllm_core.exceptions import UnsupportedError, ValidationError
+
+T = TypeVar("T")
+
+READ_SECONDS = 60.0
+
+
+def _whole(value: object) -> object:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+Integer = Annotated[int, pydantic.BeforeValidator(_whole)]
+"""JSON has one kind of number, so 40.0 is an integer."""
+
+Items = Annotated[list[T], pydantic.Field(fail_fast=True)]
+"""A list whose checking ends at the first bad item, so that a million bad items are no more work than one."""
+
+Refusals = tuple[tuple[str, tuple[object, ...]], ...]
+"""Options that other servers have and this one cannot honour, each with the values that ask for nothing."""
+
+
+class Body(pydantic.BaseModel):
+    """A JSON object on the wire. Null is absent, unknown keys are harmless, and types are not guessed at."""
+
+    model_config = pydantic.ConfigDict(
+        strict=True, extra="allow", allow_inf_nan=False, defer_build=True, use_attribute_docstrings=True
+    )
+
+    refused: ClassVar[Refusals] = ()
+
+    def given(self, *names: str) -> dict[str, Any]:
+        """Those of the named fields, declared or not, that the client set."""
+        return {name: getattr(self, name) for name in names if name in self.model_fields_set}
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _drop_nulls_and_refuse(cls, data: object) -> object:
+        if not isinstance(data, dict):
+            return data
+        given = {key: value for key, value in data.items() if value is not None}
+        for name, neutral in cls.refused:
+            if name in given and given[name] not in neutral:
+                raise UnsupportedError(f"{name} is not supported: leave it out.", param=name)
+        return given
+
+
+async def read_json(request: Request) -> object:
+    """Parse the body as JSON whatever its content type says, as `curl -d` needs. Nothing else is ever decoded."""
+    too_large = Failure(413, "body_too_large", f"The body is over this server's limit of {MAX_BODY_BYTES} bytes.")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async with asyncio.timeout(READ_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MAX_BODY_BYTES:
+                    raise too_large
+    except ClientDisconnect:
+        raise hung_up() from None
+    except TimeoutError:
+        raise Failure(408, "body_timeout", f"The body did not arrive within {READ_SECONDS:g} s.") from None
+    try:
+        return from_json(body.removeprefix(codecs.BOM_UTF8) or b"{}", allow_inf_nan=False)
+    except ValueError as error:
+        raise Failure(400, "invalid_json", f"The body is not JSON of at most {MAX_DEPTH} levels: {error}.") from None
+
+
+def validate(adapter: pydantic.TypeAdapter[T], data: object) -> T:
+    try:
+        return adapter.validate_python(data)
+    except pydantic.ValidationError as error:
+        problems = error.errors(include_url=False, include_input=False)
+    # Each branch of a union reports a problem. The branch that got furthest is the one that was meant.
+    problem = max(problems, key=lambda problem: (problem["type"] == "value_error", len(_path(problem, data))))
+    cause = problem.get("ctx", {}).get("error")
+    if isinstance(cause, ValidationError):
+        raise cause
+    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in _path(problem, data))[:200]
+    param = param.removeprefix(".")
+    message = "Input should be an object" if problem["type"] == "model_type" else problem["msg"]
+    raise ValidationError(f"{param or 'The body'}: {message}", param=param or None)
+
+
+def _path(problem: ErrorDetails, data: Any) -> list[str | int]:
+    """Where the problem lies in the client's JSON, without pydantic's names for the branches of unions."""
+    path: list[str | int] = []
+    for step in problem["loc"]:
+        if (isinstance(data, dict) and step in data) or (isinstance(data, list) and isinstance(step, int)):
+            data = data[step]  # type: ignore[index]
+            path.append(step)
+    if problem["type"] == "missing" and path[-1:] != [problem["loc"][-1]]:
+        path.append(problem["loc"][-1])
+    return path

@@ -1,0 +1,151 @@
+"""OpenAI's /v1/chat/completions."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from openllm.library.chat_stream import ChatStream
+from openllm.llm import LLM
+from openllm.server import sse
+from openllm.server.body import Integer
+from openllm.server.dialects import chat_replies as replies
+from openllm.server.dialects.conversation import Conversation, JsonObject
+from openllm.server.dialects.sampling import LEAST_LOGPROB, Head, SamplingRequest, reply_head, token_text, usage_reply
+from openllm.server.job import Job
+from openllm.server.limits import MAX_LOGPROBS
+from openllm.server.route import Route
+from openllm_core.exceptions import ValidationError
+from openllm_core.schemas import ChatOutput, ToolCall
+
+
+class ChatRequest(SamplingRequest, Conversation):
+    refused = (
+        *SamplingRequest.refused,
+        *Conversation.refused,
+        ("add_special_tokens", (False,)),
+        ("audio", ()),
+        ("echo", (False,)),
+        ("function_call", ("none",)),
+        ("functions", ([],)),
+        ("modalities", (["text"],)),
+        ("moderation", ()),
+        ("verbosity", ("medium",)),
+        ("web_search_options", ()),
+    )
+
+    max_completion_tokens: Annotated[Integer, Field(ge=1)] | None = None
+    max_tokens: Annotated[Integer, Field(ge=1)] | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[Integer, Field(ge=0, le=MAX_LOGPROBS)] = 0
+    tool_choice: Literal["none", "auto", "required"] | JsonObject | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    """Given to the chat template, as `reasoning_effort` and `enable_thinking`."""
+
+    def options(self) -> dict[str, Any]:
+        if self.top_logprobs and not self.logprobs:
+            raise ValidationError("top_logprobs needs logprobs to be true.", param="top_logprobs")
+        options = self.sampling_options() | self.template_options() | self.given("tool_choice", "parallel_tool_calls")
+        options["logprobs"] = self.top_logprobs if self.logprobs else None
+        options["max_tokens"] = self.max_completion_tokens or self.max_tokens
+        if self.reasoning_effort is not None:
+            effort = {"reasoning_effort": self.reasoning_effort, "enable_thinking": self.reasoning_effort != "none"}
+            options["chat_template_kwargs"] = effort | (self.chat_template_kwargs or {})
+        return options
+
+
+async def complete_chat(job: Job, body: ChatRequest) -> replies.ChatCompletion | sse.Events:
+    """Answer a conversation."""
+    adapter = job.served.find_adapter(body.model)
+    stream = await job.chat(body.message_dicts(), adapter, body.options())
+    head = reply_head("chatcmpl", job, body.model)
+    if body.stream:
+        return _events(job.llm, body, head, stream)
+    choices: list[replies.Choice] = [
+        {
+            "index": output.index,
+            "message": _message(output),
+            "logprobs": _logprobs(job.llm, output, body.top_logprobs) if body.logprobs else None,
+            "finish_reason": output.finish_reason or "stop",
+        }
+        for output in await stream.collect()
+    ]
+    return {**head, "object": "chat.completion", "choices": choices, "usage": usage_reply(stream.usage)}
+
+
+async def _events(llm: LLM, body: ChatRequest, head: Head, stream: ChatStream) -> sse.Events:
+    chunk: replies.ChatCompletionChunk = {**head, "object": "chat.completion.chunk", "choices": []}
+
+    def event(choice: replies.ChunkChoice) -> bytes:
+        chunk["choices"] = [choice]
+        return sse.event(chunk)
+
+    calls_begun: dict[int, set[int]] = {}
+    async for output in stream:
+        if output.index not in calls_begun:
+            calls_begun[output.index] = set()
+            opening: replies.Delta = {"role": "assistant", "content": ""}
+            yield event({"index": output.index, "delta": opening, "logprobs": None, "finish_reason": None})
+        delta = _delta(output, calls_begun[output.index])
+        logprobs = _logprobs(llm, output, body.top_logprobs) if body.logprobs else None
+        if delta or logprobs or output.finish_reason:
+            yield event(
+                {"index": output.index, "delta": delta, "logprobs": logprobs, "finish_reason": output.finish_reason}
+            )
+    if body.wants_usage:
+        yield sse.event({**chunk, "choices": [], "usage": usage_reply(stream.usage)})
+    yield sse.DONE
+
+
+def _message(output: ChatOutput) -> replies.ReplyMessage:
+    content = output.text if output.text or not output.tool_calls else None
+    message: replies.ReplyMessage = {"role": "assistant", "content": content, "refusal": None}
+    if output.reasoning:
+        message["reasoning_content"] = output.reasoning
+    if output.tool_calls:
+        message["tool_calls"] = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in output.tool_calls
+        ]
+    return message
+
+
+def _delta(output: ChatOutput, calls_begun: set[int]) -> replies.Delta:
+    delta: replies.Delta = {"content": output.text} if output.text else {}
+    if output.reasoning:
+        delta["reasoning_content"] = output.reasoning
+    if output.tool_calls:
+        delta["tool_calls"] = [_call_piece(call, calls_begun) for call in output.tool_calls]
+    return delta
+
+
+def _call_piece(call: ToolCall, calls_begun: set[int]) -> replies.CallPiece:
+    # Clients join every string that they are sent, so the id and the name go out once.
+    if call.index in calls_begun:
+        return {"index": call.index, "function": {"arguments": call.arguments}}
+    calls_begun.add(call.index)
+    function: replies.FunctionPiece = {"name": call.name, "arguments": call.arguments}
+    return {"index": call.index, "id": call.id, "type": "function", "function": function}
+
+
+def _logprobs(llm: LLM, output: ChatOutput, num_top: int) -> replies.ChatLogprobs:
+    def describe(token_id: int, logprob: float) -> replies.TopLogprob:
+        token = llm.token_bytes(token_id)
+        return {"token": token_text(token), "logprob": max(logprob, LEAST_LOGPROB), "bytes": list(token)}
+
+    content: list[replies.TokenLogprob] = []
+    for token_id, row in zip(output.token_ids, output.logprobs or (), strict=False):
+        likeliest = sorted(row.items(), key=lambda item: -item[1])[:num_top]
+        content.append({**describe(token_id, row[token_id]), "top_logprobs": [describe(*item) for item in likeliest]})
+    return {"content": content, "refusal": None}
+
+
+ROUTES = (
+    Route(
+        "/v1/chat/completions",
+        complete_chat,
+        body=ChatRequest,
+        reply=replies.ChatCompletion,
+        event=replies.ChatCompletionChunk,
+    ),
+)

@@ -1,0 +1,86 @@
+"""What every request passes before any route, BentoML's own included: the log, `Host`, CORS and the API key.
+
+All of it is plain ASGI, which adds next to nothing to an event and does not hide a hang-up.
+"""
+
+from collections.abc import Sequence
+
+from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import compile_path
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from openllm.server.access import AccessLog, record_of
+from openllm.server.addresses import host_name, is_local_name, is_loopback
+from openllm.server.errors import OPENAI_ERRORS, Failure
+from openllm.server.keys import ApiKeys
+from openllm.server.route import Route
+from openllm.settings import ServerSettings
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, *, settings: ServerSettings, routes: Sequence[Route]) -> None:
+        self._app = app
+        self._routes = [(compile_path(route.path)[0], route) for route in routes]
+        self._public_paths = {route.path for route in routes if route.public}
+        self._keys = ApiKeys(settings.api_key)
+        self._cors = settings.cors
+        self._hosts = {host_name(host) for host in settings.allowed_host}
+        self._checks_host = "*" not in self._hosts and (bool(self._hosts) or is_loopback(settings.host))
+        self._after_cors: ASGIApp = self._check_key
+        if settings.cors:
+            self._after_cors = CORSMiddleware(
+                self._check_key,
+                allow_origins=["*"],
+                allow_methods=["GET", "POST"],
+                allow_headers=["*"],
+                expose_headers=["X-Request-ID", "Retry-After"],
+            )
+        self._entrance = AccessLog(self._check_source, self._route_name)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            await self._entrance(scope, receive, send)
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.close"})
+        else:
+            await self._app(scope, receive, send)
+
+    async def _check_source(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = dict(scope["headers"])
+        host = host_name(headers.get(b"host", b"localhost").decode("latin-1"))
+        # A web page can point its own name at 127.0.0.1, but it cannot change the Host that the browser sends.
+        if self._checks_host and host not in self._hosts and not is_local_name(host):
+            message = f"The host {host[:100]!r} is not allowed: start the server with --allowed-host to allow it."
+            await self._refuse(Failure(403, "host_not_allowed", message), scope, receive, send)
+        # A form post needs no preflight, so without this any page could set the model to work.
+        elif not self._cors and scope["method"] == "POST" and headers.get(b"sec-fetch-site") in _OTHER_SITES:
+            message = "Pages of other origins may not call this server: start it with --cors to allow them."
+            await self._refuse(Failure(403, "origin_not_allowed", message), scope, receive, send)
+        else:
+            await self._after_cors(scope, receive, send)
+
+    async def _check_key(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = dict(scope["headers"])
+        if scope["path"] in self._public_paths or self._keys.admit(
+            headers.get(b"authorization", b""), headers.get(b"x-api-key", b"")
+        ):
+            await self._app(scope, receive, send)
+        else:
+            message = "The API key is missing or wrong: send it as 'Authorization: Bearer KEY'."
+            await self._refuse(Failure(401, "invalid_api_key", message), scope, receive, send)
+
+    async def _refuse(self, failure: Failure, scope: Scope, receive: Receive, send: Send) -> None:
+        record_of(scope).failure = failure
+        route = self._find(scope["path"])
+        await (OPENAI_ERRORS if route is None else route.errors).response(failure)(scope, receive, send)
+
+    def _find(self, path: str) -> Route | None:
+        return next((route for pattern, route in self._routes if pattern.fullmatch(path)), None)
+
+    def _route_name(self, path: str) -> str:
+        """A label that a client cannot multiply."""
+        route = self._find(path)
+        return "other" if route is None else route.path
+
+
+_OTHER_SITES = (b"cross-site", b"same-site")

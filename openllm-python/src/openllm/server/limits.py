@@ -1,0 +1,73 @@
+"""The caps on one request. Each is checked before any tokenizing, and stated in docs/operations.md."""
+
+from collections.abc import Mapping, Sequence, Sized
+from typing import Any
+
+from pydantic_core import to_json
+
+from openllm_core.backend import Constraint
+from openllm_core.exceptions import ValidationError
+from openllm_core.generation import GenerationConfig
+
+MAX_BODY_BYTES = 8 * 2**20
+MAX_DEPTH = 200
+"""The JSON parser's own limit."""
+MAX_SEQUENCES = 256
+"""Prompts times choices, in one completion request."""
+MAX_LOGPROBS = 20
+MAX_STOPS = 64
+MAX_STOP_CHARS = 1024
+MAX_TOKEN_LIST = 8192
+MAX_MESSAGES = 8192
+MAX_TOOLS = 512
+MAX_SCHEMA_BYTES = 256 * 2**10
+MAX_TOOLS_BYTES = 2**20
+MAX_INPUTS = 2048
+"""Texts to embed, or documents to rank."""
+MAX_INPUT_CHARS = 2**18
+MAX_CHARS_PER_TOKEN = 32
+"""Text averages 4. A prompt with more than this for each token of the context is refused unread."""
+
+_LENGTH_CAPS = {
+    "logit_bias": MAX_TOKEN_LIST,
+    "stop_token_ids": MAX_TOKEN_LIST,
+    "eos_token_id": MAX_TOKEN_LIST,
+    "suppress_tokens": MAX_TOKEN_LIST,
+    "bad_words_ids": MAX_TOKEN_LIST,
+    "tools": MAX_TOOLS,
+}
+_BYTE_CAPS = {
+    "response_format": MAX_SCHEMA_BYTES,
+    "bad_words_ids": MAX_SCHEMA_BYTES,
+    "chat_template_kwargs": MAX_SCHEMA_BYTES,
+    "tools": MAX_TOOLS_BYTES,
+}
+
+
+def check_cap(param: str, size: int, cap: int, unit: str = "") -> None:
+    if size > cap:
+        raise ValidationError(f"{param} is over this server's limit of {cap}{unit}: it is {size}.", param=param)
+
+
+def check_options(options: Mapping[str, Any]) -> None:
+    """Refuse options that are too large. Whether they are well formed is for the library to say."""
+    for name, value in options.items():
+        if name in ("logprobs", "prompt_logprobs"):
+            check_cap(name, GenerationConfig.checked({name: value}).get(name, 0), MAX_LOGPROBS)
+        if name in _LENGTH_CAPS and isinstance(value, Sized):
+            check_cap(name, len(value), _LENGTH_CAPS[name], " items")
+        if name in _BYTE_CAPS:
+            source = value.source if isinstance(value, Constraint) else to_json(value)
+            check_cap(name, len(source), _BYTE_CAPS[name], " bytes")
+    stop = options.get("stop")
+    stops = stop if isinstance(stop, list | tuple) else [stop]
+    check_cap("stop", len(stops), MAX_STOPS, " strings")
+    for text in stops:
+        if isinstance(text, str):
+            check_cap("stop", len(text), MAX_STOP_CHARS, " characters")
+
+
+def check_inputs(param: str, inputs: Sequence[Sized]) -> None:
+    """For what is embedded or ranked."""
+    check_cap(param, len(inputs), MAX_INPUTS, " items")
+    check_cap(param, max(map(len, inputs), default=0), MAX_INPUT_CHARS, " characters in one item")

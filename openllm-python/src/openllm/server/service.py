@@ -1,0 +1,59 @@
+"""The BentoML service. `openllm start` runs it, and so does `bentoml serve` on a module that holds it."""
+
+import os
+from typing import Any
+
+import bentoml
+
+from openllm.devices import detect_machine
+from openllm.llm import LLM
+from openllm.server.app import create_router
+from openllm.server.config import ServiceSettings
+from openllm.server.dialects import ROUTES
+from openllm.server.gate import Gate
+from openllm.server.loading import load_llm
+from openllm.server.logs import configure_logging
+from openllm.server.served import ServedModel
+
+_TIMEOUT_MARGIN = 90
+"""BentoML's timeout must never come before ours, which starts once the body is read."""
+
+
+def create_service(settings: ServiceSettings, llm: LLM | None = None) -> "bentoml.Service[Any]":
+    """Without a loaded `llm`, each of BentoML's workers loads its own.
+
+    The service declares no `bentoml.api`: only those decode BentoML's pickle content type.
+    """
+    os.environ["BENTOML_DO_NOT_TRACK"] = "true"
+    server = settings.server
+    placements = settings.placements(detect_machine()) if llm is None else []
+
+    class OpenLLM:
+        served: ServedModel
+
+        def __init__(self) -> None:
+            configure_logging(debug=server.debug)
+            index = (bentoml.server_context.worker_index or 1) - 1
+            OpenLLM.served = ServedModel(llm or load_llm(settings, placements[index % len(placements)]), server)
+
+        async def __is_ready__(self) -> bool:
+            return self.served.llm.stats().healthy
+
+        @bentoml.on_shutdown
+        def close(self) -> None:
+            self.served.llm.close()
+
+    service = bentoml.service(
+        name=settings.family_config.service_name,
+        workers=len(placements) or 1,
+        http={"host": server.host, "port": server.port},  # type: ignore[typeddict-unknown-key]
+        traffic={"timeout": server.server_timeout + _TIMEOUT_MARGIN},
+        # Ours replace these two: they run before the key is checked, and take any path that is sent as a label.
+        metrics={"enabled": False},
+        logging={"access": {"enabled": False}},
+        # Or each event of a stream makes a span, even with no exporter.
+        tracing={"excluded_urls": ".*"},
+    )(OpenLLM)
+    service.add_asgi_middleware(Gate, settings=server, routes=ROUTES)  # type: ignore[arg-type]
+    service.mount_asgi_app(create_router(lambda: OpenLLM.served))
+    return service

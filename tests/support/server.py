@@ -1,0 +1,120 @@
+"""Real server processes for tests. Import the fixture `server` into a conftest.py to share one over the session."""
+
+import atexit
+import contextlib
+import functools
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.models import RERANKER, SMOLLM
+
+PATIENCE = 600
+"""Seconds. The first start on a machine compiles the kernels."""
+
+_START = """
+import json, sys
+from openllm.server.launch import start
+from openllm_core.exceptions import OpenLLMException
+try:
+    start(**json.loads(sys.argv[1]))
+except OpenLLMException as error:
+    sys.exit(str(error))
+"""
+
+
+def eventually(condition, seconds=PATIENCE / 4):
+    """Wait until `condition()` gives something true, and return that."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+    return result
+
+
+class ServerProcess:
+    """`start` in a process of its own, on a free port of loopback. As a context manager, it leaves no process."""
+
+    def __init__(self, model_id, *, env=None, cwd=None, verify=True, **settings):
+        self._cleanup = contextlib.ExitStack()
+        self._log_path = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory())) / "log"
+        keys = settings.get("api_key", ())
+        self._options = {"headers": {"Authorization": f"Bearer {keys[0]}"} if keys else {}, "verify": verify}
+        arguments = json.dumps({"model_id": model_id, "port": 0, **settings}, default=str)
+        with self._log_path.open("w") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _START, arguments],
+                stdout=log,
+                stderr=log,
+                env={**os.environ, **(env or {})},
+                cwd=cwd,
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.close()
+
+    def close(self):
+        if self.process.poll() is None:
+            family = self.workers()
+            self.process.kill()
+            psutil.wait_procs(family, timeout=5)
+        self.process.wait()
+        self._cleanup.close()
+
+    def log(self):
+        """All that it has printed."""
+        return self._log_path.read_text()
+
+    def workers(self):
+        return psutil.Process(self.process.pid).children()
+
+    @functools.cached_property
+    def address(self):
+        """Its URL. Reading this waits until it is ready."""
+
+        def announced():
+            assert self.process.poll() is None, self.log()
+            return re.search(r"^Serving .* at (\S+)$", self.log(), re.MULTILINE)
+
+        return eventually(announced, PATIENCE)[1]
+
+    @functools.cached_property
+    def http(self):
+        """An httpx client that carries its first key."""
+        client = httpx.Client(base_url=self.address, timeout=PATIENCE, trust_env=False, **self._options)
+        return self._cleanup.enter_context(client)
+
+    def metric(self, name, **labels):
+        """The sum of the samples that have this name and these labels."""
+        families = text_string_to_metric_families(self.http.get("/metrics").raise_for_status().text)
+        samples = [sample for family in families for sample in family.samples if sample.name == name]
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+
+@functools.cache
+def _shared_server():
+    # A fixture that two conftest files import is two fixtures, so the process is kept here.
+    process = ServerProcess(SMOLLM, rerank_model=RERANKER)
+    atexit.register(process.close)
+    return process
+
+
+@pytest.fixture(scope="session")
+def server():
+    """SmolLM with default settings and a reranker, ready at `.address`. Leave it running and idle."""
+    process = _shared_server()
+    assert process.address
+    return process
