@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from openllm.engine.adapters import read_adapter
 from openllm.engine.runners.paged import load_paged
 from openllm.engine.runners.plain import load_plain
-from openllm_core.exceptions import ModelLoadError
+from openllm_core.exceptions import MissingDependencyError, ModelLoadError
 from tests.support.exactness import SCENARIOS, Harness, alone, chunked, mixed_adapters, preemption, stepping_back
 from tests.support.tiny import tiny_adapter
 
@@ -121,6 +121,13 @@ def test_another_type_for_another_model_is_refused(name, config, llama, tiny, tm
     adapter = tiny_adapter(tmp_path / name, llama, OTHER_TYPES[name]())
     with pytest.raises(ModelLoadError, match=r"^Adapter 'x' does not fit this model: .*$"):
         make_runner(load_paged, tiny("llama", **config), {"x": adapter})
+
+
+def test_only_the_plain_path_needs_peft(llama, lora, make_runner, monkeypatch):
+    monkeypatch.setitem(sys.modules, "peft", None)
+    assert make_runner(load_paged, llama, {"x": lora}).is_paged("x")
+    with pytest.raises(MissingDependencyError, match="pip install peft"):
+        make_runner(load_plain, llama, {"x": lora})
 
 
 def test_a_lora_on_some_layers_only(llama, tmp_path, make_runner):

@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 
 from openllm.engine.runners.plain import load_plain
 from openllm.engine.runners.torch_devices import Gpu, choose_dtype, gpu_kv_budget, select_gpus
-from openllm.engine.runners.torch_model import load_transformers_model, require
-from openllm_core.exceptions import GpuNotAvailableError, MissingDependencyError, ModelLoadError, UnsupportedError
+from openllm.engine.runners.torch_model import load_transformers_model
+from openllm_core.exceptions import GpuNotAvailableError, ModelLoadError, UnsupportedError
 from tests.support.exactness import Harness, alone, chunked, reference_model
 from tests.support.models import MINILM, checkpoint
 
@@ -120,11 +120,6 @@ def test_settings_that_it_cannot_honour_are_refused_by_name(engine, tiny, make_s
     with pytest.raises(UnsupportedError) as caught:
         load_transformers_model(make_spec(tiny("llama"), **engine))
     assert [caught.value.param] == list(engine)
-
-
-def test_a_missing_package_gives_the_command():
-    with pytest.raises(MissingDependencyError, match="pip install not_installed"):
-        require("not_installed", "This")
 
 
 def test_a_users_loader_gets_the_keywords(tiny, make_spec):

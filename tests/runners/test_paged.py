@@ -44,7 +44,7 @@ def test_tiny_checkpoints_match_transformers(architecture, tiny, make_runner):
 
 
 # Pythia is ill-conditioned: float32 rounding alone moves its logits, between transformers' own eager and SDPA too.
-@pytest.mark.parametrize(("model_id", "tolerance"), [(SMOLLM, 1e-4), (DISTILGPT2, 1e-4), (PYTHIA, 5e-3)])
+@pytest.mark.parametrize(("model_id", "tolerance"), [(SMOLLM, 1e-4), (DISTILGPT2, 1e-4), (PYTHIA, 1e-3)])
 def test_real_checkpoints_match_transformers(model_id, tolerance, make_runner):
     path = checkpoint(model_id)
     harness = Harness(make_runner(load_paged, path), path, tolerance=tolerance)

@@ -13,7 +13,7 @@ from openllm_core.exceptions import UnsupportedError
 
 IMPLEMENTATION = "openllm"
 
-_MAX_GATHERED_KEYS = {"cpu": 4096, "cuda": 65536}
+_MAX_GATHERED_KEYS = {"cpu": 2048, "cuda": 65536}
 """Keys copied out of the cache for one call. On a CPU the copy should stay in the processor's own cache."""
 _HARMLESS_TENSORS = frozenset({"position_ids", "cache_position", "logits_to_keep"})
 

@@ -10,10 +10,11 @@ from transformers import PreTrainedModel
 from openllm.engine.adapters import Adapter
 from openllm.engine.runners.plain_model import PlainModel, SequenceState
 from openllm.engine.runners.torch_limits import context_length
-from openllm.engine.runners.torch_model import one_line, require
+from openllm.engine.runners.torch_model import one_line
 from openllm.engine.step import BLOCK_SIZE, Chunk, Runner
 from openllm_core.backend import ModelSpec
 from openllm_core.exceptions import ModelLoadError, UnsupportedError
+from openllm_core.imports import import_optional
 
 
 def load_plain(model: PreTrainedModel, spec: ModelSpec, adapters: Mapping[str, Adapter]) -> Runner:
@@ -27,7 +28,7 @@ def load_plain(model: PreTrainedModel, spec: ModelSpec, adapters: Mapping[str, A
     except Exception as error:
         raise ModelLoadError(f"{type(model).__name__} loads but does not run: {one_line(error)}") from error
     for name, adapter in adapters.items():
-        require("peft", f"Adapter {name!r}, on this model,")
+        import_optional("peft")
         from openllm.engine.runners.plain_peft import load_adapted
 
         models[name] = load_adapted(model, adapter, coarse=coarse)

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import importlib.util
 import pickle
 import textwrap
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ from openllm.engine.runners.torch_devices import check_memory, choose_dtype, gpu
 from openllm_core.backend import ModelSpec
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import MissingDependencyError, ModelLoadError, OpenLLMException, UnsupportedError
+from openllm_core.imports import import_optional
 
 _QUANTIZED_BYTES = {"int8": 1.0, "int4": 0.5}
 
@@ -58,11 +58,6 @@ def loading(path: Path) -> Iterator[None]:
 
 def one_line(error: BaseException) -> str:
     return textwrap.shorten(str(error), 300, placeholder=" ...") or type(error).__name__
-
-
-def require(package: str, purpose: str) -> None:
-    if importlib.util.find_spec(package) is None:
-        raise MissingDependencyError(f"{purpose} needs {package}. Run: pip install {package}")
 
 
 def read_config(path: Path, trust_remote_code: bool) -> PreTrainedConfig:
@@ -172,7 +167,7 @@ def _check_quantize(engine: EngineConfig, config: PreTrainedConfig | None) -> No
 
 
 def _bitsandbytes_config(quantize: str, dtype: torch.dtype) -> Any:
-    require("bitsandbytes", f"--quantize {quantize} on a GPU")
+    import_optional("bitsandbytes")
     if quantize == "int8":
         return transformers.BitsAndBytesConfig(load_in_8bit=True)
     return transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)

@@ -1,0 +1,223 @@
+"""Vectors and scores against sentence-transformers, and what is refused."""
+
+import asyncio
+import json
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
+
+from openllm.embedding import Embedder, Reranker, is_embedding_model
+from openllm_core.backend import ModelFiles
+from openllm_core.exceptions import ContextLengthError, ModelLoadError, UnsupportedError, ValidationError
+from tests.support.models import DISTILGPT2, FLAN_T5, MINILM, RERANKER, SMOLLM, checkpoint
+from tests.support.tiny import tiny_checkpoint
+
+TEXTS = ["A cat sat on the mat.", "Hi", "  Ünïcode, 日本語 and 🙂\r\n", "The Stock Market fell sharply. " * 9, "Hello"]
+QUERY = "How many people live in Berlin?"
+DOCUMENTS = ["Berlin has many museums.", "Berlin has 3.5 million inhabitants.", "", "Cats sleep a lot. " * 20]
+PROMPTS = {"query": "Represent this question: ", "passage": "passage: "}
+
+
+def load(kind, path):
+    return kind(ModelFiles(path, path / "unused"))
+
+
+def embed(embedder, inputs, **options):
+    return asyncio.run(embedder.embed(inputs, **options))
+
+
+def assert_close(output, expected):
+    np.testing.assert_allclose(output.embeddings, expected, atol=2e-5)
+
+
+def edit_json(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_bytes()) | changes), encoding="utf-8")
+
+
+@pytest.fixture(scope="module")
+def embedder():
+    return load(Embedder, checkpoint(MINILM))
+
+
+@pytest.fixture(scope="module")
+def reference():
+    return SentenceTransformer(str(checkpoint(MINILM)), device="cpu")
+
+
+@pytest.fixture(scope="module")
+def reranker():
+    return load(Reranker, checkpoint(RERANKER))
+
+
+@pytest.fixture(scope="module")
+def bert(tmp_path_factory):
+    return tiny_checkpoint(tmp_path_factory.mktemp("bert"), "bert", tokenizer=MINILM, auto_class=transformers.AutoModel)
+
+
+def save_recipe(path, base, *stages, **settings):
+    SentenceTransformer(modules=[modules.Transformer(str(base)), *stages], **settings).save(
+        str(path), create_model_card=False
+    )
+    return path
+
+
+def test_vectors_match_sentence_transformers(embedder, reference):
+    output = embed(embedder, [*TEXTS, ""])
+    assert_close(output, reference.encode([*TEXTS, ""]))
+    assert output.num_tokens == sum(map(len, reference.tokenizer([*TEXTS, ""])["input_ids"]))
+
+
+def test_token_ids_give_the_vectors_of_their_texts(embedder, reference):
+    assert_close(embed(embedder, reference.tokenizer(TEXTS)["input_ids"]), reference.encode(TEXTS))
+
+
+def test_a_long_input_is_refused_with_both_numbers_unless_truncated(embedder, reference):
+    texts = ["short", "word " * 300]
+    with pytest.raises(ContextLengthError, match=r"input\[1\] has 302 tokens, and the model takes 256"):
+        embed(embedder, texts)
+    with pytest.raises(ContextLengthError, match="257 tokens"):
+        embed(embedder, [[5] * 257])
+    assert_close(embed(embedder, texts, truncate=True), reference.encode(texts))
+    assert embed(embedder, [[5] * 257], truncate=True).num_tokens == 256
+
+
+def test_dimensions_are_cut_and_normalised_again(embedder, reference):
+    expected = reference.encode(TEXTS, truncate_dim=32, normalize_embeddings=True)
+    assert_close(embed(embedder, TEXTS, dimensions=32), expected)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "options", "words"),
+    [
+        ([], {}, "one text or more"),
+        ([[]], {}, "no tokens"),
+        ([[101, 30522]], {}, "30522 is outside"),
+        ([[-1]], {}, "-1 is outside"),
+        ([[1.5]], {}, "token ids"),
+        (["text", [101]], {}, "all strings"),
+        ([None], {}, "all strings"),
+        (["\ud800"], {}, "surrogate"),
+        (["text"], {"dimensions": 385}, "1 to 384"),
+        (["text"], {"dimensions": 0}, "1 to 384"),
+        (["text"], {"prompt_name": "other"}, "no prompt 'other'"),
+        ([[101]], {"prompt_name": "query"}, "not to token ids"),
+    ],
+)
+def test_bad_input_is_refused(inputs, options, words, embedder):
+    with pytest.raises(ValidationError, match=words):
+        embed(embedder, inputs, **options)
+
+
+def test_callers_on_many_loops_get_their_own_vectors(embedder, reference):
+    texts = [f"Sentence number {index}. " * (1 + index % 3) for index in range(24)]
+
+    async def several(share):
+        outputs = await asyncio.gather(*(embedder.embed([text], truncate=len(text) % 2 == 0) for text in share))
+        return [output.embeddings[0] for output in outputs]
+
+    with ThreadPoolExecutor(4) as pool:
+        shares = pool.map(lambda start: asyncio.run(several(texts[start : start + 6])), range(0, 24, 6))
+        np.testing.assert_allclose(np.concatenate(list(shares)), reference.encode(texts), atol=2e-5)
+
+
+@pytest.mark.parametrize("include_prompt", [True, False])
+def test_every_pooling_mode_and_the_prompts(include_prompt, bert, tmp_path):
+    pooling = modules.Pooling(64, modules.Pooling.POOLING_MODES[::-1], include_prompt=include_prompt)
+    path = save_recipe(tmp_path, bert, pooling, prompts=PROMPTS, default_prompt_name="passage")
+    ours, theirs = load(Embedder, path), SentenceTransformer(str(path))
+    for name in (None, "query"):
+        assert_close(embed(ours, TEXTS, prompt_name=name), theirs.encode(TEXTS, prompt_name=name))
+
+
+def test_dense_layers_and_the_older_files(bert, tmp_path):
+    dense = modules.Dense(128, 48), modules.Dense(48, 24, False, torch.nn.GELU(), use_residual=True)
+    path = save_recipe(tmp_path, bert, modules.Pooling(64), *dense, modules.LayerNorm(24), modules.Normalize())
+    flags = {"word_embedding_dimension": 64, "pooling_mode_mean_tokens": True, "pooling_mode_cls_token": True}
+    (path / "1_Pooling/config.json").write_text(json.dumps(flags))
+    torch.save(dense[0].state_dict(), path / "2_Dense/pytorch_model.bin")
+    (path / "2_Dense/model.safetensors").unlink()
+    assert_close(embed(load(Embedder, path), TEXTS), SentenceTransformer(str(path)).encode(TEXTS))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "tokenizer", "auto_class", "mode"),
+    [
+        ("t5", FLAN_T5, transformers.AutoModelForTextEncoding, "mean"),
+        ("qwen3", SMOLLM, transformers.AutoModel, "lasttoken"),
+        ("mpnet", MINILM, transformers.AutoModel, "cls"),
+    ],
+)
+def test_other_architectures(architecture, tokenizer, auto_class, mode, tmp_path):
+    base = tiny_checkpoint(tmp_path / "base", architecture, tokenizer=tokenizer, auto_class=auto_class)
+    path = save_recipe(tmp_path / "model", base, modules.Pooling(64, mode))
+    (path / "sentence_bert_config.json").write_text('{"max_seq_length": 20, "do_lower_case": true}')
+    assert_close(embed(load(Embedder, path), TEXTS, truncate=True), SentenceTransformer(str(path)).encode(TEXTS))
+
+
+def test_a_bare_encoder_is_mean_pooled(bert):
+    assert_close(embed(load(Embedder, bert), TEXTS), SentenceTransformer(str(bert)).encode(TEXTS))
+
+
+def test_a_recipe_that_cannot_be_followed_is_refused(bert, tmp_path):
+    path = save_recipe(tmp_path, bert, modules.Pooling(64), modules.Dense(64, 8))
+    edit_json(path / "2_Dense/config.json", activation_function="own.Swish")
+    with pytest.raises(UnsupportedError, match=r"own\.Swish"):
+        load(Embedder, path)
+    shutil.rmtree(path / "1_Pooling")
+    with pytest.raises(ModelLoadError, match=r"1_Pooling.config\.json is missing"):
+        load(Embedder, path)
+    edit_json(path / "sentence_bert_config.json", query_length=32)
+    with pytest.raises(UnsupportedError, match="query_length"):
+        load(Embedder, path)
+
+
+def assert_ranked_like(output, scores):
+    assert [result.index for result in output.results] == np.argsort(-scores).tolist()
+    np.testing.assert_allclose([result.relevance_score for result in output.results], -np.sort(-scores), atol=1e-4)
+
+
+def test_scores_match_sentence_transformers(reranker):
+    theirs, documents = CrossEncoder(str(checkpoint(RERANKER))), [*DOCUMENTS, "Berlin " * 600]
+    output = asyncio.run(reranker.rerank(QUERY, documents, truncate=True))
+    assert_ranked_like(output, theirs.predict([(QUERY, document) for document in documents]))
+    assert output.results[0].index == 1
+    with pytest.raises(ContextLengthError, match=r"documents\[4\] has 610 tokens, and the model takes 512"):
+        asyncio.run(reranker.rerank(QUERY, documents))
+
+
+def test_a_cross_encoder_as_sentence_transformers_saves_it_today(tmp_path):
+    classifier = transformers.AutoModelForSequenceClassification
+    base = tiny_checkpoint(tmp_path / "base", "bert", tokenizer=MINILM, auto_class=classifier, num_labels=1)
+    CrossEncoder(str(base), activation_fn=torch.nn.Tanh()).save(str(tmp_path / "saved"), create_model_card=False)
+    for path in (base, tmp_path / "saved"):
+        scores = CrossEncoder(str(path)).predict([(QUERY, document) for document in DOCUMENTS])
+        assert_ranked_like(asyncio.run(load(Reranker, path).rerank(QUERY, DOCUMENTS)), scores)
+
+
+@pytest.mark.parametrize(("query", "documents"), [("q", []), ("q", "one text"), ("q", [1]), (None, ["text"])])
+def test_a_bad_rerank_is_refused(query, documents, reranker):
+    with pytest.raises(ValidationError, match="must be a"):
+        asyncio.run(reranker.rerank(query, documents))
+
+
+def test_an_embedding_model_does_not_rerank():
+    with pytest.raises(UnsupportedError, match="not a cross-encoder"):
+        load(Reranker, checkpoint(MINILM))
+
+
+def test_embedding_models_are_told_from_the_rest(bert):
+    paths = [bert, *map(checkpoint, (MINILM, RERANKER, SMOLLM, FLAN_T5, DISTILGPT2)), bert / "config.json"]
+    assert list(map(is_embedding_model, paths)) == [True, True, False, False, False, False, False]
+
+
+def test_importing_the_package_is_light():
+    code = "import sys, openllm.embedding; print({'torch', 'transformers'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
