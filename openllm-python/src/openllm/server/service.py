@@ -14,6 +14,7 @@ from openllm.server.gate import Gate
 from openllm.server.loading import load_llm
 from openllm.server.logs import configure_logging
 from openllm.server.served import ServedModel
+from openllm.settings import ServerSettings
 
 _TIMEOUT_MARGIN = 90
 """BentoML's timeout must never come before ours, which starts once the body is read."""
@@ -39,14 +40,15 @@ def create_service(settings: ServiceSettings, llm: LLM | None = None) -> "bentom
         async def __is_ready__(self) -> bool:
             return self.served.llm.stats().healthy
 
-        @bentoml.on_shutdown
+        @bentoml.on_shutdown  # type: ignore[untyped-decorator]
         def close(self) -> None:
             self.served.llm.close()
 
     service = bentoml.service(
         name=settings.family_config.service_name,
         workers=len(placements) or 1,
-        http={"host": server.host, "port": server.port},  # type: ignore[typeddict-unknown-key]
+        # Only `bentoml serve` reads these. Its own default is every interface, and it knows no port 0.
+        http={"host": server.host, "port": server.port or ServerSettings().port},
         traffic={"timeout": server.server_timeout + _TIMEOUT_MARGIN},
         # Ours replace these two: they run before the key is checked, and take any path that is sent as a label.
         metrics={"enabled": False},
@@ -54,6 +56,6 @@ def create_service(settings: ServiceSettings, llm: LLM | None = None) -> "bentom
         # Or each event of a stream makes a span, even with no exporter.
         tracing={"excluded_urls": ".*"},
     )(OpenLLM)
-    service.add_asgi_middleware(Gate, settings=server, routes=ROUTES)  # type: ignore[arg-type]
+    service.add_asgi_middleware(Gate, settings=server, routes=ROUTES)
     service.mount_asgi_app(create_router(lambda: OpenLLM.served))
     return service

@@ -1,6 +1,6 @@
 """OpenAI's /v1/chat/completions."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 from pydantic import Field
 
@@ -74,7 +74,7 @@ async def complete_chat(job: Job, body: ChatRequest) -> replies.ChatCompletion |
 
 
 async def _events(llm: LLM, body: ChatRequest, head: Head, stream: ChatStream) -> sse.Events:
-    chunk: replies.ChatCompletionChunk = {**head, "object": "chat.completion.chunk", "choices": []}
+    chunk = cast("replies.ChatCompletionChunk", {**head, "object": "chat.completion.chunk", "choices": []})
 
     def event(choice: replies.ChunkChoice) -> bytes:
         chunk["choices"] = [choice]

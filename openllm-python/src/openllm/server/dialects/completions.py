@@ -87,7 +87,7 @@ async def complete(job: Job, body: CompletionRequest) -> Completion | sse.Events
     limits.check_cap("prompt", len(prompts) * num_choices, limits.MAX_SEQUENCES, " choices over all prompts")
     streams = [await job.generate(prompt, adapter, options) for prompt in prompts]
     writers = [_ChoiceWriter(job.llm, body, number * num_choices) for number in range(len(prompts))]
-    reply: Completion = {**reply_head("cmpl", job, body.model), "object": "text_completion", "choices": []}
+    reply = cast("Completion", {**reply_head("cmpl", job, body.model), "object": "text_completion", "choices": []})
     if body.stream:
         return _events(job, body, reply, streams, writers)
     outputs = await asyncio.gather(*(stream.collect() for stream in streams))

@@ -1,10 +1,10 @@
 """The part of a request that goes into the chat template, in OpenAI's shape. The library checks it in depth."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from openllm.server.body import Body, Items
+from openllm.server.body import Body, Items, Refusals
 from openllm.server.limits import MAX_MESSAGES
 
 JsonObject = dict[str, Any]
@@ -23,7 +23,7 @@ class Message(Body):
 
 
 class Conversation(Body):
-    refused = (("chat_template", ()), ("documents", ([],)))
+    refused: ClassVar[Refusals] = (("chat_template", ()), ("documents", ([],)))
 
     messages: Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     tools: Items[JsonObject] | None = None
