@@ -5,9 +5,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
-import attrs
-
 from openllm.engine.blocks import BlockPool
+from openllm.engine.checkpoint import weight_files
 from openllm.engine.engine import Engine
 from openllm.engine.memory import plan_pool
 from openllm.engine.runners.choose import Chosen, choose_runner
@@ -15,6 +14,7 @@ from openllm.engine.speculation.draft import Drafter
 from openllm.engine.speculation.speculator import Speculator
 from openllm.engine.step import BLOCK_SIZE
 from openllm_core.backend import ModelFiles, ModelSpec
+from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import UnsupportedError
 
 logger = logging.getLogger("openllm")
@@ -60,7 +60,7 @@ def _load_drafter(spec: ModelSpec, files: ModelFiles, target: Chosen) -> Drafter
         raise _draft_refusal("The draft model has another vocabulary: choose one with the model's own tokenizer.")
     # The target's checkpoint may be GPTQ or AWQ when the draft's is not. Each is recognised from its own config.
     quantize = spec.engine.quantize if spec.engine.quantize in ("int8", "int4") else None
-    engine = attrs.evolve(spec.engine, quantize=quantize, max_model_len=None)
+    engine = EngineConfig(**spec.engine.changed_values() | {"quantize": quantize, "max_model_len": None})
     draft_spec = ModelSpec(files=files, engine=engine, trust_remote_code=spec.trust_remote_code)
     runner = choose_runner(draft_spec, {}, role="draft model").runner
     if not runner.is_paged(None):
@@ -90,5 +90,7 @@ def _vocabulary(folder: Path) -> dict[str, Any]:
 
 
 def _weight_bytes(folder: Path) -> int:
-    files = list(folder.glob("*.safetensors")) or list(folder.glob("pytorch_model*.bin"))
-    return sum(file.stat().st_size for file in files)
+    try:
+        return sum(file.stat().st_size for file in weight_files(folder))
+    except UnsupportedError:  # a user's own loader may take its weights from anywhere
+        return 0

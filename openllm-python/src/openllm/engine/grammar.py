@@ -1,6 +1,5 @@
 """Keeps an output inside a JSON schema, a regular expression or a grammar, with llguidance."""
 
-import json
 import threading
 from collections.abc import Callable, Collection
 from typing import Any
@@ -98,10 +97,8 @@ class GrammarCompiler:
 def _translate(constraint: Constraint) -> str:
     if constraint.kind != "json_schema":
         return llguidance.grammar_from(constraint.kind, constraint.source)
-    schema = json.loads(constraint.source)
-    return llguidance.LLMatcher.grammar_from_json_schema(
-        "{}" if schema is True else constraint.source, overrides=_JSON_OPTIONS
-    )
+    schema = "{}" if constraint.source.strip() == "true" else constraint.source  # llguidance takes only objects
+    return llguidance.LLMatcher.grammar_from_json_schema(schema, overrides=_JSON_OPTIONS)
 
 
 def _refusal(constraint: Constraint, reason: str) -> ValidationError:

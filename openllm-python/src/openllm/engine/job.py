@@ -58,6 +58,7 @@ class Job:
         events = self.stage.end_step()
         if self._scoring is not None:
             for event in events:
+                event.num_cached_tokens = 0  # what it found in the cache, its own scoring put there
                 if event.index in self._owed_prompt_logprobs:
                     self._owed_prompt_logprobs.remove(event.index)
                     event.prompt_logprobs = self._scoring.logprobs
@@ -67,8 +68,9 @@ class Job:
         """Give up one choice, or all."""
         if index is None:
             self._stages.clear()
-        for stage in self._stages:
-            stage.stop(index or 0)
+        else:
+            for stage in self._stages:
+                stage.stop(index)
 
     def sync(self, scheduler: Scheduler) -> None:
         while self._stages and not self.stage.sequences:

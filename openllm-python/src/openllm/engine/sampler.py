@@ -95,7 +95,7 @@ def _check_best(logit: np.float32) -> None:
 def _top_k(logits: Floats, k: int, temperature: float) -> Candidates:
     token_ids = top_indices(logits, k) if 0 < k < len(logits) else None
     scores = logits if token_ids is None else logits[token_ids]
-    best = scores.max()
+    best = scores.max() if len(scores) else np.float32(np.nan)  # no NaN is among the top k
     _check_best(best)
     gaps = best - scores
     if temperature != 1:

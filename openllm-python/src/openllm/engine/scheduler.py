@@ -122,7 +122,7 @@ class Scheduler:
         return True
 
     def _plan_prefills(self, budget: float) -> list[Work]:
-        plan = []
+        plan: list[Work] = []
         in_flight: set[bytes] = set()
         num_rows_left = MAX_SCORED_ROWS
         for sequence in self._prefills_in_turn():

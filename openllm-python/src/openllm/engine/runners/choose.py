@@ -1,12 +1,12 @@
 """Picks the fastest runner that computes a model rightly."""
 
-import importlib.util
 import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from openllm.engine.adapters import Adapter
+from openllm.engine.runners.fused import load_fused
 from openllm.engine.step import Runner
 from openllm_core.backend import ModelSpec
 from openllm_core.exceptions import UnsupportedError
@@ -68,11 +68,6 @@ def _load_fused(spec: ModelSpec, adapters: Mapping[str, Adapter]) -> Runner:
         raise UnsupportedError("tensor_parallel_size asks for GPUs")
     if _wants_gpu(spec):
         raise UnsupportedError("it is for the CPU, and a GPU is chosen")
-    if importlib.util.find_spec("openllm.engine.runners.fused") is None:
-        raise UnsupportedError("it is not installed")
-
-    from openllm.engine.runners.fused import load_fused
-
     return load_fused(spec.files, spec.engine, adapters)
 
 

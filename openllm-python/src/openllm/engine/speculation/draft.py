@@ -4,8 +4,8 @@ from openllm.engine.scheduler import Work
 from openllm.engine.step import Chunk, Runner
 
 _PRIOR_HIT_RATE = 0.7
-_LEARNING_RATE = 0.05
-_RECOVERY_RATE = 0.02
+_LEARNING_RATE = 0.06
+_RECOVERY_RATE = 0.003
 
 
 class Drafter:

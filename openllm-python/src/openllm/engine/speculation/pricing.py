@@ -6,13 +6,14 @@ MAX_ROWS = 16
 """Beyond this, a step is bound by arithmetic and not by memory, so even a sure guess gains nothing."""
 
 _CHEAP_ROWS = 4
-_CHEAP_ROW_TIME = 0.08
-_FULL_ROW_TIME = 0.22
+_CHEAP_ROW_TIME = 0.05
+_FULL_ROW_TIME = 0.16
 _MARGIN = 0.03
 """A guess must beat its price by this much, for the Python around it and for luck."""
+_MIN_SCALE = 0.5
 _MAX_BASELINE_AGE = 32
 _LEARNING_RATE = 0.05
-_RECOVERY_RATE = 0.002
+_RECOVERY_RATE = 0.0005
 
 
 class Offer(NamedTuple):
@@ -63,7 +64,7 @@ class Pricing:
             self._scale += _RECOVERY_RATE * (1 - self._scale)  # a price too high to pay would never be corrected
         elif num_rows == self._baseline_rows and self._baseline_age < _MAX_BASELINE_AGE and self._baseline_seconds:
             expected = _step_time(num_rows + num_guesses) / _step_time(num_rows) - 1
-            seen = (seconds / self._baseline_seconds - 1) / expected
-            # One step that the system interrupted must not move the price far.
-            error = min(max(seen - self._scale, -3.0), 3.0)
-            self._scale = max(self._scale + _LEARNING_RATE * error, 0.25)
+            error = seconds / self._baseline_seconds - 1 - self._scale * expected
+            # Neither a step that the system interrupted, nor jitter beside a tiny expected cost, may move it far.
+            correction = min(max(error, -0.5), 0.5) / max(expected, _FULL_ROW_TIME)
+            self._scale = max(self._scale + _LEARNING_RATE * correction, _MIN_SCALE)

@@ -7,7 +7,8 @@ from openllm.engine.speculation.draft import Drafter
 from openllm.engine.speculation.lookup import PromptLookup
 from openllm.engine.speculation.pricing import MAX_ROWS, Offer, Pricing
 
-MAX_GUESSES = 7
+MAX_GUESSES = 11
+"""With the token that they follow, twelve rows: a whole number of the CPU kernels' tiles."""
 
 
 class Speculator:

@@ -1,0 +1,124 @@
+"""A model small enough to run thousands of steps, whose logits depend on every slot that its block table names."""
+
+import zlib
+from collections import defaultdict
+
+import numpy as np
+
+from openllm.engine.blocks import BlockPool
+from openllm.engine.continuation import Continuation
+from openllm.engine.engine import Engine
+from openllm.engine.job import Job
+from openllm.engine.sampler import Sampler
+from openllm.engine.speculation.draft import Drafter
+from openllm.engine.speculation.speculator import Speculator
+from openllm.engine.step import BLOCK_SIZE
+from openllm_core.backend import Request
+from openllm_core.generation import GenerationConfig
+
+VOCAB_SIZE = 12
+_NOISE = np.random.default_rng(0).normal(size=(1009, VOCAB_SIZE)).astype(np.float32)
+
+
+def _fold(state, token_id):
+    return (state * 1_000_003 + token_id + 1) % (2**61 - 1)
+
+
+def _root(adapter):
+    return zlib.crc32(repr(adapter).encode())
+
+
+def _logits(state, last_id, pull):
+    """Noise from the whole prefix, and a pull towards counting upwards, which makes guessing pay."""
+    row = _NOISE[state % len(_NOISE)].copy()
+    row[(last_id + 1) % VOCAB_SIZE] += pull
+    return row
+
+
+def toy_logits(token_ids, adapter=None, pull=2.0):
+    state = _root(adapter)
+    for token_id in token_ids:
+        state = _fold(state, token_id)
+    return _logits(state, token_ids[-1], pull)
+
+
+class ToyRunner:
+    """Each slot holds a digest of its token and all before it, as real keys and values do."""
+
+    vocab_size = VOCAB_SIZE
+    context_length = 100_000
+    block_bytes = 1
+
+    def __init__(self, pull=2.0, strict=True):
+        self.pull, self.strict = pull, strict
+        self.slots = defaultdict(lambda: (0, 0))
+        self.steps = []
+        self.live = set()
+        self.before_step = lambda chunks: None
+        self.closed = False
+
+    @property
+    def num_computed(self):
+        return sum(len(chunk.token_ids) for chunks in self.steps for chunk in chunks)
+
+    def run(self, chunks):
+        self.before_step(chunks)
+        self.steps.append(chunks)
+        rows, written = [], set()
+        for chunk in chunks:
+            self.live.add(chunk.sequence_id)
+            end = chunk.start + len(chunk.token_ids)
+            places = [(chunk.blocks[position // BLOCK_SIZE], position % BLOCK_SIZE) for position in range(end)]
+            state = _root(chunk.adapter)
+            for place in places[: chunk.start]:
+                token_id, stored = self.slots[place]
+                assert not self.strict or stored == _fold(state, token_id), "a slot holds another prefix"
+                state = stored
+            for position, token_id in enumerate(chunk.token_ids, chunk.start):
+                assert not self.strict or places[position] not in written, "two sequences write one slot"
+                written.add(places[position])
+                state = _fold(state, token_id)
+                self.slots[places[position]] = token_id, state
+                if position >= end - chunk.num_logits:
+                    rows.append(_logits(state, token_id, self.pull))
+        return np.array(rows, np.float32).reshape(-1, VOCAB_SIZE)
+
+    def release(self, sequence_id):
+        self.live.discard(sequence_id)
+
+    def close(self):
+        self.closed = True
+
+
+def toy_engine(runner=None, *, num_blocks=1000, max_cached=None, max_num_seqs=64, prompt_lookup=False, draft=None):
+    drafter = draft and Drafter(draft, VOCAB_SIZE, cost=0.05)
+    speculator = Speculator(prompt_lookup=prompt_lookup, drafter=drafter)
+    speculator.pricing.observe = lambda *args: None  # or the clock would decide what a test covers
+    return Engine(runner or ToyRunner(), BlockPool(num_blocks, max_cached), max_num_seqs, speculator)
+
+
+def toy_job(prompt, adapter=None, *, paged=True, **fields):
+    config = GenerationConfig(**{"max_new_tokens": 8, "seed": 0} | fields)
+    request = Request(id="toy", token_ids=list(prompt), config=config, adapter=adapter)
+    return Job(request, salt=repr(adapter).encode() if paged else None)
+
+
+def run_to_end(engine, *jobs):
+    """Return each job's events."""
+    events = defaultdict(list)
+    for job in jobs:
+        engine.add(job)
+    while not engine.is_idle:
+        for outcome in engine.step():
+            assert outcome.error is None
+            events[outcome.job] += outcome.events
+    return [events[job] for job in jobs]
+
+
+def sample_without_engine(request, index, pull=2.0):
+    tokens = list(request.token_ids)
+    continuation, sampler = Continuation(request.config, tokens.copy()), Sampler(request.config, index)
+    while True:
+        tokens.append(sampler.sample(continuation.adjusted(toy_logits(tokens, request.adapter, pull))))
+        if continuation.append(tokens[-1]):
+            return tokens[len(request.token_ids) :]
