@@ -81,12 +81,16 @@ class AutoConfig:
     @staticmethod
     def from_id(model_id: str | None, /, **overrides: Any) -> LLMConfig:
         """The config of the family that has this name or lists this model, or else the generic one."""
+        return AutoConfig.infer_class_from_id(model_id)(**overrides)
+
+    @staticmethod
+    def infer_class_from_id(model_id: str | None) -> type[LLMConfig]:
         if model_id and _names_family(model_id):
-            return CONFIG_MAPPING[model_id](**overrides)
+            return CONFIG_MAPPING[model_id]
         model_id = AutoConfig.resolve_id(model_id)
         # A package that lists a model knows it better than we do.
         families = sorted(CONFIG_MAPPING.values(), key=lambda family: (family in BUILT_IN, family is GenericConfig))
-        return next((family for family in families if family.family.lists(model_id)), GenericConfig)(**overrides)
+        return next((family for family in families if family.family.lists(model_id)), GenericConfig)
 
     @staticmethod
     def resolve_id(model_id: str | None) -> str:

@@ -106,7 +106,7 @@ class LLMConfig:
         """This config, but without the family's template and generation defaults if it does not list that model."""
         if self.family.lists(model_id) or not (self._family_defaults or self.template or self.system_message):
             return self
-        bare = {"template": None, "system_message": None, "_family_defaults": {}}
+        bare: dict[str, Any] = {"template": None, "system_message": None, "_family_defaults": {}}
         config: Self = object.__new__(type(type(self).__name__, (type(self),), bare))
         return config._settle(self._user_values, self._checkpoint_defaults)
 

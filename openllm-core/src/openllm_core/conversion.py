@@ -66,6 +66,8 @@ def _to_tuple(value: object, annotation: Any) -> tuple[Any, ...]:
     if isinstance(value, Mapping | bytes):
         raise TypeError(value)
     items = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if item_type is int:  # a repeated flag may hold several ids each time
+        items = [part for item in items for part in (item.split(",") if isinstance(item, str) else [item])]
     return tuple(structure(item, item_type) for item in items)
 
 

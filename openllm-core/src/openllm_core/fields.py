@@ -71,7 +71,7 @@ class Field:
             return self.expects
         bounds = {"above": self.above, "at least": self.minimum, "at most": self.maximum}
         limits = " and ".join(f"{words} {bound}" for words, bound in bounds.items() if bound is not None)
-        size = self.max_items and f"with at most {self.max_items} items"
+        size = f"with at most {self.max_items} items" if self.max_items else ""
         return ", ".join(filter(None, [_describe(self.type), limits, size]))
 
     def convert(self, value: object, *, source: str | None = None) -> Any:
@@ -84,15 +84,15 @@ class Field:
         except Exception:  # cattrs reports a wrong literal with a plain Exception
             pass
         given = "" if self.secret else f", not {reprlib.repr(value)}"
-        raise ValidationError(f"{source or self.name} must be {self.accepts}{given}.", param=self.name)
+        param = source if source in self.aliases else self.name
+        raise ValidationError(f"{source or self.name} must be {self.accepts}{given}.", param=param)
 
     def parse(self, text: str, *, source: str | None = None) -> Any:
         """Like `convert`, for one string that holds the whole value: there, a list is written as JSON."""
-        value: object = text
         if self.is_repeatable and text.startswith("["):
             with contextlib.suppress(ValueError):  # `[INST]` is one stop string, and `[::1]` one host
-                value = json.loads(text)
-        return self.convert(value, source=source)
+                return self.convert(json.loads(text))
+        return self.convert(text, source=source)
 
     def read_environment(self) -> Any:
         """Its value in the environment, or None. An empty variable is unset."""

@@ -1,5 +1,7 @@
 """How a prompt is continued. Every default is neutral: it leaves the model's distribution as it is."""
 
+import logging
+import os
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -8,7 +10,10 @@ import attrs
 from openllm_core.conversion import structure
 from openllm_core.exceptions import UnsupportedError, ValidationError
 from openllm_core.fields import Field, setting
-from openllm_core.settings import Settings
+from openllm_core.settings import Settings, fields_of
+from openllm_core.suggestions import did_you_mean
+
+logger = logging.getLogger("openllm")
 
 _RETIRED_FIELDS = {
     "num_beam_groups": 1,
@@ -137,6 +142,14 @@ class GenerationConfig(Settings):
         if _DO_SAMPLE.convert(current.pop(_DO_SAMPLE.name, None)) is False:
             current["temperature"] = 0.0  # transformers' way to ask for greedy decoding
         return super().checked(current)
+
+    @classmethod
+    def read_environment(cls, *, skip: frozenset[str] = frozenset()) -> dict[str, Any]:
+        known = [variable for field in fields_of(cls).values() for variable in field.variables]
+        for variable in os.environ:
+            if variable.startswith(cls.variable_prefix) and variable not in known:
+                logger.warning("%s is not a setting, and is ignored.%s", variable, did_you_mean(variable, known))
+        return super().read_environment(skip=skip)
 
     def _check_together(self) -> None:
         if self.best_of is not None and self.best_of < self.n:

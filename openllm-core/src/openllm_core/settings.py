@@ -1,7 +1,6 @@
 """The base of every frozen group of settings."""
 
 import copy
-import functools
 import json
 import reprlib
 from collections.abc import Mapping
@@ -12,6 +11,8 @@ import attrs
 from openllm_core.exceptions import ValidationError
 from openllm_core.fields import Field
 from openllm_core.suggestions import did_you_mean
+
+_bound_fields: dict[type, Mapping[str, Field]] = {}
 
 
 @attrs.frozen(init=False)
@@ -80,15 +81,15 @@ class Settings:
         return json.dumps(self.model_dump())
 
 
-@functools.cache
 def fields_of(cls: type[Settings]) -> Mapping[str, Field]:
     """A class's fields by name, in the order of their declaration."""
-    return {
-        attribute.name: attribute.metadata[Field].bind(attribute.name, attribute.type, cls.variable_prefix)
-        for attribute in attrs.fields(cls)
-    }
+    if cls not in _bound_fields:
+        _bound_fields[cls] = {
+            attribute.name: attribute.metadata[Field].bind(attribute.name, attribute.type, cls.variable_prefix)
+            for attribute in attrs.fields(cls)
+        }
+    return _bound_fields[cls]
 
 
-@functools.cache
 def _fields_by_keyword(cls: type[Settings]) -> Mapping[str, Field]:
     return {keyword: field for field in fields_of(cls).values() for keyword in (field.name, *field.aliases)}

@@ -1,5 +1,7 @@
 """Families of base models, which continue a text, and the family of every model that no other lists."""
 
+# ruff: noqa: RUF012 (LLMConfig declares __config__ as a read-only class variable)
+
 from openllm_core.configuration import LLMConfig
 from openllm_core.families.strategies import lora
 

@@ -1,5 +1,7 @@
 """Families whose checkpoints bring their own chat template and generation defaults."""
 
+# ruff: noqa: RUF012 (LLMConfig declares __config__ as a read-only class variable)
+
 from openllm_core.configuration import LLMConfig
 from openllm_core.families.strategies import lora
 

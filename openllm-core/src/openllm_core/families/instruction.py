@@ -1,5 +1,7 @@
 """Families that follow instructions but have no chat template. Where they need a prompt format, it is here."""
 
+# ruff: noqa: RUF012 (LLMConfig declares __config__ as a read-only class variable)
+
 from openllm_core.configuration import LLMConfig
 from openllm_core.families.strategies import lora
 

@@ -84,13 +84,12 @@ def _complete(url: str, partial: Path, size: int, name: str) -> None:
                 failure = error
             num_fruitless = 0 if partial.stat().st_size > start else num_fruitless + 1
             if num_fruitless == _MAX_FRUITLESS_TRIES:
-                raise ModelLoadError(
-                    f"The download of {name} broke off ({str(failure).partition(chr(10))[0]}): try again to resume it."
-                ) from failure
+                cause = str(failure).partition("\n")[0]
+                raise ModelLoadError(f"The download of {name} broke off ({cause}): try again to resume.") from failure
             time.sleep(num_fruitless / 2)
 
 
-def _append_rest(url: str, partial: Path, start: int, bar: "tqdm[None]") -> None:
+def _append_rest(url: str, partial: Path, start: int, bar: tqdm) -> None:
     headers = build_hf_headers() | {"Range": f"bytes={start}-", "Accept-Encoding": "identity"}
     with huggingface_hub.get_session().stream(
         "GET", url, headers=headers, follow_redirects=True, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
@@ -104,4 +103,4 @@ def _append_rest(url: str, partial: Path, start: int, bar: "tqdm[None]") -> None
 
 
 def _in_units(num_bytes: int) -> str:
-    return tqdm.format_sizeof(num_bytes, "B")
+    return str(tqdm.format_sizeof(num_bytes, "B"))

@@ -10,18 +10,18 @@ from typing import Any
 import attrs
 import huggingface_hub
 from huggingface_hub import constants, errors
-from huggingface_hub.utils import tqdm
+from tqdm import tqdm
 
 from openllm.store import hub_cache
 from openllm.store.download import download_blob
 from openllm.store.references import HubReference
 from openllm.store.selection import Listing, Selection, Wanted
-from openllm_core.auto import CONFIG_MAPPING
 from openllm_core.exceptions import ModelLoadError, NotFoundError, OpenLLMException
-from openllm_core.suggestions import did_you_mean
 
 
-class _NoProgress(tqdm):
+class _NoProgress(tqdm):  # type: ignore[misc]
+    """For the small files, whose bars would be over before they were seen."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs | {"disable": True})
 
@@ -43,6 +43,7 @@ class Commit:
                 if not (hub_cache.repo_dir(repo_id) / "snapshots" / self.sha / name).exists():
                     download_blob(repo_id, self.sha, name)
                 files[name] = _fetch(repo_id, self.sha, name)
+        hub_cache.note_revision(repo_id, self.reference.revision or "main", self.sha)
         return files
 
 
@@ -91,7 +92,7 @@ def _explained(reference: HubReference) -> Iterator[None]:
     except Exception as error:
         status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
         if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
-            raise NotFoundError(_not_found(repo_id)) from error
+            raise NotFoundError(_not_found(repo_id, is_refused=status == 403)) from error
         if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
             raise  # the disk's trouble, not the hub's
         cause = str(error).strip().partition("\n")[0] or "no answer in time"
@@ -100,10 +101,10 @@ def _explained(reference: HubReference) -> Iterator[None]:
         ) from error
 
 
-def _not_found(repo_id: str) -> str:
-    known = [*CONFIG_MAPPING, *(model_id for family in CONFIG_MAPPING.values() for model_id in family.family.model_ids)]
-    hint = "" if repo_id in known else did_you_mean(repo_id, known)
+def _not_found(repo_id: str, *, is_refused: bool) -> str:
+    if is_refused:
+        return f"The hub refuses {repo_id}: check the spelling, and that your token and proxy allow it."
     return (
         f"There is no model {repo_id} on the hub, and no folder {Path(repo_id).absolute()}: "
-        f"check the spelling, or set HF_TOKEN if it is private.{hint}"
+        "check the spelling, or set HF_TOKEN if it is private."
     )

@@ -1,5 +1,6 @@
 """The hub client's cache, in its documented layout, and our record of the weights that we put there."""
 
+import contextlib
 import json
 from pathlib import Path
 
@@ -17,6 +18,15 @@ def snapshot_dir(repo_id: str, revision: str) -> Path | None:
     ref = repo_dir(repo_id) / "refs" / revision
     snapshot = repo_dir(repo_id) / "snapshots" / (ref.read_text().strip() if ref.is_file() else revision)
     return snapshot if snapshot.is_dir() else None
+
+
+def note_revision(repo_id: str, revision: str, commit: str) -> None:
+    """Point a branch at its snapshot, so that it is found offline. The client does not when asked for a commit."""
+    ref = repo_dir(repo_id) / "refs" / revision
+    if not commit.startswith(revision) and snapshot_dir(repo_id, revision) != snapshot_dir(repo_id, commit):
+        with contextlib.suppress(OSError):  # a shared cache may be read-only
+            ref.parent.mkdir(parents=True, exist_ok=True)
+            ref.write_text(commit)
 
 
 def partial_path(blob: Path) -> Path:

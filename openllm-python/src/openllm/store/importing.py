@@ -78,7 +78,7 @@ def resolve(
 ) -> StoredModel:
     """A model's files, downloaded if need be. A folder or a `.gguf` file is served where it lies."""
     request = _Request.of(model_id, model_version, serialisation, trust_remote_code)
-    if not trust_remote_code and AutoConfig.from_id(request.model_id).family.trust_remote_code:
+    if not trust_remote_code and AutoConfig.infer_class_from_id(request.model_id).family.trust_remote_code:
         raise ModelLoadError(f"{request.model_id} runs code of its own: if you trust it, pass --trust-remote-code.")
     with _explained(request.model_id):
         return _resolve(request)

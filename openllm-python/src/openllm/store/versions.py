@@ -15,8 +15,10 @@ from openllm.store.folders import read_folder
 from openllm.store.references import HubReference
 from openllm.store.selection import Selection, Wanted, gguf_stem, is_quant
 from openllm.store.tags import tag_name
+from openllm_core.auto import CONFIG_MAPPING
 from openllm_core.exceptions import ModelLoadError, NotFoundError, OpenLLMException
 from openllm_core.fields import Field
+from openllm_core.suggestions import did_you_mean
 
 logger = logging.getLogger("openllm")
 
@@ -71,7 +73,7 @@ def find_version(reference: HubReference, wanted: Wanted) -> Version:
     except (ModelLoadError, NotFoundError) as error:
         version = Version.of_entry(stored) if stored else _cached_version(reference, wanted)
         if version is None:
-            raise
+            raise type(error)(f"{error}{_near_miss(reference.repo_id)}") from error.__cause__
         if not _is_offline():
             logger.warning("Using %s, which is on disk. %s", version.tag, error)
         return version
@@ -98,6 +100,12 @@ def find_stored(reference: HubReference, wanted: Wanted) -> Entry | None:
         ),
         default=None,
     )
+
+
+def _near_miss(repo_id: str) -> str:
+    listed = [model_id for config in CONFIG_MAPPING.values() for model_id in config.family.model_ids]
+    known = [*CONFIG_MAPPING, *listed, *(entry.marker.model_id for entry in entries.find_all())]
+    return "" if repo_id.lower() in map(str.lower, known) else did_you_mean(repo_id, known)
 
 
 def _has_format(entry: Entry, wanted: Wanted) -> bool:
@@ -127,11 +135,13 @@ def _is_offline() -> bool:
 def _cached_version(reference: HubReference, wanted: Wanted) -> Version | None:
     """A model that some other program downloaded."""
     snapshot = hub_cache.snapshot_dir(reference.repo_id, reference.revision or "main")
+    if snapshot is None:
+        return None
     try:
-        folder = snapshot and read_folder(snapshot, wanted)
+        folder = read_folder(snapshot, wanted)
     except OpenLLMException:
         return None
-    return folder and _hub_version(reference, wanted, folder.root.name, folder.selection, lambda: folder.files)
+    return _hub_version(reference, wanted, folder.root.name, folder.selection, lambda: folder.files)
 
 
 def _hub_version(
