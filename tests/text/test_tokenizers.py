@@ -1,0 +1,134 @@
+"""The light tokenizer and our templates give what transformers gives."""
+
+import json
+import random
+import shutil
+
+import pytest
+import transformers
+
+from openllm.text.chat_format import ChatFormat, Conversation
+from openllm.text.light_tokenizer import load_light_tokenizer
+from openllm.text.messages import read_messages
+from openllm.text.tokenizer import encode_with_one_bos
+from openllm.text.transformers_tokenizer import TransformersTokenizer, load_transformers_tokenizer
+from openllm_core import ModelLoadError
+from tests.support.models import FLAN_T5, SMOLLM, checkpoint
+from tests.support.vocabularies import BOS_TEMPLATE, byte_level_bpe, save_tokenizer, sentencepiece_bpe
+
+FRAGMENTS = ["Once", " upon", " a", "time", " ", "  ", "\n", "\r\n", "\t", "1", "2024", " 3.14", "'s", "'S", "e\u0301"]
+FRAGMENTS += ["😀", "日本", "\u2028", "<s>", "</s>", "<|im_end|>", "<|endoftext|>", "<extra>", "<tool>", "...", "{"]
+MESSAGES = [
+    {"role": "user", "content": "Is 1  2 {{ 3 }}?"},
+    {"role": "assistant", "content": "No."},
+    {"role": "user", "content": " Why? 😀"},
+]
+ADDED = {"content": "<tool>", "lstrip": True, "rstrip": False, "normalized": False, "special": False}
+
+
+def assert_same_as_transformers(folder):
+    ours, theirs = load_light_tokenizer(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    generator = random.Random(0)
+    for text in ["", *("".join(generator.choices(FRAGMENTS, k=generator.randint(1, 12))) for _ in range(300))]:
+        for special in (True, False):
+            token_ids = theirs.encode(text, add_special_tokens=special)
+            assert ours.encode(text, add_special_tokens=special) == token_ids, text
+            decoded = theirs.decode(token_ids, skip_special_tokens=special)
+            assert ours.decode(token_ids, skip_special_tokens=special) == decoded
+    assert ours.special_tokens == theirs.special_tokens_map
+    assert ours.special_ids == TransformersTokenizer(theirs).special_ids
+    prompt = ChatFormat(ours.chat_templates, ours.special_tokens).render(Conversation(messages=read_messages(MESSAGES)))
+    assert prompt == theirs.apply_chat_template(MESSAGES, tokenize=False, add_generation_prompt=True)
+
+
+def test_smollm_as_published():
+    assert_same_as_transformers(checkpoint(SMOLLM))
+
+
+def test_smollm_as_transformers_saves_it(tmp_path):
+    transformers.AutoTokenizer.from_pretrained(checkpoint(SMOLLM)).save_pretrained(tmp_path)
+    shutil.copy(checkpoint(SMOLLM) / "config.json", tmp_path)
+    assert_same_as_transformers(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "tokenizer_class"),
+    [
+        ("llama", "PreTrainedTokenizerFast"),
+        ("llama", "LlamaTokenizerFast"),
+        ("smollm3", "PreTrainedTokenizerFast"),
+        ("qwen2", "LlamaTokenizerFast"),
+        ("qwen3", "Qwen2Tokenizer"),
+        ("phi3", "GPT2Tokenizer"),
+    ],
+)
+def test_byte_level_vocabularies(tmp_path, model_type, tokenizer_class):
+    settings = {"eos_token": "<|im_end|>", "additional_special_tokens": ["<extra>"], "chat_template": BOS_TEMPLATE}
+    published = json.loads((checkpoint(SMOLLM) / "tokenizer_config.json").read_text())
+    settings["added_tokens_decoder"] = {**published["added_tokens_decoder"], "49152": ADDED}
+    save_tokenizer(tmp_path, byte_level_bpe(), model_type=model_type, tokenizer_class=tokenizer_class, **settings)
+    assert_same_as_transformers(tmp_path)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "phi3"])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"legacy": True}, {"add_prefix_space": False}, {"add_bos_token": False}, {"split_special_tokens": True}],
+    ids=str,
+)
+def test_sentencepiece_vocabularies(tmp_path, model_type, settings):
+    settings = {"tokenizer_class": "LlamaTokenizer", "chat_template": BOS_TEMPLATE, **settings}
+    save_tokenizer(tmp_path, sentencepiece_bpe(), model_type=model_type, **settings)
+    (tmp_path / "special_tokens_map.json").write_text(
+        json.dumps({"bos_token": "<s>", "eos_token": {"content": "</s>"}})
+    )
+    assert_same_as_transformers(tmp_path)
+
+
+def test_saved_truncation_and_padding_never_apply(tmp_path):
+    tokenizer = sentencepiece_bpe()
+    tokenizer.enable_truncation(4)
+    tokenizer.enable_padding(length=4)
+    light = load_light_tokenizer(save_tokenizer(tmp_path, tokenizer, model_type="mistral"))
+    assert [len(light.encode(text, add_special_tokens=False)) for text in ("a", "a a a a a a")] == [1, 6]
+
+
+def test_a_template_file_wins_and_may_come_from_notepad(tmp_path):
+    save_tokenizer(tmp_path, sentencepiece_bpe(), model_type="mistral", chat_template="old")
+    (tmp_path / "chat_template.jinja").write_bytes("\ufeffnew\r\nlines".encode())
+    assert load_light_tokenizer(tmp_path).chat_templates == {"default": "new\nlines"}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model_type": "gemma"},
+        {"model_type": "llama", "tokenizer_class": "CodeLlamaTokenizer"},
+        {"model_type": "mistral", "auto_map": {"AutoTokenizer": ["own.Tokenizer", None]}},
+    ],
+)
+def test_other_tokenizers_are_left_to_transformers(tmp_path, settings):
+    assert load_light_tokenizer(save_tokenizer(tmp_path, sentencepiece_bpe(), **settings)) is None
+
+
+def test_a_folder_with_only_a_sentencepiece_model(tmp_path):
+    for name in ("config.json", "spiece.model", "tokenizer_config.json"):
+        shutil.copy(checkpoint(FLAN_T5) / name, tmp_path)
+    assert load_light_tokenizer(tmp_path) is None
+    tokenizer = TransformersTokenizer(load_transformers_tokenizer(tmp_path, None, {}))
+    assert tokenizer.encode("Hello world", add_special_tokens=True) == [8774, 296, 1]
+
+
+def test_broken_or_missing_files_are_named(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    with pytest.raises(ModelLoadError, match="has no tokenizer"):
+        load_transformers_tokenizer(tmp_path, None, {})
+    (tmp_path / "config.json").write_text('{"model_type": "mistral"}')
+    (tmp_path / "tokenizer.json").write_text("{")
+    with pytest.raises(ModelLoadError, match=r"tokenizer\.json is not a tokenizer"):
+        load_light_tokenizer(tmp_path)
+
+
+def test_a_text_that_brings_its_bos_gets_no_second(vocabularies):
+    tokenizer = vocabularies["byte-fallback"]
+    assert [encode_with_one_bos(tokenizer, text).count(1) for text in ("a", "<s>a", "<s><s>a")] == [1, 1, 2]
