@@ -17,6 +17,10 @@ def host_name(authority: str) -> str:
     return name.lower().removesuffix(".")
 
 
+def is_address(host: str) -> bool:
+    return _parse(host) is not None
+
+
 def is_loopback(host: str) -> bool:
     address = _parse(host)
     return host.lower() == "localhost" if address is None else address.is_loopback
@@ -24,7 +28,7 @@ def is_loopback(host: str) -> bool:
 
 def is_local_name(host: str) -> bool:
     """Whether no stranger's DNS can stand behind this name: it is `localhost` or an address."""
-    return host == "localhost" or host.endswith(".localhost") or _parse(host) is not None
+    return host == "localhost" or host.endswith(".localhost") or is_address(host)
 
 
 def listen(host: str, port: int, backlog: int) -> socket.socket:

@@ -7,6 +7,7 @@ import bentoml
 
 from openllm.devices import detect_machine
 from openllm.llm import LLM
+from openllm.server.addresses import is_address
 from openllm.server.app import create_router
 from openllm.server.config import ServiceSettings
 from openllm.server.dialects import ROUTES
@@ -26,7 +27,7 @@ def create_service(settings: ServiceSettings, llm: LLM | None = None) -> "bentom
     The service declares no `bentoml.api`: only those decode BentoML's pickle content type.
     """
     os.environ["BENTOML_DO_NOT_TRACK"] = "true"
-    server = settings.server
+    server, usual = settings.server, ServerSettings()
     placements = settings.placements(detect_machine()) if llm is None else []
 
     class OpenLLM:
@@ -47,8 +48,8 @@ def create_service(settings: ServiceSettings, llm: LLM | None = None) -> "bentom
     service = bentoml.service(
         name=settings.family_config.service_name,
         workers=len(placements) or 1,
-        # Only `bentoml serve` reads these. Its own default is every interface, and it knows no port 0.
-        http={"host": server.host, "port": server.port or ServerSettings().port},
+        # Only `bentoml serve` reads these. Its own default is every interface, and it takes no name and no port 0.
+        http={"host": server.host if is_address(server.host) else usual.host, "port": server.port or usual.port},
         traffic={"timeout": server.server_timeout + _TIMEOUT_MARGIN},
         # Ours replace these two: they run before the key is checked, and take any path that is sent as a label.
         metrics={"enabled": False},
