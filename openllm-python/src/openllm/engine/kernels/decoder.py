@@ -9,7 +9,7 @@ from openllm.engine.kernels.attention import Pages, Queries, attend, write_token
 from openllm.engine.kernels.jit import entry_point, kernel
 from openllm.engine.kernels.matrix import MATRIX
 from openllm.engine.kernels.pointers import Pointer, pointer
-from openllm.engine.kernels.products import Rows, linear, multiply_panel, rows_of
+from openllm.engine.kernels.products import ADD, REPLACE, Rows, linear, multiply_panel, rows_of
 from openllm.engine.kernels.rows import rms_norm, rotate, swiglu
 from openllm.engine.kernels.team import Board, Seat, share, take_seat
 from openllm.engine.kernels.tiles import LANES
@@ -18,7 +18,7 @@ Floats: TypeAlias = NDArray[np.float32]
 Ints: TypeAlias = NDArray[np.int64]
 Record: TypeAlias = Any
 
-QKV, OUT, GATE_UP, DOWN = range(4)
+QKV, OUT, GATE_UP, DOWN = np.arange(4)  # Not Python ints, for each of which `_project` would be compiled anew.
 """A layer's products. Those that read one input are stacked into one matrix."""
 MOST_PARTS = 3
 
@@ -101,21 +101,21 @@ def forward(
     for index, layer in enumerate(weights.layers):
         matrices, loras = weights.matrices[index], weights.loras[:, index]
         _normalize(step, model, hidden, layer.attention_gain, normed)
-        _project(step, matrices, loras, np.int64(QKV), normed, projected)
+        _project(step, matrices, loras, QKV, normed, projected)
         _attention(step, model, layer, cache[index], batch, projected, rows_of(work.queries), attended)
-        _project(step, matrices, loras, np.int64(OUT), attended, hidden)
+        _project(step, matrices, loras, OUT, attended, hidden)
         _normalize(step, model, hidden, layer.mlp_gain, normed)
-        _project(step, matrices, loras, np.int64(GATE_UP), normed, projected)
+        _project(step, matrices, loras, GATE_UP, normed, projected)
         for row in share(seat, num_rows):
             gate = _row(projected, row)
             swiglu(gate, gate + model.up_column, model.up_column, _row(activated, row))
-        _project(step, matrices, loras, np.int64(DOWN), activated, hidden)
+        _project(step, matrices, loras, DOWN, activated, hidden)
 
     if len(batch.wanted):
         gain = pointer(model.final_gain, np.float32)
         for row in share(seat, len(batch.wanted)):
             rms_norm(_row(hidden, batch.wanted[row]), gain, model.hidden_size, model.epsilon, _row(normed, row))
-        linear(seat, model.head, normed, len(batch.wanted), rows_of(logits), np.bool_(False), step.spans)
+        linear(seat, model.head, normed, len(batch.wanted), rows_of(logits), REPLACE, step.spans)
 
 
 @kernel
@@ -139,9 +139,9 @@ def _project(step: _Step, matrices: Any, loras: Any, product: Any, x: Rows, out:
         lora = loras[adapter, product, part]
         narrow = (step.private, lora.a.num_panels * LANES)
         for panel in range(lora.a.num_panels):
-            multiply_panel(lora.a, panel, (_row(x, first), x[1]), count, narrow, np.bool_(False))
+            multiply_panel(lora.a, panel, (_row(x, first), x[1]), count, narrow, REPLACE)
         for panel in range(lora.b.num_panels):
-            multiply_panel(lora.b, panel, narrow, count, (_row(out, first) + lora.column, out[1]), np.bool_(True))
+            multiply_panel(lora.b, panel, narrow, count, (_row(out, first) + lora.column, out[1]), ADD)
 
 
 @kernel

@@ -3,7 +3,7 @@
 An output's terms are added in one order whatever else is in the batch, so results never depend on batching.
 """
 
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,9 @@ Rows: TypeAlias = tuple[Pointer, int]
 FLOAT_HEIGHT = 12 if "avx512f" in CPU_FEATURES else 6
 INT_HEIGHT = 8 if "avx512f" in CPU_FEATURES else 4
 SPARE_ROWS = FLOAT_HEIGHT
+
+# Values of `accumulate`. Python's own booleans would be constants to Numba, and compile every product twice.
+ADD, REPLACE = cast(bool, np.True_), cast(bool, np.False_)
 
 _ROW_BLOCK_BYTES = 256 * 1024
 """Activations that stay in a core's cache while the panels pass by."""
@@ -86,10 +89,7 @@ def _float_panel(
     ahead, pace = weights + matrix.panel_bytes, -(-matrix.panel_bytes // (depth * num_tiles))
     for row in range(0, num_rows, FLOAT_HEIGHT):
         rows, target, left = (x[0] + row * x[1], x[1]), out[0] + (row * out[1] + panel * LANES), num_rows - row
-        if left == 1:
-            one = add_float_product(zeros(1), rows, weights, depth, format, ahead, pace)
-            store_rows(target, out[1], one + bias, left, accumulate)
-        elif left <= 4:
+        if left <= 4:  # A lower tile is no faster: each of its sums waits as long for the one before.
             few = add_float_product(zeros(4), rows, weights, depth, format, ahead, pace)
             store_rows(target, out[1], few + bias, left, accumulate)
         else:
@@ -184,4 +184,4 @@ def multiply(
     scratch: NDArray[np.float32],
 ) -> None:
     """One product on its own, for `len(out)` rows. `scratch`, and `x` unless quantised, have SPARE_ROWS more."""
-    linear(take_seat(board, member), matrix, rows_of(x), len(out), rows_of(out), np.bool_(False), rows_of(scratch))
+    linear(take_seat(board, member), matrix, rows_of(x), len(out), rows_of(out), REPLACE, rows_of(scratch))

@@ -56,23 +56,20 @@ def quantize_row(x: Pointer, depth: int, out: Pointer) -> None:
         out += SPAN_WORDS
 
 
-def pack_quantized(weights: NDArray[Any], bits: int, importance: NDArray[Any] | None = None) -> Matrix:
-    """Quantise [output, input] weights. `importance` says, for each input, how much an error there costs."""
+def pack_quantized(weights: NDArray[Any], bits: int) -> Matrix:
+    """Quantise [output, input] weights."""
     group_size = GROUP_SIZES[bits]
     panels = np.ascontiguousarray(as_panels(padded(weights, 1, group_size)), np.float32)
-    costs = np.ones(weights.shape[1]) if importance is None else importance / importance.mean()
     codes = np.empty(panels.shape, np.uint8)
     scales = np.empty((len(panels), panels.shape[1] // group_size, LANES), np.float16)
     zero_points = np.empty(scales.shape, np.float32)
-    costs = padded(costs, group_size).astype(np.float32) + np.float32(1e-6)
-    _quantize_groups(panels, costs, bits, codes, scales.view(np.uint16), zero_points)
+    _quantize_groups(panels, bits, codes, scales.view(np.uint16), zero_points)
     return pack_codes(codes, scales, zero_points, bits, group_size)
 
 
 @entry_point
 def _quantize_groups(
     panels: NDArray[np.float32],
-    costs: NDArray[np.float32],
     bits: int,
     codes: NDArray[np.uint8],
     scales: NDArray[np.uint16],
@@ -87,7 +84,7 @@ def _quantize_groups(
             low, high = minimum(load(weights + i * LANES), low), maximum(load(weights + i * LANES), high)
         scale = (high - low) / top
         if bits == 4:
-            scale, low = _best_grid(weights, pointer(costs, np.float32) + group % num_groups * size, size, scale, low)
+            scale, low = _best_grid(weights, size, scale, low)
         stored_scale = pointer(scales, np.uint16) + group * LANES
         store_float16(stored_scale, scale + _SMALLEST_FLOAT16)
         scale = widen(stored_scale, FLOAT16)
@@ -105,13 +102,13 @@ def _clamp(code: Tile, top: int) -> Tile:
 
 
 @kernel
-def _best_grid(weights: Pointer, costs: Pointer, size: int, full_scale: Tile, full_low: Tile) -> tuple[Tile, Tile]:
+def _best_grid(weights: Pointer, size: int, full_scale: Tile, full_low: Tile) -> tuple[Tile, Tile]:
     """The step and the lowest level of the 16-level grid with the least error that the search finds."""
     best_scale, best_low, least = full_scale, full_low, zeros(1) + np.inf
     for share in _RANGES:
         scale, low = full_scale * share, full_low * share
         for _ in range(_NUM_REFITS):
-            error, next_scale, next_low = _refit(weights, costs, size, scale, low)
+            error, next_scale, next_low = _refit(weights, size, scale, low)
             best_scale, best_low = where_less(error, least, scale, best_scale), where_less(error, least, low, best_low)
             least = minimum(error, least)
             scale, low = next_scale, next_low
@@ -119,17 +116,17 @@ def _best_grid(weights: Pointer, costs: Pointer, size: int, full_scale: Tile, fu
 
 
 @kernel
-def _refit(weights: Pointer, costs: Pointer, size: int, scale: Tile, low: Tile) -> tuple[Tile, Tile, Tile]:
+def _refit(weights: Pointer, size: int, scale: Tile, low: Tile) -> tuple[Tile, Tile, Tile]:
     """Round to a grid. Return its error, and the least-squares grid for those codes."""
     error = sum_q = sum_qq = sum_w = sum_qw = zeros(1)
-    total, inverse = np.float32(0), 1.0 / scale
+    inverse = 1.0 / scale
     for i in range(size):
-        weight, cost = load(weights + i * LANES), costs[i]
+        weight = load(weights + i * LANES)
         code = _clamp(nearest((weight - low) * inverse), 15)
         miss = fma(code, scale, low) - weight
-        error, total = fma(miss * cost, miss, error), total + cost
-        sum_q, sum_qq = fma(code, cost, sum_q), fma(code * cost, code, sum_qq)
-        sum_w, sum_qw = fma(weight, cost, sum_w), fma(code * cost, weight, sum_qw)
-    fitted = maximum((sum_qw * total - sum_q * sum_w) / (sum_qq * total - sum_q * sum_q), 0)
+        error = fma(miss, miss, error)
+        sum_q, sum_qq = sum_q + code, fma(code, code, sum_qq)
+        sum_w, sum_qw = sum_w + weight, fma(code, weight, sum_qw)
+    fitted = maximum((sum_qw * size - sum_q * sum_w) / (sum_qq * size - sum_q * sum_q), 0)
     # A zero point is stored unsigned, so zero must lie within the grid.
-    return error, fitted, maximum(minimum((sum_w - fitted * sum_q) / total, 0), fitted * -15)
+    return error, fitted, maximum(minimum((sum_w - fitted * sum_q) / size, 0), fitted * -15)

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from openllm_core.exceptions import UnsupportedError
 
-Frequencies: TypeAlias = NDArray[np.float32]
+Frequencies: TypeAlias = NDArray[Any]
+"""float32, one for each pair of a head's dimensions."""
 
 _PARAMETERS = frozenset(
     {"rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", "original_max_position_embeddings"}
@@ -24,7 +25,7 @@ class Rope(NamedTuple):
     reach: int | None = None
     """The length past which the model switches to other frequencies, for all of its tokens."""
 
-    def tables(self, positions: list[int]) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    def tables(self, positions: list[int]) -> tuple[NDArray[Any], NDArray[Any]]:
         # float32 throughout, as in transformers: at far positions its rounding is part of the model.
         angles = np.multiply.outer(np.array(positions, np.float32), self.frequencies)
         return np.cos(angles) * self.amplitude, np.sin(angles) * self.amplitude

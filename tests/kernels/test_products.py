@@ -1,0 +1,84 @@
+"""Matrix products against NumPy, in every format and at sizes that fit no tile."""
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+
+from openllm.engine.kernels.matrix import SPAN, Matrix, as_panels, pack_codes, pack_floats, padded
+from openllm.engine.kernels.products import SPARE_ROWS, multiply
+from openllm.engine.kernels.quantize import pack_quantized
+from openllm.engine.kernels.team import Team
+
+SIZES = [(1, 1, 1), (2, 17, 33), (3, 16, 64), (5, 40, 100), (7, 129, 257), (13, 31, 576), (131, 50, 1500)]
+"""Rows, outputs, inputs."""
+
+
+@pytest.fixture(scope="module")
+def team():
+    return Team(3)
+
+
+def product(team, matrix, x):
+    rows = np.pad(np.ascontiguousarray(x, np.float32), [(0, SPARE_ROWS), (0, matrix.depth - x.shape[1])])
+    out = np.full((len(x), matrix.width), np.nan, np.float32)
+    team.run(multiply, matrix.record(), rows, out, np.empty((len(rows), 2 * matrix.depth), np.float32))
+    return out
+
+
+def on_the_byte_grid(rng, num_rows, depth):
+    """Activations that quantising leaves as they are: each span has a 127, and no pair sums to more."""
+    x = rng.integers(-63, 64, (num_rows, depth)).astype(np.float32)
+    x[:, ::SPAN], x[:, 1::SPAN] = 127, 0
+    return x / 64
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, bfloat16])
+@pytest.mark.parametrize(("num_rows", "width", "depth"), SIZES)
+def test_float_products(team, dtype, num_rows, width, depth):
+    rng = np.random.default_rng(depth)
+    weights, x = rng.normal(size=(width, depth)).astype(dtype), rng.normal(size=(num_rows, depth)).astype(np.float32)
+    bias, packed = rng.normal(size=width).astype(np.float32), pack_floats(weights)
+    out = product(team, Matrix(packed.panels, packed.format, bias=padded(bias, 16)), x)
+    np.testing.assert_allclose(out[:, :width], x @ weights.astype(np.float64).T + bias, atol=2e-6 * depth)
+    assert not out[:, width:].any()
+
+
+@pytest.mark.parametrize(("bits", "group_size"), [(8, 64), (8, 128), (4, 32), (4, 64), (4, 128)])
+@pytest.mark.parametrize(("num_rows", "width", "depth"), SIZES)
+def test_integer_products_with_zero_points_and_reordered_columns(team, bits, group_size, num_rows, width, depth):
+    rng = np.random.default_rng(depth)
+    codes, groups = rng.integers(2**bits, size=(width, depth), dtype=np.uint8), np.arange(depth) // group_size
+    scales = rng.uniform(0.01, 0.02, (width, groups[-1] + 1)).astype(np.float16)
+    zeros = rng.integers(2**bits, size=scales.shape)
+    weights = scales[:, groups].astype(np.float64) * (codes - zeros[:, groups])
+    packed = pack_codes(as_panels(codes), as_panels(scales), as_panels(zeros), bits, group_size)
+    order = np.concatenate([rng.permutation(depth), np.arange(depth, packed.depth)]).astype(np.int32)
+    x = on_the_byte_grid(rng, num_rows, depth)
+    shuffled = x[:, order[:depth].argsort()]
+    for matrix, inputs in ((packed, x), (Matrix(packed.panels, packed.format, group_size, order=order), shuffled)):
+        np.testing.assert_allclose(product(team, matrix, inputs)[:, :width], x @ weights.T, atol=2e-6 * depth)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_codes_times_the_largest_activations_do_not_saturate(team, bits, sign):
+    top = 2**bits - 1
+    matrix = pack_codes(np.full((1, 128, 16), top, np.uint8), np.ones((1, 1, 16)), np.zeros((1, 1, 16)), bits, 128)
+    np.testing.assert_allclose(product(team, matrix, np.full((5, 128), sign)), sign * 128 * top, rtol=0.01)
+
+
+@pytest.mark.parametrize(("bits", "most_error"), [(8, 0.012), (4, 0.08)])
+def test_rounding_errors_are_those_of_the_bits(team, bits, most_error):
+    rng = np.random.default_rng(0)
+    weights, x = rng.normal(size=(70, 333)).astype(np.float32), rng.normal(size=(9, 333))
+    weights *= np.logspace(-4, 2, 70, dtype=np.float32)[:, None]
+    scale = np.linalg.norm(weights, axis=1)
+    error = (product(team, pack_quantized(weights, bits), x)[:, :70] - x @ weights.T) / scale
+    assert np.sqrt(np.mean(error**2)) < most_error
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_flat_groups_and_empty_rows_survive_rounding(team, bits):
+    weights = np.repeat(np.array([[0], [0.5], [-2]], np.float32), 64, axis=1)
+    x = np.concatenate([np.zeros((1, 64)), np.ones((1, 64))])
+    np.testing.assert_allclose(product(team, pack_quantized(weights, bits), x)[:, :3], x @ weights.T, rtol=0.015)

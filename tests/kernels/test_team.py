@@ -1,0 +1,68 @@
+"""The team's phases, and the count of cores that sizes it."""
+
+import math
+import threading
+
+import numba
+import numpy as np
+import pytest
+
+from openllm.engine.cpus import cpu_quota
+from openllm.engine.kernels.team import Team, share, take_seat
+
+
+@numba.njit(nogil=True)
+def running_sums(board, member, rows):
+    """Each phase reads all that the one before wrote, and adds to cells that a task done twice would spoil."""
+    seat = take_seat(board, member)
+    for phase in range(1, len(rows)):
+        for task in share(seat, phase % rows.shape[1]):
+            rows[phase, task] += rows[phase - 1].sum() % 1009 + task + 1
+
+
+def sums_by(team):
+    rows = np.zeros((400, 37), np.int64)
+    team.run(running_sums, rows)
+    return rows
+
+
+@pytest.mark.parametrize("size", [2, 9])
+def test_every_task_is_done_once_and_before_the_next_phase(size):
+    expected, team = sums_by(Team(1)), Team(size)
+    assert np.count_nonzero(expected) == sum(phase % 37 for phase in range(400))
+    for _ in range(50):
+        np.testing.assert_array_equal(sums_by(team), expected)
+
+
+def test_a_member_that_never_comes_holds_nobody_up():
+    team, release = Team(2), threading.Event()
+    team.run(lambda board, member: member and release.wait())
+    np.testing.assert_array_equal(sums_by(team), sums_by(Team(1)))
+    release.set()
+
+
+def test_the_threads_end_with_the_team():
+    before = set(threading.enumerate())
+    team = Team(3)
+    members = set(threading.enumerate()) - before
+    del team
+    for member in members:
+        member.join(60)
+    assert [member.is_alive() for member in members] == [False, False]
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, math.inf),
+        ({"cpu.max": "max 100000"}, math.inf),
+        ({"pod/cpu.max": "150000 100000", "pod/app/cpu.max": "400000 100000"}, 1.5),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, math.inf),
+        ({"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, 3),
+    ],
+)
+def test_cgroup_quotas(files, cores, tmp_path):
+    for name, text in {**files, "membership": "1:cpu:/\n0::/pod/app"}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert cpu_quota(tmp_path, tmp_path / "membership") == cores
