@@ -1,5 +1,9 @@
 """What the store hands out loads in transformers."""
 
+import re
+import runpy
+from pathlib import Path
+
 import bentoml
 import pytest
 import safetensors.torch
@@ -7,7 +11,7 @@ import torch
 import transformers
 
 from openllm import store
-from tests.support.models import MINILM, checkpoint
+from tests.support.models import MINILM, PYTHIA, checkpoint
 from tests.support.store import model_files, read_files
 from tests.support.tiny import tiny_checkpoint
 
@@ -40,3 +44,16 @@ def test_an_exported_entry_works_offline(hub, tmp_path, monkeypatch):
     bentoml.models.import_model(archive)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert read_files(store.resolve("org/model").path) == model_files()
+
+
+def test_the_hook_in_the_docs(tmp_path):
+    (example,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/store.md").read_text(), re.S)
+    (tmp_path / "example.py").write_text(example)
+    folder = tiny_checkpoint(tmp_path / "model", "llama", tokenizer=PYTHIA)
+    llm = runpy.run_path(str(tmp_path / "example.py"))["HalfPrecision"](str(folder))
+    entry = llm.ensure_pretrained_exists()
+    assert entry.tag == llm.make_tag()
+    assert entry.tag.startswith("custom-halfprecision-")
+    assert {each.dtype for each in safetensors.torch.load_file(entry.path / "model.safetensors").values()} == {
+        torch.float16
+    }
