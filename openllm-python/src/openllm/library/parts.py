@@ -62,6 +62,7 @@ class Parts:
         return self.loaded_reranker.get(self._load_reranker)
 
     def load(self) -> None:
+        self._check_hardware()
         if self.files.generates():
             self.chat_format()  # First, since a bad template is quick to find.
             self.pipeline()
@@ -117,8 +118,6 @@ class Parts:
         from openllm.training import prepare_for_training
 
         fine_tune_config = self._setup.config.make_fine_tune_config(adapter_type, **peft_kwargs)
-        if self.files.model_config.get("is_encoder_decoder") and "task_type" not in peft_kwargs:
-            fine_tune_config = fine_tune_config.updated(task_type="SEQ_2_SEQ_LM")  # The generic family cannot know.
         # Our CPU products have no gradients, while bitsandbytes on a GPU has.
         spec = self._unquantized_spec() if local_resource() == "cpu" else self._spec(self.engine)
         tokenizer = copy.deepcopy(self.transformers_tokenizer())
@@ -155,9 +154,8 @@ class Parts:
         from openllm.backends import load_backend
 
         self._refuse_if_closed()
+        self._check_hardware()
         model_id, draft_model = self._setup.model_id, self._settings.draft_model
-        if self._setup.config.family.requires_gpu and local_resource() == "cpu":
-            raise GpuNotAvailableError(f"{model_id} needs a GPU, and none is visible. Choose another model.")
         if not self.files.generates():
             raise UnsupportedError(f"{model_id} embeds or ranks text, and cannot generate it.", param="model")
         tokenizer, config = self.tokenizer(), self.files.config()
@@ -176,7 +174,7 @@ class Parts:
 
         self._refuse_if_closed()
         files = self.files.of(self.files.embedding_model_id())
-        return Embedder(files, trust_remote_code=self._settings.trust_remote_code)
+        return Embedder(files, self._settings.trust_remote_code, self.engine)
 
     def _load_reranker(self) -> "Reranker":
         from openllm.embedding import Reranker
@@ -188,7 +186,13 @@ class Parts:
                 "cross-encoder/ms-marco-MiniLM-L6-v2.",
                 param="model",
             )
-        return Reranker(self.files.of(model_id), trust_remote_code=self._settings.trust_remote_code)
+        return Reranker(self.files.of(model_id), self._settings.trust_remote_code, self.engine)
+
+    def _check_hardware(self) -> None:
+        if self._setup.config.family.requires_gpu and local_resource() == "cpu":
+            raise GpuNotAvailableError(
+                f"{self._setup.model_id} needs a GPU, and none is visible. Choose another model."
+            )
 
     def _refuse_if_closed(self) -> None:
         if self._is_closed:
@@ -197,8 +201,11 @@ class Parts:
 
 def _read_template(file: str) -> str:
     try:
-        return Path(file).expanduser().read_text("utf-8-sig")
+        source = Path(file).expanduser().read_text("utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise ValidationError(
             f"Cannot read the chat template as a UTF-8 file: {error}", param="chat_template"
         ) from error
+    if not source.strip():
+        raise ValidationError(f"The chat template {file} is empty: fill it, or leave it out.", param="chat_template")
+    return source.rstrip() if source.rstrip().endswith("%}") else source  # Blank lines that an editor left.

@@ -109,17 +109,10 @@ class Pipeline:
 
     async def submit_when_there_is_room(self, job: Job) -> GenerationStream:
         while True:
-            was_idle = self._is_idle()
             try:
                 return await self.submit(job)
             except OverloadedError:
-                if was_idle and self._is_idle():  # It would never fit.
-                    raise
-            await asyncio.sleep(_RETRY_SECONDS)
-
-    def _is_idle(self) -> bool:
-        stats = self.backend.stats()
-        return not stats.num_running and not stats.num_waiting
+                await asyncio.sleep(_RETRY_SECONDS)
 
     def _new_choice(self, job: Job) -> ChoiceText:
         chat = job.prompt if isinstance(job.prompt, ChatPrompt) else None

@@ -38,7 +38,8 @@ def refuse_huge_text(tokenizer: Tokenizer, text: str, context_length: int, *, pa
 def read_token_ids(token_ids: Sequence[int], vocab_size: int, *, param: str) -> list[int]:
     if not isinstance(token_ids, list | tuple):
         raise ValidationError(f"{param} must be a list of token ids, not {type(token_ids).__name__}.", param=param)
-    if not all(issubclass(kind, numbers.Integral) and kind is not bool for kind in set(map(type, token_ids))):
+    kinds: set[type] = set(map(type, token_ids))
+    if bool in kinds or not all(issubclass(kind, numbers.Integral) for kind in kinds):
         raise ValidationError(f"{param} holds something that is not a token id.", param=param)
     check_range(token_ids, vocab_size, param=param)
     return list(map(int, token_ids))

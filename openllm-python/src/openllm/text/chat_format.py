@@ -1,6 +1,5 @@
 """How one model chats: the prompt that a conversation becomes, and what its replies look like."""
 
-import json
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -9,7 +8,7 @@ import attrs
 
 from openllm.text.messages import Message, with_short_call_ids, without_system_role
 from openllm.text.reply import THINKING_TAGS, ReplyFormat
-from openllm.text.response_format import Structure, schema_constraint
+from openllm.text.response_format import Structure, schema_constraint, schema_of
 from openllm.text.template import FAMILY_TEMPLATE, PLAIN_STOPS, PLAIN_TEMPLATE, ChatTemplate
 from openllm.text.tool_formats import MISTRAL, TAGGED, detect_tool_format, read_bare_calls, read_forced_calls
 from openllm.text.tools import Tool, ToolUse, calls_schema, spell_out_tools
@@ -123,7 +122,7 @@ class ChatFormat:
             reply = ReplyFormat(read_forced_calls, use.callable, use.parallel)
             return ChatPlan(prompt, schema_constraint(calls_schema(use)), reply)
         if use.mode == "auto" and constraint and constraint.kind == "json_schema":
-            either = schema_constraint(calls_schema(use, or_answer=json.loads(constraint.source)))
+            either = schema_constraint(calls_schema(use, or_answer=schema_of(constraint)))
             return ChatPlan(prompt, either, ReplyFormat(read_bare_calls, use.callable, use.parallel))
         return ChatPlan(prompt, constraint, ReplyFormat())
 

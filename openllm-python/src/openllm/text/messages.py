@@ -57,11 +57,11 @@ def _read_part(part: object, where: str) -> str:
     raise ValidationError(f'A part of {where}.content is not {{"type": "text", "text": ...}}.', param="messages")
 
 
-def _read_call(call: object, where: str) -> Mapping[str, Any]:
+def _read_call(call: Any, where: str) -> Mapping[str, Any]:
     match call:
-        case {"function": {"name": str(name), **function}, **rest}:
+        case {"function": {"name": str(name), **function}}:
             arguments = _as_object(function.get("arguments") or {})
-            return {**rest, "type": "function", "function": {"name": name, "arguments": arguments}}
+            return {**call, "type": "function", "function": {"name": name, "arguments": arguments}}
     raise ValidationError(f'A tool call of {where} is not {{"function": {{"name": ...}}}}.', param="messages")
 
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from openllm.text.schemas import closed
 from openllm_core.backend import Constraint
 from openllm_core.exceptions import ValidationError
 
@@ -29,7 +30,7 @@ def read_response_format(response_format: ResponseFormat | None) -> Structure:
             response_format, "model_validate_json"
         ):
             return Structure(
-                schema_constraint(response_format.model_json_schema()), response_format.model_validate_json
+                schema_constraint(closed(response_format.model_json_schema())), response_format.model_validate_json
             )
         case {"type": "json_object"}:
             return Structure(schema_constraint({"type": "object"}), json.loads)
@@ -53,3 +54,10 @@ def schema_constraint(schema: Mapping[str, Any]) -> Constraint:
         return Constraint("json_schema", json.dumps(schema, allow_nan=False))
     except (TypeError, ValueError) as error:
         raise ValidationError(f"The schema is not JSON: {error}.", param="response_format") from error
+
+
+def schema_of(constraint: Constraint) -> Mapping[str, Any]:
+    try:
+        return dict(json.loads(constraint.source))
+    except (TypeError, ValueError) as error:
+        raise ValidationError(f"The schema is not a JSON object: {error}.", param="response_format") from error

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from openllm.text.messages import Message, with_system_text
 from openllm.text.reply import Tools
+from openllm.text.schemas import closed, moved
 from openllm.text.tool_formats import CALL, END_CALL
 from openllm_core.exceptions import UnsupportedError, ValidationError
 
@@ -21,8 +22,6 @@ To call one, write its name and arguments as JSON between tags:
 {{"name": "the function's name", "arguments": {{"a parameter": "its value"}}}}
 {END_CALL}
 Its result will come back between <tool_response> tags."""
-
-_WAYS_TO_ADD_PROPERTIES = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"}
 
 
 class ToolUse(NamedTuple):
@@ -92,39 +91,14 @@ def calls_schema(use: ToolUse, *, or_answer: Mapping[str, Any] | None = None) ->
     calls = []
     for number, (name, parameters) in enumerate(use.callable.items()):
         place = f"#/$defs/tool{number}"
-        definitions[f"tool{number}"] = _moved(_closed({"type": "object", **parameters}), place)
+        definitions[f"tool{number}"] = moved(closed({"type": "object", **parameters}), place)
         properties = {"name": {"const": name}, "arguments": {"$ref": place}}
-        calls.append(_closed({"type": "object", "properties": properties, "required": [*properties]}))
+        calls.append(closed({"type": "object", "properties": properties, "required": [*properties]}))
     schema = {"type": "array", "items": {"anyOf": calls}, "minItems": 1} if use.parallel else {"anyOf": calls}
     if or_answer is not None:
-        definitions["answer"] = _moved(or_answer, "#/$defs/answer")
+        definitions["answer"] = moved(or_answer, "#/$defs/answer")
         schema = {"anyOf": [schema, {"$ref": "#/$defs/answer"}]}
     return {**schema, "$defs": definitions}
-
-
-def _closed(schema: dict[str, Any]) -> dict[str, Any]:
-    """A function takes only the parameters that it lists, though JSON Schema would let a model invent others."""
-    required = schema.get("required", [])
-    lists_all = (
-        "properties" in schema and isinstance(required, list) and all(map([*schema["properties"]].count, required))
-    )
-    return (
-        {**schema, "additionalProperties": False} if lists_all and not _WAYS_TO_ADD_PROPERTIES & {*schema} else schema
-    )
-
-
-def _moved(schema: Any, place: str) -> Any:
-    """The schema, with its references to its own parts still right when it lies at `place` within another."""
-    if isinstance(schema, list):
-        return [_moved(item, place) for item in schema]
-    if not isinstance(schema, Mapping):
-        return schema
-    moved = {key: _moved(value, place) for key, value in schema.items()}
-    if isinstance(target := schema.get("$ref"), str) and (target == "#" or target.startswith("#/")):
-        moved["$ref"] = place + target[1:]
-    if isinstance(schema.get("$id"), str):
-        del moved["$id"]
-    return moved
 
 
 def spell_out_tools(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:

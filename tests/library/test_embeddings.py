@@ -1,0 +1,53 @@
+import asyncio
+
+import numpy as np
+import pytest
+
+from openllm import LLM, ContextLengthError, UnsupportedError, ValidationError
+from tests.support.models import MINILM, RERANKER, checkpoint
+
+QUERY = "Where do penguins live?"
+DOCUMENTS = ["Bread needs yeast.", "Penguins live in Antarctica."]
+
+
+@pytest.fixture(scope="module")
+def embedder():
+    with LLM(checkpoint(MINILM)) as llm:
+        llm.load()
+        yield llm
+
+
+def test_an_embedding_model_alone(embedder):
+    query, *documents = embedder.embeddings([QUERY, *DOCUMENTS]).embeddings
+    assert np.argmax(np.dot(documents, query)) == 1
+    assert (embedder.supports_generation, embedder.context_length, embedder.stats().healthy) == (False, 256, True)
+    with pytest.raises(UnsupportedError, match="cannot generate"):
+        embedder.chat("Hi")
+
+
+def test_a_chat_model_loads_the_default_embedder_on_first_use(tiny, embedder):
+    expected = embedder.embeddings(QUERY)
+    assert tiny.embedding_model_id == MINILM
+    for output in (asyncio.run(tiny.aembeddings([QUERY])), tiny.to_runner().embed([embedder.tokenize(QUERY)])):
+        np.testing.assert_allclose(output.embeddings, expected.embeddings, atol=1e-6)
+        assert output.num_tokens == expected.num_tokens
+
+
+@pytest.mark.parametrize("inputs", [[], [[-1]], [[10**6]]])
+def test_bad_inputs(embedder, inputs):
+    with pytest.raises(ValidationError):
+        embedder.embeddings(inputs)
+
+
+def test_a_long_input_is_cut_only_on_request(embedder):
+    with pytest.raises(ContextLengthError, match=r"(?=.*256)(?=.*302)"):
+        embedder.embeddings("word " * 300)
+    assert embedder.embeddings("word " * 300, truncate=True).num_tokens == 256
+
+
+def test_a_cross_encoder_alone_or_beside_a_chat_model(tiny, tiny_folder):
+    for llm in (LLM(checkpoint(RERANKER)), LLM(tiny_folder, rerank_model=str(checkpoint(RERANKER)))):
+        with llm:
+            assert [result.index for result in llm.rerank(QUERY, DOCUMENTS).results] == [1, 0]
+    with pytest.raises(UnsupportedError, match="rerank_model"):
+        tiny.rerank(QUERY, DOCUMENTS)
