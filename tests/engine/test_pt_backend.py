@@ -11,7 +11,7 @@ import torch
 
 from openllm.backends import backend_names, default_backend, load_backend
 from openllm_core.backend import ModelFiles, ModelSpec
-from openllm_core.exceptions import ContextLengthError, NotFoundError, UnsupportedError
+from openllm_core.exceptions import ContextLengthError, NotFoundError, UnsupportedError, ValidationError
 from tests.support.backends import complete, generate, open_backend, outputs_of, request
 from tests.support.exactness import reference_model
 from tests.support.models import PYTHIA, SMOLLM
@@ -70,6 +70,13 @@ def test_preemption_changes_no_output(load, llama, runner):
     assert list(map(outputs_of, generate(tight, *requests))) == list(map(outputs_of, generate(roomy, *requests)))
     assert tight.stats().num_preemptions > 0
     assert tight.stats().num_used_blocks == 0
+
+
+@pytest.mark.parametrize("runner", ["fused", "paged", "plain"])
+def test_max_model_len_shortens_the_context_and_cannot_lengthen_it(load, llama, runner):
+    assert load(llama, runner=runner, max_model_len=100).context_length == 100
+    with pytest.raises(ValidationError, match="512"):
+        load(llama, runner=runner, max_model_len=513)
 
 
 def test_a_small_cache_lowers_the_context_and_says_so(load, llama, caplog):

@@ -15,7 +15,7 @@ from openllm.engine.speculation.speculator import Speculator
 from openllm.engine.step import BLOCK_SIZE
 from openllm_core.backend import ModelFiles, ModelSpec
 from openllm_core.engine_config import EngineConfig
-from openllm_core.exceptions import UnsupportedError
+from openllm_core.exceptions import UnsupportedError, ValidationError
 
 logger = logging.getLogger("openllm")
 
@@ -27,7 +27,7 @@ def assemble(spec: ModelSpec, target: Chosen, *, is_encoder_decoder: bool) -> tu
     drafter = None if spec.draft is None else _load_drafter(spec, spec.draft, target)
     runners = [target.runner] if drafter is None else [target.runner, drafter.runner]
     num_contexts = 2 if is_encoder_decoder else 1  # its prompt and its output may each fill the context
-    full_length = target.runner.context_length
+    full_length = _asked_length(spec.engine.max_model_len, target)
     pool = _plan_pool(spec, target, sum(runner.block_bytes for runner in runners), num_contexts * full_length)
     for runner in runners:
         runner.allocate(pool.num_blocks)
@@ -37,6 +37,15 @@ def assemble(spec: ModelSpec, target: Chosen, *, is_encoder_decoder: bool) -> tu
         logger.warning(message, context_length, full_length)
     speculator = Speculator(prompt_lookup=spec.engine.prompt_lookup, drafter=drafter)
     return Engine(target.runner, pool, spec.engine.max_num_seqs, speculator), context_length
+
+
+def _asked_length(asked: int | None, target: Chosen) -> int:
+    limit = target.runner.context_length
+    # The torch runners have checked this, and may since have set positions aside for an adapter's own tokens.
+    if asked is not None and asked > limit and target.model is None:
+        message = f"--max-model-len {asked} is more than the model's {limit} positions. Use at most {limit}."
+        raise ValidationError(message, param="max_model_len")
+    return min(asked or limit, limit)
 
 
 def _plan_pool(spec: ModelSpec, target: Chosen, block_bytes: int, max_tokens: int) -> BlockPool:
