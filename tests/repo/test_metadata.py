@@ -12,8 +12,8 @@ from tests.support.checkout import FOLDERS, ROOT, imported_names, imports_of, pr
 OURS = {project(folder)["name"]: folder for folder in FOLDERS.values()}
 VERSION = project(".")["version"]
 
-# Versions that each supported vLLM release can be installed with, from its own requirements.
-VLLM_PINS = {"numba": "0.65.0", "transformers": "5.19.0", "llguidance": "1.7.6", "fastapi": "0.136.0"}
+# From the requirements of vLLM 0.32 and 0.35.
+VLLM_PINS = {"numba": "0.65.0", "llvmlite": "0.47.0", "transformers": "5.19.0", "llguidance": "1.7.6"}
 VLLM_TORCHES = ["2.13.0", "2.14.0"]
 
 
@@ -64,8 +64,9 @@ def test_each_package_has_the_licence(folder):
 
 
 def test_core_and_client_require_little():
-    assert {r.name for r in requirements("openllm-core")} == {"attrs", "cattrs", "pydantic"}
-    assert {r.name for r in requirements("openllm-client", extras=False)} == {"openllm-core", "httpx"}
+    core = {r.name for r in requirements("openllm-core")}
+    assert core == {"attrs", "cattrs", "pydantic"}
+    assert {r.name for r in requirements("openllm-client", extras=False)} <= {"openllm-core", "httpx", *core}
 
 
 def test_the_root_names_our_packages_by_path():

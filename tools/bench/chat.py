@@ -27,9 +27,10 @@ class Reply(NamedTuple):
     first_token_s: float
 
 
-def ask(url: str, turns: Sequence[str], max_tokens: int) -> Reply:
+def ask(url: str, turns: Sequence[str], max_tokens: int, system: str = "You are a helpful assistant.") -> Reply:
     """`turns` are the user's and the assistant's, alternately."""
-    messages = [{"role": "assistant" if i % 2 else "user", "content": turn} for i, turn in enumerate(turns)]
+    messages = [{"role": "system", "content": system}]
+    messages += [{"role": "assistant" if i % 2 else "user", "content": turn} for i, turn in enumerate(turns)]
     body = {"model": served_model(url), "messages": messages, "max_tokens": max_tokens, "temperature": 0}
     start, first, text = time.perf_counter(), 0.0, ""
     last: Json = {}

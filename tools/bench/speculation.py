@@ -69,9 +69,10 @@ def gain(
     rounds: list[Round] = [{} for _ in range(options.rounds)]
     texts: dict[str, list[str]] = {side: [] for side in sides}
     for n, laps in enumerate(rounds):
+        # The number keeps a later round from finding its prompts in the prefix cache.
+        system = f"You are helpful assistant number {n + 1}."
         for side, server in sides.items():
-            # The number keeps a later round from finding the prompt in the prefix cache.
-            replies = [ask(server.url, [f"Task {n + 1}. {p}"], options.num_tokens(max_tokens)) for p in prompts]
+            replies = [ask(server.url, [prompt], options.num_tokens(max_tokens), system) for prompt in prompts]
             speed = sum(r.usage["completion_tokens"] for r in replies) / sum(r.seconds for r in replies)
             laps[side] = Lap(speed, statistics.median(reply.first_token_s for reply in replies))
             texts[side] += [reply.text for reply in replies]
