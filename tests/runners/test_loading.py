@@ -54,7 +54,7 @@ def test_auto_is_float32_on_a_cpu_and_the_stored_type_on_a_gpu(tiny, make_spec):
     model = load_transformers_model(spec)
     assert model.dtype == torch.float32
     assert gpu_kv_budget(model, spec.engine) is None
-    assert choose_dtype("auto", torch.bfloat16, on_gpu=True) == torch.bfloat16
+    assert choose_dtype("auto", torch.bfloat16, as_stored=True) == torch.bfloat16
 
 
 def test_pickled_tensors_load(folder, tiny, make_runner):
@@ -90,7 +90,7 @@ def test_remote_code_runs_only_by_the_flag(tiny, tmp_path, make_spec, make_runne
         ({"model_type": "novel"}, UnsupportedError, "does not know the architecture 'novel'"),
         ({"hidden_size": 2**20, "intermediate_size": 2**22}, ModelLoadError, "GiB of memory"),
         ({"num_hidden_layers": 3}, ModelLoadError, "lacks 9 of LlamaForCausalLM's weights"),
-        ({"intermediate_size": 32}, ModelLoadError, "Cannot load"),
+        ({"intermediate_size": 32}, ModelLoadError, "is (64, 96), and config.json says (64, 32)"),
     ],
 )
 def test_a_bad_checkpoint_is_one_clear_line(changes, error, words, folder, make_spec):

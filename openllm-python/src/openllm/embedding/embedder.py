@@ -13,6 +13,9 @@ from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import ValidationError
 from openllm_core.schemas import EmbeddingsOutput
 
+_FEW_VECTORS = 16
+"""So few become lists sooner than another thread wakes."""
+
 
 class Embedder:
     """Loads the model at once. Of `engine` it takes the device and the threads."""
@@ -55,7 +58,10 @@ class Embedder:
             raise ValidationError(message, param="dimensions")
         encoded = await asyncio.to_thread(self._encode, inputs, prompt_name, truncate)
         vectors = await self._batcher.run(encoded)
-        embeddings = await asyncio.to_thread(self._as_lists, vectors, dimensions)
+        if len(vectors) <= _FEW_VECTORS:
+            embeddings = self._as_lists(vectors, dimensions)
+        else:
+            embeddings = await asyncio.to_thread(self._as_lists, vectors, dimensions)
         return EmbeddingsOutput(embeddings=embeddings, num_tokens=sum(len(item.token_ids) for item in encoded))
 
     def _encode(self, inputs: Sequence[object], prompt_name: str | None, truncate: bool) -> list[Input]:

@@ -28,7 +28,7 @@ class Encoder:
         self.max_batch_tokens = 16384 if gpus else 1024
         with loading(path):
             self.config = read_config(path, trust_remote_code)
-            dtype = choose_dtype("auto", self.config.dtype, on_gpu=bool(gpus))  # type: ignore[arg-type]
+            dtype = choose_dtype("auto", self.config.dtype, as_stored=bool(gpus))  # type: ignore[arg-type]
             options = {"config": self.config, "dtype": dtype, "trust_remote_code": trust_remote_code}
             self.config.use_cache = False
             self.architecture: str = (self.config.architectures or [""])[0]

@@ -54,7 +54,7 @@ class Head(torch.nn.Module):
         modes = config.get("pooling_mode") or flagged or "mean"
         self._pools = [_POOLS[mode][1] for mode in ([modes] if isinstance(modes, str) else modes)]
         self._layers = torch.nn.Sequential(*(_layer(stage) for stage in stages[1:] if stage.kind != "Dropout"))
-        self.includes_prompt: bool = config.get("include_prompt", True)
+        self.includes_prompt = bool(config.get("include_prompt", True))
         self.normalizes = bool(stages) and stages[-1].kind == "Normalize"
 
     def forward(self, hidden: torch.Tensor, mask: torch.Tensor, num_prompt_tokens: list[int]) -> torch.Tensor:

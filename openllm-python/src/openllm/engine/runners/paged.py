@@ -18,7 +18,7 @@ from openllm.engine.runners.split import SplitRunner
 from openllm.engine.runners.torch_clone import clone_sharing_weights
 from openllm.engine.runners.torch_limits import context_length, rope_switch
 from openllm.engine.runners.torch_model import one_line
-from openllm.engine.runners.torch_probe import agree, probe_tokens
+from openllm.engine.runners.torch_probe import agree, is_coarse, probe_tokens
 from openllm.engine.step import Chunk, Runner
 from openllm_core.backend import ModelSpec
 from openllm_core.engine_config import EngineConfig
@@ -57,11 +57,11 @@ class PagedRunner:
         self.context_length = context_length(model.config, config.max_model_len)
         self._kv_dtype = _KV_DTYPES[config.kv_cache_dtype]
         self._model: Any = clone_sharing_weights(model)
-        self._text_config = self._model.config.get_text_config()
+        self._text_config: Any = self._model.config.get_text_config()
         self._device = model.device
         self._loras = PackedLoras(self._model, adapters)
         self._cache = KVCache(num_blocks=2)
-        self.vocab_size = self._prove(model, coarse=config.quantize is not None or model.dtype != torch.float32)
+        self.vocab_size = self._prove(model, coarse=is_coarse(model, config))
         self.block_bytes = self._cache.block_bytes(self._kv_dtype)
 
     def is_paged(self, adapter: str | None) -> bool:

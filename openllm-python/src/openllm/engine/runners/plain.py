@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedModel
 
@@ -11,6 +10,7 @@ from openllm.engine.adapters import Adapter
 from openllm.engine.runners.plain_model import PlainModel, SequenceState
 from openllm.engine.runners.torch_limits import context_length
 from openllm.engine.runners.torch_model import one_line
+from openllm.engine.runners.torch_probe import is_coarse
 from openllm.engine.step import BLOCK_SIZE, Chunk, Runner
 from openllm_core.backend import ModelSpec
 from openllm_core.exceptions import ModelLoadError, UnsupportedError
@@ -22,7 +22,7 @@ def load_plain(model: PreTrainedModel, spec: ModelSpec, adapters: Mapping[str, A
     if spec.engine.kv_cache_dtype not in ("auto", str(model.dtype).removeprefix("torch.")):
         message = "The plain runner keeps its cache in the model's dtype. Omit --kv-cache-dtype, or set --dtype."
         raise UnsupportedError(message, param="kv_cache_dtype")
-    coarse = spec.engine.quantize is not None or model.dtype != torch.float32
+    coarse = is_coarse(model, spec.engine)
     try:
         models: dict[str | None, PlainModel] = {None: PlainModel(model, coarse=coarse)}
     except Exception as error:

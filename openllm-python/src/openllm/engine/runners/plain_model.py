@@ -57,6 +57,8 @@ class PlainModel:
         self.num_reserved_positions = num_virtual_tokens + max(0, len(self._opening) - 1)
         self._resume = Resume.NEVER
         expected = self._trial()
+        if expected.isnan().any():
+            raise FloatingPointError("its logits are NaN")
         self.vocab_size = expected.shape[-1]
         if use_cache:
             self._choose_resume(expected, coarse=coarse)
@@ -112,7 +114,7 @@ class PlainModel:
     def _history(self, state: SequenceState, num_new: int) -> dict[str, Any]:
         inputs = {self._cache_name: state.cache}
         if self._opening:
-            inputs["encoder_outputs"] = BaseModelOutput(last_hidden_state=state.encoded)  # type: ignore[arg-type]
+            inputs["encoder_outputs"] = BaseModelOutput(last_hidden_state=state.encoded)
         elif "position_ids" in self._parameters:
             start = self._num_virtual_tokens + state.num_cached
             inputs["position_ids"] = self._tensor(list(range(start, start + num_new)))

@@ -7,8 +7,10 @@ from transformers import PreTrainedModel
 from openllm.engine.adapters import Adapter
 from openllm.engine.runners.paged_lora import can_pack, linear_shapes
 from openllm.engine.runners.plain_model import PlainModel
+from openllm.engine.runners.quantized_linear import QuantizedLinear
 from openllm.engine.runners.torch_clone import clone_sharing_weights
 from openllm.engine.runners.torch_model import one_line
+from openllm_core.exceptions import UnsupportedError
 
 
 def load_adapted(model: PreTrainedModel, adapter: Adapter, *, coarse: bool) -> PlainModel:
@@ -27,6 +29,8 @@ def load_adapted(model: PreTrainedModel, adapter: Adapter, *, coarse: bool) -> P
             strict_adapter_check="error",
         )
         config = adapted.active_peft_config
+        if any(isinstance(module, QuantizedLinear) and module.is_overwritten for module in adapted.modules()):
+            raise _needs_real_weights(adapter)
         return PlainModel(
             adapted.get_base_model(),
             coarse=coarse,
@@ -35,12 +39,22 @@ def load_adapted(model: PreTrainedModel, adapter: Adapter, *, coarse: bool) -> P
             # An activated LoRA looks for its invocation in the whole sequence, at every pass.
             use_cache=not adapter.config.get("alora_invocation_tokens"),
         )
+    except UnsupportedError:
+        raise
     except Exception as error:
         raise adapter.misfit(one_line(error).rstrip(".")) from error
 
 
+def _needs_real_weights(adapter: Adapter) -> UnsupportedError:
+    message = f"Adapter {adapter.name!r} reads or replaces weights that are quantised. Omit --quantize."
+    return UnsupportedError(message, param="quantize")
+
+
 def _check_fit(model: PreTrainedModel, adapter: Adapter) -> None:
     """What PEFT would accept, or would refuse at great length."""
+    has_placeholders = any(isinstance(module, QuantizedLinear) for module in model.modules())
+    if has_placeholders and (adapter.rewrites_base or adapter.config.get("use_dora")):
+        raise _needs_real_weights(adapter)
     if can_pack(model, adapter):
         adapter.check_fit(linear_shapes(model))
     if adapter.type == "prefix_tuning":

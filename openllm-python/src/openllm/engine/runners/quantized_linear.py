@@ -40,19 +40,22 @@ class Product:
             np.empty((len(rows) + SPARE_ROWS, 2 * depth), np.float32),
         )
         self._team.run(multiply, self._record, rows, out, scratch)
-        return torch.from_numpy(out).to(x.dtype)
+        return torch.from_numpy(out)
 
 
 class QuantizedLinear(torch.nn.Linear):
     """For inference only. `weight` is a placeholder of NaNs that takes no memory: PEFT reads its shape and type."""
 
-    def __init__(
-        self, product: Product, shape: torch.Size, dtype: torch.dtype, bias: torch.nn.Parameter | None
-    ) -> None:
+    def __init__(self, product: Product, shape: torch.Size, bias: torch.nn.Parameter | None) -> None:
         super().__init__(shape[1], shape[0], bias=False, device="meta")
-        self.weight = torch.nn.Parameter(torch.tensor(torch.nan, dtype=dtype).expand(shape), requires_grad=False)
+        self.weight = torch.nn.Parameter(torch.tensor(torch.nan).expand(shape), requires_grad=False)
         self.register_parameter("bias", bias)
         self.product = product
+
+    @property
+    def is_overwritten(self) -> bool:
+        """Whether real numbers were loaded into `weight`, which `forward` would ignore."""
+        return not self.weight[0, 0].isnan()
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         out = self.product(input.reshape(-1, self.in_features))[:, : self.out_features]
@@ -61,6 +64,7 @@ class QuantizedLinear(torch.nn.Linear):
 
 
 def quantize_linears(model: PreTrainedModel, files: ModelFiles, config: EngineConfig) -> None:
+    """Whatever is not quantised becomes float32, so the model may come in its stored type, which takes less memory."""
     bits, head = BITS[str(config.quantize)], model.get_output_embeddings()
     names = _called_linears(model)
 
@@ -77,7 +81,9 @@ def quantize_linears(model: PreTrainedModel, files: ModelFiles, config: EngineCo
     for name in names:
         module = model.get_submodule(name)
         weight, bias = _weight_of(module), getattr(module, "bias", None)
-        model.set_submodule(name, QuantizedLinear(Product(file.matrix(name), team), weight.shape, weight.dtype, bias))
+        model.set_submodule(name, QuantizedLinear(Product(file.matrix(name), team), weight.shape, bias))
+    model.float()
+    model.config.dtype = torch.float32
     if _probe(model).isnan().any():
         message = f"{type(model).__name__} reads its weights directly, so it cannot be quantised. Omit --quantize."
         raise UnsupportedError(message, param="quantize")
@@ -87,7 +93,7 @@ def _called_linears(model: PreTrainedModel) -> list[str]:
     """Some models multiply by a layer's weight without calling the layer. Such layers must stay as they are."""
     called: dict[str, None] = {}
     hooks = [
-        module.register_forward_pre_hook(lambda *_, name=name: called.setdefault(name))  # type: ignore[misc]
+        module.register_forward_pre_hook(lambda *_, name=name: called.setdefault(name))
         for name, module in model.named_modules()
         if _is_plain_linear(module) and name.rpartition(".")[2] not in _ROUTERS
     ]

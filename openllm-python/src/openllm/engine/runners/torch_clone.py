@@ -18,6 +18,10 @@ def clone_sharing_weights(model: Model, is_private: Callable[[torch.Tensor], boo
         elif not is_private(weight):
             # A new parameter over the old storage: PEFT freezes parameters and assigns their `data`.
             shared[id(weight)] = torch.nn.Parameter(weight.data, requires_grad=False)
+    for module in model.modules():
+        if type(module).__module__.startswith("bitsandbytes."):
+            # At its first call a layer moves its scales from the weight to this state, for all that share the weight.
+            shared |= {id(state): state for name, state in vars(module).items() if name in ("state", "quant_state")}
     # Vectors are copied, as RoPE overwrites its frequencies.
     shared |= {id(buffer): buffer for buffer in model.buffers() if buffer.ndim > 1 and not is_private(buffer)}
     return copy.deepcopy(model, shared)

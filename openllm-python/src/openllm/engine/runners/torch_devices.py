@@ -49,10 +49,10 @@ def _find_gpu(name: str, visible: list[Gpu]) -> int:
     return found[0].index
 
 
-def choose_dtype(name: str, stored: torch.dtype | None, *, on_gpu: bool) -> torch.dtype:
-    """`auto` loses nothing: it is the checkpoint's own type on a GPU, and float32 on a CPU."""
+def choose_dtype(name: str, stored: torch.dtype | None, *, as_stored: bool) -> torch.dtype:
+    """`auto` loses nothing: it is the checkpoint's own type where `as_stored`, as on a GPU, or else float32."""
     if name == "auto":
-        return stored if on_gpu and stored is not None else torch.float32
+        return stored if as_stored and stored is not None else torch.float32
     if name not in _DTYPES:
         raise UnsupportedError(f"The pt backend has no dtype {name!r}. Use auto, {', '.join(_DTYPES)}.", param="dtype")
     return _DTYPES[name]

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import logging
 import pickle
 import textwrap
 from collections.abc import Iterator
@@ -80,25 +81,31 @@ def read_config(path: Path, trust_remote_code: bool) -> PreTrainedConfig:
 
 def from_pretrained(auto_class: Any, path: Path, options: dict[str, Any], optional: tuple[str, ...] = ()) -> Any:
     """Load with nothing unpickled but tensors, and with no weight left random but those named in `optional`."""
-    with _without_progress_bar():
-        model, report = auto_class.from_pretrained(
-            path, **options | {"weights_only": True, "output_loading_info": True}
-        )
+    fixed = {"weights_only": True, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    with _quietly():
+        model, report = auto_class.from_pretrained(path, **options | fixed)
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(optional)):
         raise ModelLoadError(
             f"{path} lacks {len(missing)} of {type(model).__name__}'s weights, such as {missing[0]}. "
             "It is incomplete, or a model of another kind."
         )
+    if report["mismatched_keys"]:
+        name, stored, expected = min(report["mismatched_keys"])
+        raise ModelLoadError(f"{path} is damaged: {name} is {tuple(stored)}, and config.json says {tuple(expected)}.")
     return model
 
 
 @contextlib.contextmanager
-def _without_progress_bar() -> Iterator[None]:
+def _quietly() -> Iterator[None]:
+    """Without the progress bar and the table of weights, whose faults we report ourselves."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
     was_enabled = transformers.logging.is_progress_bar_enabled()
     transformers.logging.disable_progress_bar()
     try:
         yield
     finally:
+        transformers.logging.set_verbosity(verbosity)
         if was_enabled:
             transformers.logging.enable_progress_bar()
 
@@ -140,7 +147,8 @@ def _loader_options(spec: ModelSpec, gpus: list[int], config: PreTrainedConfig |
         message = "The pt backend splits a model over GPUs by layers. For --tensor-parallel-size, use --backend vllm."
         raise UnsupportedError(message, param="tensor_parallel_size")
     stored = cast("torch.dtype | None", config.dtype) if config else None
-    dtype = choose_dtype(engine.dtype, stored, on_gpu=bool(gpus))
+    # Weights that are about to be quantised are not widened first.
+    dtype = choose_dtype(engine.dtype, stored, as_stored=bool(gpus) or engine.quantize in _QUANTIZED_BYTES)
     options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": bool(spec.trust_remote_code)}
     if config and getattr(config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # SDPA has no soft cap, and some releases drop it silently.
@@ -169,6 +177,8 @@ def _check_quantize(engine: EngineConfig, config: PreTrainedConfig | None) -> No
 def _bitsandbytes_config(quantize: str, dtype: torch.dtype) -> Any:
     import_optional("bitsandbytes")
     if quantize == "int8":
+        # It would remark at every product that its input is not float16.
+        logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
         return transformers.BitsAndBytesConfig(load_in_8bit=True)
     return transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
 
@@ -190,4 +200,5 @@ def _finish(model: PreTrainedModel, spec: ModelSpec) -> PreTrainedModel:
         from openllm.engine.runners.quantized_linear import quantize_linears
 
         quantize_linears(model, spec.files, spec.engine)
-    return model.eval()
+    model.eval()
+    return model
