@@ -17,7 +17,9 @@ from openllm.text.chat_format import Conversation
 from openllm.text.messages import Message, read_messages
 from openllm.text.response_format import read_response_format
 from openllm.text.tools import Tool, ToolUse, read_tools
+from openllm_core.configuration import LLMConfig
 from openllm_core.exceptions import ValidationError
+from openllm_core.generation import GenerationConfig
 from openllm_core.schemas import GenerationOutput
 
 
@@ -36,6 +38,13 @@ def read_conversation(
         continue_final_message=continue_final_message,
         variables=chat_template_kwargs or {},
     )
+
+
+def _width(config: LLMConfig, keywords: Keywords) -> int:
+    """How many of the engine's places one request takes."""
+    known = GenerationConfig.keywords()
+    asked = config.generation_config.updated(**{name: value for name, value in keywords.items() if name in known})
+    return max(asked.n, asked.best_of or 1, asked.num_beams)
 
 
 @attrs.frozen
@@ -78,14 +87,14 @@ class Requests:
             (prompt, {**keywords, "request_id": f"{name}-{position}"} if name else keywords)
             for position, prompt in enumerate(prompts)
         ]
-        engine = self._parts.engine
+        engine, width = self._parts.engine, _width(self._parts.files.config(), keywords)
         if self._hooks.generate:
-            return await run_batch(calls, lambda call: self._open(pipeline, *call, {}), window=engine.max_num_seqs)
+            window = max(1, engine.max_num_seqs // width)
+            return await run_batch(calls, lambda call: self._open(pipeline, *call, {}), window=window)
         # Every prompt is checked first, so that a bad one does not waste the work on the others.
         jobs = await asyncio.to_thread(lambda: [pipeline.prepare(*call) for call in calls])
         # As many wait as run: a place that comes free is then filled in the same step, and other callers have room.
         num_sequences = engine.max_num_seqs + min(engine.max_num_seqs, engine.max_queue // 2)
-        width = max((max(job.request.config.n, job.request.config.num_beams) for job in jobs), default=1)
         return await run_batch(jobs, pipeline.submit_when_there_is_room, window=max(1, num_sequences // width))
 
     async def _open(
