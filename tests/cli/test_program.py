@@ -79,6 +79,7 @@ def test_flags_become_typed_settings_and_only_those_given():
         ("start --runner fuse", "Did you mean 'fused'?"),
         ("start --temperature warm", "--temperature must be a number, at least 0 and at most 2, not 'warm'."),
         ("start --workers-per-resource nan", "--workers-per-resource must be a positive number"),
+        ("run --chat-template gone.jinja", "'gone.jinja' does not exist"),
         ("start --port", "'--port' requires an argument"),
         ("start a/b --model-id c/d", "Two models are named"),
         ("query hi --sampling-params temprature=0", "Did you mean 'temperature'?"),

@@ -51,8 +51,9 @@ def test_what_was_imported_is_listed_in_each_form(model, folder):
     assert json.loads(openllm("models", "-o", "json").ok) == [model]
     assert openllm("models", folder, "-o", "porcelain").ok == model["tag"] + "\n"
     header, row = openllm("models").ok.splitlines()
-    assert row[header.index("SIZE") :].startswith("168 MB")
-    assert row[header.index("TAG") :] == model["tag"]
+    assert header.split() == ["MODEL", "VERSION", "FORMAT", "SIZE", "DERIVED"]
+    assert row.startswith(f"{folder}  ")
+    assert row[header.index("VERSION") :] == "v2       safetensors  168 MB  0 B"
 
 
 def test_download_is_import_and_finds_what_is_there(model, folder):
@@ -77,7 +78,7 @@ def test_prune_deletes_nothing_unasked(model):
     assert "--yes" in openllm("prune", stdin=b"y\n").error
     with on_terminal("prune") as terminal:
         terminal.expect_exact("Delete this model? [y/N]")
-        assert model["tag"] in terminal.before
+        assert model["model_id"] in terminal.before
         terminal.sendline("")
         assert until_exit(terminal)[0] == 1
     assert openllm("prune", "--derived-only").ok == "There is nothing to delete.\n"

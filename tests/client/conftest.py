@@ -6,6 +6,9 @@ import pytest
 from openllm_client import AsyncHTTPClient, HTTPClient
 from openllm_client.http_transport import AsyncHTTPTransport, BlockingHTTPTransport
 from tests.support.clients import open_client
+from tests.support.server import server
+
+__all__ = ["server"]
 
 
 @pytest.fixture(params=[HTTPClient, AsyncHTTPClient])

@@ -76,6 +76,12 @@ def test_only_what_the_caller_set_is_sent(connect):
     assert server.requests[0].path == "/prefix/v1/generate"
 
 
+def test_a_chat_too_holds_only_what_the_caller_set(connect):
+    with scripted(reply({"choices": [{"message": {"content": "hello"}, "finish_reason": "stop"}]})) as server:
+        assert connect(server.address).chat(HI, temperature=0, top_k=None).text == "hello"
+    assert [request.body for request in server.requests] == [{"messages": HI, "temperature": 0}]
+
+
 def test_what_cannot_be_sent_or_returned_is_refused_before_any_request(connect):
     with scripted(HELLO) as server:
         client = connect(server.address)

@@ -75,12 +75,13 @@ class AsyncClient:
     async def configuration(self) -> dict[str, Any]:
         return dict(json.loads((await self.metadata).configuration))
 
-    async def query(self, prompt: str, **generation: Any) -> str:
+    async def query(self, /, prompt: str, **generation: Any) -> str:
         """The text that continues the prompt."""
         return (await self.generate(prompt, **generation)).outputs[0].text
 
     async def generate(
         self,
+        /,
         prompt: str,
         llm_config: LLMConfig | Mapping[str, Any] | None = None,
         stop: str | Sequence[str] | None = None,
@@ -93,6 +94,7 @@ class AsyncClient:
 
     async def generate_iterator(
         self,
+        /,
         prompt: str,
         llm_config: LLMConfig | Mapping[str, Any] | None = None,
         stop: str | Sequence[str] | None = None,
@@ -107,6 +109,7 @@ class AsyncClient:
 
     async def generate_stream(
         self,
+        /,
         prompt: str,
         llm_config: LLMConfig | Mapping[str, Any] | None = None,
         stop: str | Sequence[str] | None = None,
@@ -121,6 +124,7 @@ class AsyncClient:
 
     async def chat(
         self,
+        /,
         messages: Sequence[Message],
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
@@ -132,11 +136,12 @@ class AsyncClient:
     ) -> ChatOutput:
         """The assistant's next turn. Messages and tools have OpenAI's shape."""
         body = bodies.chat(messages, tools, tool_choice, response_format, chat_template_kwargs, generation)
-        body["model"] = adapter_name or await self.model_id
+        body |= bodies.without_unset(model=adapter_name)
         return replies.read_chat(await self._call("chat", body), response_format)
 
     async def chat_iterator(
         self,
+        /,
         messages: Sequence[Message],
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
@@ -148,7 +153,7 @@ class AsyncClient:
     ) -> AsyncGenerator[ChatOutput, None]:
         """Yield the deltas of `chat`. The last one has the usage."""
         body = bodies.chat(messages, tools, tool_choice, response_format, chat_template_kwargs, generation)
-        body.update(model=adapter_name or await self.model_id, stream=True, stream_options={"include_usage": True})
+        body |= bodies.without_unset(model=adapter_name, stream=True, stream_options={"include_usage": True})
         async with aclosing(self._stream("chat", body)) as events:
             async for event in events:
                 yield replies.read_chat_delta(event)

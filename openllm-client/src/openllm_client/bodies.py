@@ -12,7 +12,6 @@ if TYPE_CHECKING:
 Message = Mapping[str, Any]
 ResponseFormat = Mapping[str, Any] | type["BaseModel"]
 
-_CHAT_NAMES = {"max_new_tokens": "max_completion_tokens", "min_new_tokens": "min_tokens"}
 _NOT_IN_A_CHAT_REPLY = ("logprobs", "prompt_logprobs")
 
 
@@ -30,6 +29,8 @@ def generation(
     fields = dict(llm_config.model_dump(flatten=True) if isinstance(llm_config, LLMConfig) else llm_config or {})
     nested = fields.pop("generation_config", None) or {}
     fields = without_unset(**nested) | without_unset(**fields) | without_unset(**overrides)
+    if "response_format" in fields:
+        fields["response_format"] = _as_data(fields["response_format"])
     stop = [stop] if isinstance(stop, str) else stop
     return without_unset(prompt=prompt, llm_config=fields or None, stop=stop, adapter_name=adapter_name)
 
@@ -42,16 +43,20 @@ def chat(
     chat_template_kwargs: Mapping[str, Any] | None,
     overrides: Mapping[str, Any],
 ) -> dict[str, Any]:
-    if isinstance(response_format, type):
-        schema = {"name": response_format.__name__, "schema": response_format.model_json_schema()}
-        response_format = {"type": "json_schema", "json_schema": schema}
     return _chat_fields(overrides) | without_unset(
         messages=messages,
         tools=tools,
         tool_choice=tool_choice,
-        response_format=response_format,
+        response_format=_as_data(response_format),
         chat_template_kwargs=chat_template_kwargs,
     )
+
+
+def _as_data(response_format: ResponseFormat | None) -> Mapping[str, Any] | None:
+    if not isinstance(response_format, type):
+        return response_format
+    schema = {"name": response_format.__name__, "schema": response_format.model_json_schema()}
+    return {"type": "json_schema", "json_schema": schema}
 
 
 def _chat_fields(overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -62,4 +67,4 @@ def _chat_fields(overrides: Mapping[str, Any]) -> dict[str, Any]:
             raise UnsupportedError(f"The client's chat does not return {name}. Use generate.", param=name)
     if config.n > 1:
         raise UnsupportedError("The client's chat returns one answer. Call it n times, or use generate.", param="n")
-    return {_CHAT_NAMES.get(name, name): value for name, value in without_unset(**overrides).items()}
+    return without_unset(**overrides)

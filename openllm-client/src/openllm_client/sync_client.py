@@ -68,6 +68,10 @@ class Client:
     def configuration(self) -> dict[str, Any]:
         return finish(self._twin.configuration)
 
+    # The names that the OpenLLM class of langchain-community reads.
+    _metadata = metadata
+    _config = configuration
+
 
 class Helpers:
     def __init__(self, twin: AsyncHelpers) -> None:

@@ -9,6 +9,7 @@ import click
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import NestedCompleter
 from prompt_toolkit.key_binding import KeyBindings
+from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
 
 from openllm.cli import terminal
@@ -53,6 +54,7 @@ def _make_session() -> PromptSession[str]:
         ">>> ",
         prompt_continuation="... ",
         key_bindings=keys,
+        output=create_output(always_prefer_tty=True),  # with the answers piped on, the prompt stays on the screen
         completer=NestedCompleter.from_nested_dict({**dict.fromkeys(COMMANDS), "/set": fields}),
         complete_style=CompleteStyle.READLINE_LIKE,
         complete_while_typing=False,

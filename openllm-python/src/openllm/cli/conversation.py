@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from openllm.cli import terminal
 from openllm_core import ChatOutput
-from openllm_core.exceptions import ContextLengthError, ValidationError
+from openllm_core.exceptions import ValidationError
 
 if TYPE_CHECKING:
     from openllm import LLM
@@ -29,7 +29,7 @@ class Conversation:
 
     def show_answer(self, question: str, *, is_exact: bool = False) -> None:
         """Stream the answer to standard output. `is_exact` adds nothing to it, not even a line end."""
-        writer, pace, answer = terminal.TextWriter(), Pace(), ""
+        writer, pace, answer = terminal.TextWriter(is_exact=is_exact), Pace(), ""
         try:
             with closing(self._deltas(question)) as deltas:
                 for delta in deltas:
@@ -40,29 +40,29 @@ class Conversation:
         finally:
             if answer:
                 self.turns.append((question, answer))
-            if not is_exact:
-                writer.end_line()
-        if not is_exact:
-            terminal.show_note(pace.summary())
+            writer.end_line()
+        terminal.show_note(pace.summary())
 
     def _deltas(self, question: str) -> Generator[ChatOutput, None, None]:
-        """The answer, with as many of the latest turns as fit the context. A question too long by itself costs none."""
-        for num_dropped in range(len(self.turns) + 1):
-            messages = self._messages(self.turns[num_dropped:], question)
-            with closing(self.llm.chat_iterator(messages, adapter_name=self._adapter_name, **self.overrides)) as deltas:
-                try:
-                    first = next(deltas)
-                except ContextLengthError:
-                    if num_dropped == len(self.turns):
-                        raise
-                    continue
-                if num_dropped:
-                    del self.turns[:num_dropped]
-                    oldest = "oldest turn is" if num_dropped == 1 else f"{num_dropped} oldest turns are"
-                    terminal.show_note(f"The context is full, so the {oldest} forgotten.")
-                yield first
-                yield from deltas
-                return
+        turns = self._turns_that_fit(question)
+        messages = self._messages(turns, question)
+        with closing(self.llm.chat_iterator(messages, adapter_name=self._adapter_name, **self.overrides)) as deltas:
+            first = next(deltas)  # a question that is refused must not cost any history
+            if num_dropped := len(self.turns) - len(turns):
+                self.turns = turns
+                oldest = "oldest turn is" if num_dropped == 1 else f"{num_dropped} oldest turns are"
+                terminal.show_note(f"The context is full, so the {oldest} forgotten.")
+            yield first
+            yield from deltas
+
+    def _turns_that_fit(self, question: str) -> list[tuple[str, str]]:
+        """The latest turns that leave room for an answer: its limit, or else a quarter of the context."""
+        limit = self.llm.config.generation_config.updated(**self.overrides).max_new_tokens
+        room = self.llm.context_length - (limit or self.llm.context_length // 4)
+        turns = self.turns
+        while turns and len(self.llm.tokenize_chat(self._messages(turns, question))) > room:
+            turns = turns[1:]
+        return turns
 
     def _messages(self, turns: list[tuple[str, str]], question: str) -> list[dict[str, str]]:
         messages = [{"role": "system", "content": self.system}] if self.system else []

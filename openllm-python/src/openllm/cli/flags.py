@@ -37,6 +37,7 @@ class SettingFlag(click.Option):
         self.group = group
         super().__init__(
             [field.name, *(f"{flag}/--no-{flag[2:]}" if field.is_switch else flag for flag in declarations)],
+            type=click.Path(exists=True, dir_okay=False) if field.metavar == "FILE" else None,
             default=None,
             multiple=field.is_repeatable,
             metavar=field.metavar or "|".join(field.choices) or _METAVARS.get(field.type, "TEXT"),
@@ -58,9 +59,8 @@ class SettingFlag(click.Option):
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
         if self.field.metavar == "MODEL":
             return complete_model(ctx, self, incomplete)
-        if self.field.metavar == "FILE":
-            return [CompletionItem(incomplete, type="file")]
-        return [CompletionItem(choice) for choice in self.field.choices if choice.startswith(incomplete)]
+        choices = [CompletionItem(choice) for choice in self.field.choices if choice.startswith(incomplete)]
+        return choices or super().shell_complete(ctx, incomplete)
 
 
 def _help_for(field: Field, *, show_default: bool) -> str:

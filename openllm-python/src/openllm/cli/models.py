@@ -1,6 +1,7 @@
 """`openllm import`, `openllm models` and `openllm prune`: the model store."""
 
 import json
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -48,7 +49,7 @@ def import_(model: str | None, model_id: str | None, output: Output, **flags: An
     elif output == "porcelain":
         click.echo(stored.tag)
     else:
-        click.echo(terminal.harmless(f"Stored {stored.model_id} ({readable_size(stored.size)}) as {stored.tag}"))
+        click.echo(terminal.harmless(f"Stored {stored.model_id} ({readable_size(stored.size)}) as\n{stored.tag}"))
 
 
 @click.command(cls=GroupedCommand)
@@ -56,9 +57,10 @@ def import_(model: str | None, model_id: str | None, output: Output, **flags: An
 @click.option("--families", is_flag=True, help="List the family names instead, each with its default model.")
 @output_flag
 def models(model: str | None, families: bool, output: Output) -> None:
-    """List the stored models and their sizes.
+    """List the stored models and their sizes, the newest first.
 
     DERIVED is the size of the packed, quantised and converted files that were made from a model.
+    `--output porcelain` gives their tags, which every command takes as MODEL.
     """
     if families:
         _show_families(model, output)
@@ -118,14 +120,20 @@ def _show_models(found: Sequence[store.StoredModel], *, err: bool = False) -> No
     rows = [
         [
             each.model_id,
+            _short_version(each),
+            each.format,
             readable_size(each.size) if each.in_store else "-",
             readable_size(each.derived_size),
-            each.created.astimezone().date().isoformat() if each.created else "-",
-            each.tag,
         ]
         for each in found
     ]
-    show_table(["MODEL", "SIZE", "DERIVED", "STORED", "TAG"], rows, err=err)
+    show_table(["MODEL", "VERSION", "FORMAT", "SIZE", "DERIVED"], rows, err=err)
+
+
+def _short_version(model: store.StoredModel) -> str:
+    """A commit is cut as git cuts it, and `id:revision` takes it so."""
+    version = model.tag.partition(":")[2]
+    return version[:7] if re.fullmatch("[0-9a-f]{40}", version) else version
 
 
 def _show_for_scripts(records: Sequence[Mapping[str, Any]], output: Output, key: str = "tag") -> None:

@@ -1,7 +1,7 @@
 """`openllm query` and `openllm embed`, which call a running server."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -13,11 +13,14 @@ from openllm.cli.sampling import complete_assignment, read_assignments
 from openllm.cli.tables import show_table
 from openllm_client import HTTPClient
 from openllm_client.options import DEFAULT_ADDRESS, DEFAULT_TIMEOUT
-from openllm_core import EmbeddingsOutput, GenerationOutput
+from openllm_client.sync_client import Client
+from openllm_core import ChatOutput, CompletionChunk, EmbeddingsOutput, GenerationOutput
 from openllm_core.exceptions import ValidationError
 
 CLIENTS = {"http": HTTPClient}
 """The client for each value of --server-type."""
+
+Reply = GenerationOutput | ChatOutput
 
 _NUM_VALUES_SHOWN = 4
 
@@ -47,6 +50,7 @@ def server_flags(function: Function) -> Function:
 
 @click.command(cls=GroupedCommand)
 @click.argument("words", metavar="[PROMPT]", nargs=-1)
+@click.option("--chat", is_flag=True, help="Send the prompt as a user's message, through the chat template.")
 @server_flags
 @click.option(
     "--sampling-params",
@@ -60,6 +64,7 @@ def server_flags(function: Function) -> Function:
 @output_flag
 def query(
     words: Sequence[str],
+    chat: bool,
     endpoint: str | None,
     api_key: str | None,
     timeout: float,
@@ -69,51 +74,66 @@ def query(
     stream: bool | None,
     output: Output,
 ) -> None:
-    """Have a running server continue a prompt.
+    """Have a running server continue a prompt, or answer it.
 
     With no PROMPT, or with -, it is read from standard input.
 
     \b
+      openllm query --chat "Why is the sky blue?"
       openllm query "Once upon a time" --sampling-params max_new_tokens=20
     """
     try:
-        fields: dict[str, Any] = read_assignments(sampling_params)
+        fields = read_assignments(sampling_params) | {"adapter_name": adapter_name}
     except ValidationError as error:
         raise click.UsageError(f"--sampling-params: {error}") from error
     prompt = terminal.read_pipe() if _means_the_pipe(words) else " ".join(words)
     if not prompt:
         raise click.UsageError('There is no prompt. Give one, as in `openllm query "Hello"`, or pipe it in.')
-    with CLIENTS[server_type](endpoint, timeout, api_key=api_key) as client:
-        if stream or (stream is None and output != "json"):
-            with closing(client.generate_iterator(prompt, fields, adapter_name=adapter_name)) as deltas:
-                _show_generation(deltas, output)
-        else:
-            _show_generation([client.generate(prompt, fields, adapter_name=adapter_name)], output)
+    is_streamed = output != "json" if stream is None else stream
+    with (
+        CLIENTS[server_type](endpoint, timeout, api_key=api_key) as client,
+        closing(_ask(client, prompt, fields, is_chat=chat, is_streamed=is_streamed)) as replies,
+    ):
+        if output == "json":
+            for reply in replies:
+                click.echo(reply.model_dump_json())
+        elif not _show_text(replies, output) and not chat:
+            terminal.show_note("The model found nothing to add. To ask it a question, pass --chat.")
 
 
 def _means_the_pipe(arguments: Sequence[str]) -> bool:
     return list(arguments) in ([], ["-"])
 
 
-def _show_generation(deltas: Iterable[GenerationOutput], output: Output) -> None:
-    if output == "json":
-        for delta in deltas:
-            click.echo(delta.model_dump_json())
-        return
-    writer = terminal.TextWriter()
-    # Choices arrive interleaved, so only the first can be shown as it comes.
-    later_choices: defaultdict[int, str] = defaultdict(str)
+def _ask(
+    client: Client, prompt: str, fields: Mapping[str, Any], *, is_chat: bool, is_streamed: bool
+) -> Generator[Reply, None, None]:
+    """The reply's deltas, or the whole of it as one."""
+    if is_chat:
+        messages = [{"role": "user", "content": prompt}]
+        yield from client.chat_iterator(messages, **fields) if is_streamed else [client.chat(messages, **fields)]
+    else:
+        yield from client.generate_iterator(prompt, **fields) if is_streamed else [client.generate(prompt, **fields)]
+
+
+def _show_text(replies: Iterable[Reply], output: Output) -> bool:
+    """Return whether there was any."""
+    writer = terminal.TextWriter(is_exact=output == "porcelain")
+    texts: defaultdict[int, str] = defaultdict(str)
     try:
-        for chunk in (chunk for delta in deltas for chunk in delta.outputs):
-            if chunk.index == 0:
-                writer.write(chunk.text)
-            else:
-                later_choices[chunk.index] += chunk.text
-        for index, text in sorted(later_choices.items()):
-            writer.write(f"\n\n[choice {index + 1}]\n{text}" if output == "pretty" else f"\0{text}")
+        for reply in replies:
+            if isinstance(reply, ChatOutput):
+                writer.write_thought(reply.reasoning or "")
+            chunks: Sequence[ChatOutput | CompletionChunk] = [reply] if isinstance(reply, ChatOutput) else reply.outputs
+            for chunk in chunks:
+                texts[chunk.index] += chunk.text
+                if chunk.index == 0:  # choices arrive interleaved, so only one can be shown as it comes
+                    writer.write(chunk.text)
+        for index in range(1, len(texts)):
+            writer.write((f"\n\n[choice {index + 1}]\n" if output == "pretty" else "\0") + texts[index])
     finally:
-        if output == "pretty":
-            writer.end_line()
+        writer.end_line()
+    return any(texts.values())
 
 
 @click.command(cls=GroupedCommand)
@@ -131,7 +151,7 @@ def embed(
       openllm embed "a cat" "a kitten" --output json
     """
     if _means_the_pipe(texts):
-        texts = [line for line in terminal.read_pipe().split("\n") if line.strip()]
+        texts = [line.strip() for line in terminal.read_pipe().split("\n") if line.strip()]
     if not texts:
         raise click.UsageError('There is no text. Give some, as in `openllm embed "a cat"`, or pipe in one a line.')
     with CLIENTS[server_type](endpoint, timeout, api_key=api_key) as client:

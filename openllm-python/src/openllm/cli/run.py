@@ -58,7 +58,7 @@ def run(
         logging.basicConfig()
         logging.getLogger("openllm").setLevel(logging.DEBUG)
 
-    with LLM(chosen_model(model, model_id), **given(settings)) as llm:
+    with LLM(chosen_model(model, model_id), n=1, **given(settings)) as llm:
         conversation = Conversation(llm, system)
         terminal.show_note(f"Loading {llm.model_id} ...")
         llm.load()

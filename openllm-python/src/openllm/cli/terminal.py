@@ -3,11 +3,13 @@
 import io
 import os
 import re
+import shutil
 import sys
 from typing import TextIO
 
 import click
 
+from openllm.cli.wrapping import WordWrapper
 from openllm_core.exceptions import ValidationError
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -18,17 +20,16 @@ def is_terminal(stream: TextIO | None) -> bool:
 
 
 def read_pipe() -> str:
-    """What was piped in, without the line ends that close it. Empty if standard input is a terminal."""
+    """What was piped in, without the white space that closes it. Empty if standard input is a terminal."""
     if sys.stdin is None or sys.stdin.isatty():
         return ""
-    problem = ValidationError("Standard input is not UTF-8 text. Save or convert it as UTF-8.")
     try:
         text = io.TextIOWrapper(io.BytesIO(sys.stdin.buffer.read()), encoding="utf-8-sig").read()
     except UnicodeDecodeError as error:
-        raise problem from error
+        raise ValidationError("Standard input is not UTF-8 text. Save or convert it as UTF-8.") from error
     if "\0" in text:
-        raise problem
-    return text.rstrip("\n")
+        raise ValidationError("Standard input holds a NUL byte, so it is not UTF-8 text. Pipe in plain text.")
+    return text.rstrip()
 
 
 def harmless(text: str) -> str:
@@ -53,26 +54,35 @@ def show_note(message: str) -> None:
 
 
 class TextWriter:
-    """Writes a model's text as it comes: exactly into a pipe, and made harmless on a terminal."""
+    """Writes a model's text as it comes: exactly into a pipe, and harmless and wrapped on a terminal."""
 
-    def __init__(self) -> None:
-        self._is_terminal = is_terminal(sys.stdout)
+    def __init__(self, *, is_exact: bool = False) -> None:
+        """`is_exact` keeps `end_line` from adding anything to what a pipe gets."""
+        self._is_exact = is_exact and not is_terminal(sys.stdout)
+        self._wrapper = WordWrapper(shutil.get_terminal_size().columns) if is_terminal(sys.stdout) else None
         self._is_mid_line = False
+        self._is_thinking = False
 
     def write(self, text: str) -> None:
-        self._write(harmless(text) if self._is_terminal else text, dim=False)
+        if text and self._is_thinking:
+            self.end_line()
+            self._is_thinking = False
+        self._print(self._wrapper.feed(harmless(text)) if self._wrapper else text)
 
     def write_thought(self, text: str) -> None:
         """Thinking is for a person to watch, and no part of the answer that a script gets."""
-        if self._is_terminal:
-            self._write(harmless(text), dim=True)
+        if text and self._wrapper:
+            self._is_thinking = True
+            self._print(self._wrapper.feed(harmless(text)))
 
     def end_line(self) -> None:
-        if self._is_mid_line:
-            self.write("\n")
+        if self._wrapper:
+            self._print(self._wrapper.flush())
+        if self._is_mid_line and not self._is_exact:
+            self._print(self._wrapper.feed("\n") if self._wrapper else "\n")
 
-    def _write(self, text: str, *, dim: bool) -> None:
+    def _print(self, text: str) -> None:
         if text:
             self._is_mid_line = not text.endswith("\n")
-            sys.stdout.write(styled(text, sys.stdout, dim=True) if dim else text)
+            sys.stdout.write(styled(text, sys.stdout, dim=True) if self._is_thinking else text)
             sys.stdout.flush()
