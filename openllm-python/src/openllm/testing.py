@@ -9,7 +9,7 @@ from typing import Any
 from openllm.devices import detect_machine
 from openllm.server.addresses import listen, url_of
 from openllm.server.config import ServiceSettings
-from openllm.server.supervisor import Supervisor
+from openllm.server.supervisor import Loaded, Supervisor
 from openllm_client import HTTPClient
 
 __all__ = ["run_server"]
@@ -23,7 +23,7 @@ def run_server(model_id: str | None = None, **settings: Any) -> Iterator[HTTPCli
     """
     service = ServiceSettings.of(**{"model_id": model_id, "host": "127.0.0.1", "port": 0, **settings})
     server, placements = service.server, service.placements(detect_machine())
-    ready: Future[str] = Future()
+    ready: Future[Loaded] = Future()
     with listen(server.host, server.port, server.backlog) as listener:
         url = url_of(listener, tls=server.ssl_certfile is not None)
         supervisor = Supervisor(service, listener, ready.set_result)

@@ -9,7 +9,7 @@ from pydantic_core import ErrorDetails, from_json
 from starlette.requests import ClientDisconnect, Request
 
 from openllm.server.errors import Failure
-from openllm.server.limits import MAX_BODY_BYTES, MAX_DEPTH
+from openllm.server.limits import MAX_BODY_BYTES, MAX_DEPTH, MAX_JSON_NODES
 from openllm.server.watch import hung_up
 from openllm_core.exceptions import UnsupportedError, ValidationError
 
@@ -73,10 +73,24 @@ async def read_json(request: Request) -> object:
         raise hung_up() from None
     except TimeoutError:
         raise Failure(408, "body_timeout", f"The body did not arrive within {READ_SECONDS:g} s.") from None
+    if _has_too_many_nodes(body):
+        message = f"The body is over this server's limit of {MAX_JSON_NODES} strings, arrays and objects."
+        raise Failure(413, "body_too_large", message)
     try:
         return from_json(body.removeprefix(codecs.BOM_UTF8) or b"{}", allow_inf_nan=False)
     except ValueError as error:
         raise Failure(400, "invalid_json", f"The body is not JSON of at most {MAX_DEPTH} levels: {error}.") from None
+
+
+def _has_too_many_nodes(body: bytearray) -> bool:
+    if len(body) <= 2 * MAX_JSON_NODES:
+        return False
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    num_strings = unescaped.count(b'"') // 2
+    if num_strings > MAX_JSON_NODES:
+        return True
+    outside_strings = b"".join(unescaped.split(b'"')[::2])
+    return num_strings + outside_strings.count(b"[") + outside_strings.count(b"{") > MAX_JSON_NODES
 
 
 def validate(adapter: pydantic.TypeAdapter[T], data: object) -> T:

@@ -9,7 +9,7 @@ class ApiKeys:
     """With no key at all, everyone is let in."""
 
     def __init__(self, keys: Iterable[str]) -> None:
-        self._digests = [_digest(key.encode()) for key in keys]
+        self._digests = [_digest(key.strip().encode()) for key in keys]  # A secret's file often ends in a newline.
 
     def admit(self, authorization: bytes, api_key: bytes) -> bool:
         """Judge the values of the headers `Authorization` and `X-API-Key`, each empty if absent."""

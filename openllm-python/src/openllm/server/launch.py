@@ -13,7 +13,7 @@ from openllm.devices import detect_machine
 from openllm.server.addresses import is_loopback, listen, url_of
 from openllm.server.config import ServiceSettings
 from openllm.server.logs import configure_logging
-from openllm.server.supervisor import Supervisor
+from openllm.server.supervisor import Loaded, Supervisor
 from openllm.settings import ServerSettings
 from openllm_core.exceptions import ValidationError
 
@@ -35,7 +35,7 @@ def serve(settings: ServiceSettings) -> None:
         if warning := exposure_warning(server):
             logger.warning(warning)
         url = url_of(listener, tls=server.ssl_certfile is not None)
-        supervisor = Supervisor(settings, listener, lambda model: print(_welcome(model, url, server), flush=True))
+        supervisor = Supervisor(settings, listener, lambda loaded: print(_welcome(loaded, url, server), flush=True))
         with _stopped_by_signals(supervisor):
             supervisor.run(placements)
 
@@ -67,13 +67,17 @@ def _check_certificate(server: ServerSettings) -> None:
         raise ValidationError(message, param="ssl_certfile") from None
 
 
-def _welcome(model: str, url: str, server: ServerSettings) -> str:
+def _welcome(loaded: Loaded, url: str, server: ServerSettings) -> str:
+    if loaded.generates:
+        command, route = "query --chat", "chat/completions"
+        body = '{"messages": [{"role": "user", "content": "Hello"}]}'
+    else:
+        command, route, body = "embed", "embeddings", '{"input": "Hello"}'
     key = ' -H "Authorization: Bearer $OPENLLM_API_KEY"' if server.api_key else ""
-    body = shlex.quote('{"messages": [{"role": "user", "content": "Hello"}]}')
     return (
-        f"Serving {model} at {url}\n\n"
-        f"  openllm query --endpoint {shlex.quote(url)} 'Why is the sky blue?'\n"
-        f"  curl {shlex.quote(f'{url}/v1/chat/completions')}{key} -d {body}\n"
-        f"  OpenAI clients: base_url={f'{url}/v1'!r}, model={model!r}\n\n"
-        "Ctrl-C stops the server."
+        f"Serving {loaded.model} at {url}\n\n"
+        f"  openllm {command} --endpoint {shlex.quote(url)} 'Why is the sky blue?'\n"
+        f"  curl {shlex.quote(f'{url}/v1/{route}')}{key} -d {shlex.quote(body)}\n"
+        f"  OpenAI clients: base_url={f'{url}/v1'!r}, model={loaded.model!r}\n\n"
+        f"{'The commands read the key from OPENLLM_API_KEY. ' if key else ''}Ctrl-C stops the server."
     )

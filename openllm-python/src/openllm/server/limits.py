@@ -9,9 +9,12 @@ from openllm_core.backend import Constraint
 from openllm_core.exceptions import ValidationError
 from openllm_core.generation import GenerationConfig
 
+MAX_HEAD_BYTES = 64 * 2**10
 MAX_BODY_BYTES = 8 * 2**20
 MAX_DEPTH = 200
 """The JSON parser's own limit."""
+MAX_JSON_NODES = 2**18
+"""Strings, arrays and objects. Millions fit in a body, and building them would hold up every stream for seconds."""
 MAX_SEQUENCES = 256
 """Prompts times choices, in one completion request."""
 MAX_LOGPROBS = 20

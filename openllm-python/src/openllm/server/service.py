@@ -9,7 +9,7 @@ from openllm.devices import detect_machine
 from openllm.llm import LLM
 from openllm.server.addresses import is_address
 from openllm.server.app import create_router
-from openllm.server.config import ServiceSettings
+from openllm.server.config import NO_USAGE_REPORTS, ServiceSettings
 from openllm.server.dialects import ROUTES
 from openllm.server.gate import Gate
 from openllm.server.loading import load_llm
@@ -26,7 +26,7 @@ def create_service(settings: ServiceSettings, llm: LLM | None = None) -> "bentom
 
     The service declares no `bentoml.api`: only those decode BentoML's pickle content type.
     """
-    os.environ["BENTOML_DO_NOT_TRACK"] = "true"
+    os.environ.update(NO_USAGE_REPORTS)
     server, usual = settings.server, ServerSettings()
     placements = settings.placements(detect_machine()) if llm is None else []
 

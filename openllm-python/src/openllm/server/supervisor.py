@@ -21,18 +21,20 @@ import psutil
 from prometheus_client.multiprocess import mark_process_dead
 
 from openllm.devices import Placement
-from openllm.server.config import ServiceSettings
+from openllm.server.config import NO_USAGE_REPORTS, ServiceSettings
 from openllm_core import exceptions
 
 logger = logging.getLogger("openllm.server")
 
 _GENTLY, _AT_ONCE = b"g", b"!"
-_NO_USAGE_REPORTS = {
-    "BENTOML_DO_NOT_TRACK": "true",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "VLLM_NO_USAGE_STATS": "1",
-}
+
+
+@attrs.frozen
+class Loaded:
+    """What a worker reports once it serves."""
+
+    model: str
+    generates: bool
 
 
 @attrs.define
@@ -44,10 +46,10 @@ class _Worker:
 
 
 class Supervisor:
-    def __init__(self, settings: ServiceSettings, listener: socket.socket, on_ready: Callable[[str], None]) -> None:
+    def __init__(self, settings: ServiceSettings, listener: socket.socket, on_ready: Callable[[Loaded], None]) -> None:
         self._settings = settings
         self._listener = listener
-        self._on_ready: Callable[[str], None] | None = on_ready
+        self._on_ready: Callable[[Loaded], None] | None = on_ready
         self._workers: list[_Worker] = []
         self._stopping = False
         self._stop_requests, self._stop_sender = socket.socketpair()
@@ -98,7 +100,7 @@ class Supervisor:
             while self._unstarted:
                 self._spawn(self._unstarted.pop(0))
             if self._on_ready is not None and all(worker.ready for worker in self._workers):
-                self._on_ready(report["model"])
+                self._on_ready(Loaded(**report))
                 self._on_ready = None
 
     def _handle_exit(self, worker: _Worker) -> None:
@@ -131,7 +133,7 @@ class Supervisor:
                 [sys.executable, "-P", "-m", "openllm.server.worker", *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
-                env={**os.environ, **_NO_USAGE_REPORTS, "PROMETHEUS_MULTIPROC_DIR": self._metrics_dir},
+                env={**os.environ, **NO_USAGE_REPORTS, "PROMETHEUS_MULTIPROC_DIR": self._metrics_dir},
             )
         worker = _Worker(placement, process, channel)
         self._workers.append(worker)

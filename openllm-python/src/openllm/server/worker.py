@@ -22,7 +22,9 @@ import psutil
 import uvicorn
 
 from openllm.devices import Placement
+from openllm.llm import LLM
 from openllm.server.config import ServiceSettings
+from openllm.server.http_protocol import BoundedHttpProtocol
 from openllm.server.loading import load_llm
 from openllm.server.logs import configure_logging
 from openllm.server.service import create_service
@@ -47,7 +49,7 @@ class _Server(uvicorn.Server):
 
 
 def main(channel: socket.socket, listener: socket.socket) -> int:
-    def report(**fields: str) -> None:
+    def report(**fields: object) -> None:
         channel.sendall(json.dumps(fields).encode() + b"\n")
 
     # Until uvicorn takes the signals over, there is nothing to finish.
@@ -59,32 +61,33 @@ def main(channel: socket.socket, listener: socket.socket) -> int:
     settings = ServiceSettings.from_json(orders["settings"])
     configure_logging(debug=settings.server.debug)
     try:
-        name, config = _load(settings, Placement(**orders["placement"]))
+        llm = load_llm(settings, Placement(**orders["placement"]))
+        config = _configure_uvicorn(settings, llm)
     except Exception as error:
         logger.debug("The model did not load.", exc_info=True)
         report(error=_one_line(error), kind=type(error).__name__)
         return 1
-    _Server(config, on_ready=lambda: report(model=name)).run(sockets=[listener])
+    name = (*settings.server.served_model_name, llm.model_id)[0]
+    _Server(config, on_ready=lambda: report(model=name, generates=llm.supports_generation)).run(sockets=[listener])
     return 0
 
 
-def _load(settings: ServiceSettings, placement: Placement) -> tuple[str, uvicorn.Config]:
-    llm = load_llm(settings, placement)
+def _configure_uvicorn(settings: ServiceSettings, llm: LLM) -> uvicorn.Config:
     server = settings.server
-    config = uvicorn.Config(
+    return uvicorn.Config(
         create_service(settings, llm).to_asgi(),
         backlog=server.backlog,
         ssl_certfile=server.ssl_certfile,
         ssl_keyfile=server.ssl_keyfile,
         timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
         timeout_graceful_shutdown=math.ceil(server.server_timeout),
+        http=BoundedHttpProtocol,
         lifespan="on",
         ws="none",
         log_config=None,
         access_log=False,
         server_header=False,
     )
-    return (*server.served_model_name, llm.model_id)[0], config
 
 
 def _one_line(error: Exception) -> str:

@@ -1,5 +1,7 @@
 """OpenAI's /v1/chat/completions."""
 
+import asyncio
+import functools
 from typing import Annotated, Any, Literal, cast
 
 from pydantic import Field
@@ -61,15 +63,9 @@ async def complete_chat(job: Job, body: ChatRequest) -> replies.ChatCompletion |
     head = reply_head("chatcmpl", job, body.model)
     if body.stream:
         return _events(job.llm, body, head, stream)
-    choices: list[replies.Choice] = [
-        {
-            "index": output.index,
-            "message": _message(output),
-            "logprobs": _logprobs(job.llm, output, body.top_logprobs) if body.logprobs else None,
-            "finish_reason": output.finish_reason or "stop",
-        }
-        for output in await stream.collect()
-    ]
+    write = functools.partial(_choices, job.llm, body, await stream.collect())
+    # Spelling out the logprobs of a long reply would hold up every stream.
+    choices = await asyncio.to_thread(write) if body.logprobs else write()
     return {**head, "object": "chat.completion", "choices": choices, "usage": usage_reply(stream.usage)}
 
 
@@ -95,6 +91,18 @@ async def _events(llm: LLM, body: ChatRequest, head: Head, stream: ChatStream) -
     if body.wants_usage:
         yield sse.event({**chunk, "choices": [], "usage": usage_reply(stream.usage)})
     yield sse.DONE
+
+
+def _choices(llm: LLM, body: ChatRequest, outputs: list[ChatOutput]) -> list[replies.Choice]:
+    return [
+        {
+            "index": output.index,
+            "message": _message(output),
+            "logprobs": _logprobs(llm, output, body.top_logprobs) if body.logprobs else None,
+            "finish_reason": output.finish_reason or "stop",
+        }
+        for output in outputs
+    ]
 
 
 def _message(output: ChatOutput) -> replies.ReplyMessage:
