@@ -102,6 +102,9 @@ def forward(
         matrices, loras = weights.matrices[index], weights.loras[:, index]
         _normalize(step, model, hidden, layer.attention_gain, normed)
         _project(step, matrices, loras, QKV, normed, projected)
+        _remember(step, model, layer, cache[index], batch, projected)
+        if index == len(weights.layers) - 1 and not len(batch.wanted):
+            return  # The rest of the last layer serves only the logits.
         _attention(step, model, layer, cache[index], batch, projected, rows_of(work.queries), attended)
         _project(step, matrices, loras, OUT, attended, hidden)
         _normalize(step, model, hidden, layer.mlp_gain, normed)
@@ -111,11 +114,10 @@ def forward(
             swiglu(gate, gate + model.up_column, model.up_column, _row(activated, row))
         _project(step, matrices, loras, DOWN, activated, hidden)
 
-    if len(batch.wanted):
-        gain = pointer(model.final_gain, np.float32)
-        for row in share(seat, len(batch.wanted)):
-            rms_norm(_row(hidden, batch.wanted[row]), gain, model.hidden_size, model.epsilon, _row(normed, row))
-        linear(seat, model.head, normed, len(batch.wanted), rows_of(logits), REPLACE, step.spans)
+    gain = pointer(model.final_gain, np.float32)
+    for row in share(seat, len(batch.wanted)):
+        rms_norm(_row(hidden, batch.wanted[row]), gain, model.hidden_size, model.epsilon, _row(normed, row))
+    linear(seat, model.head, normed, len(batch.wanted), rows_of(logits), REPLACE, step.spans)
 
 
 @kernel
@@ -145,33 +147,35 @@ def _project(step: _Step, matrices: Any, loras: Any, product: Any, x: Rows, out:
 
 
 @kernel
-def _attention(
-    step: _Step, model: Record, layer: Record, cache: Any, batch: Batch, qkv: Rows, queries: Rows, out: Rows
-) -> None:
-    size, group_width, num_runs = model.head_size, model.group_size * model.head_size, len(batch.runs)
-    cos, sin = rows_of(batch.cos), rows_of(batch.sin)
-    scale = np.float32(1 / np.sqrt(size))
-
-    for task in share(step.seat, model.num_kv_heads * num_runs):
-        head, run = divmod(task, num_runs)
+def _remember(step: _Step, model: Record, layer: Record, cache: Any, batch: Batch, qkv: Rows) -> None:
+    """Write the step's keys and values to the cache."""
+    size, cos, sin = model.head_size, rows_of(batch.cos), rows_of(batch.sin)
+    for task in share(step.seat, model.num_kv_heads * len(batch.runs)):
+        head, run = divmod(task, len(batch.runs))
         first, count, position, table = batch.runs[run]
         pages = _pages(model, cache, head, batch.blocks, table)
         for row in range(first, first + count):
-            key, value = (
-                _row(qkv, row) + model.key_column + head * size,
-                _row(qkv, row) + model.value_column + head * size,
-            )
+            key = _row(qkv, row) + model.key_column + head * size
+            value = _row(qkv, row) + model.value_column + head * size
             _position(key, layer.key_gain, model, layer, _row(cos, row), _row(sin, row))
             write_token(pages, position + row - first, key, value, step.private)
+
+
+@kernel
+def _attention(
+    step: _Step, model: Record, layer: Record, cache: Any, batch: Batch, qkv: Rows, queries: Rows, out: Rows
+) -> None:
+    size, group_width = model.head_size, model.group_size * model.head_size
+    cos, sin, scale = rows_of(batch.cos), rows_of(batch.sin), np.float32(1 / np.sqrt(size))
+    for task in share(step.seat, model.num_kv_heads * len(batch.runs)):
+        head, run = divmod(task, len(batch.runs))
+        first, count, position, table = batch.runs[run]
+        for row in range(first, first + count):
             group, scaled = _row(qkv, row) + head * group_width, _row(queries, head) + row * group_width
             for start in range(0, group_width, size):
                 _position(group + start, layer.query_gain, model, layer, _row(cos, row), _row(sin, row))
             for i in range(group_width):
                 scaled[i] = group[i] * scale
-
-    for task in share(step.seat, model.num_kv_heads * num_runs):
-        head, run = divmod(task, num_runs)
-        first, count, position, table = batch.runs[run]
         asking = Queries(_row(queries, head) + first * group_width, count, model.group_size, position, layer.window)
         pages = _pages(model, cache, head, batch.blocks, table)
         attend(asking, pages, step.private, _row(out, first) + head * group_width, out[1])
