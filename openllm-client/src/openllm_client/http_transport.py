@@ -25,6 +25,8 @@ _PATHS: Mapping[Operation, str] = {
     "metadata": "/v1/metadata",
     "render_chat": "/v1/helpers/messages",
     "health": "/readyz",
+    "models": "/v1/models",
+    "tokenize": "/tokenize",
 }
 _STREAM_PATHS: Mapping[StreamOperation, str] = {"generate": "/v1/generate_stream", "chat": "/v1/chat/completions"}
 _TEXT_REPLIES: frozenset[Operation] = frozenset({"render_chat", "health"})

@@ -5,7 +5,8 @@ from typing import Any, Literal, Protocol
 
 from openllm_core.exceptions import OpenLLMException
 
-Operation = Literal["generate", "chat", "embed", "metadata", "render_chat", "health"]
+Operation = Literal["generate", "chat", "embed", "metadata", "render_chat", "health", "models", "tokenize"]
+"""The last two serve the framework adapters, and only HTTP has them."""
 StreamOperation = Literal["generate", "chat"]
 
 

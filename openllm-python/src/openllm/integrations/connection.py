@@ -1,0 +1,132 @@
+"""The seam under every adapter: one way to ask a model, wherever it runs, and one shape of answer."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Generator, Sequence
+from contextlib import aclosing
+from typing import Any
+
+import attrs
+
+from openllm.integrations.endpoint import Description, Endpoint, Options
+from openllm.library import blocking
+from openllm.library.chat_stream import join_deltas
+from openllm.library.once import Once
+from openllm.text.messages import Message
+from openllm_core.exceptions import NotFoundError
+from openllm_core.schemas import ChatOutput, GenerationOutput, Usage
+
+Prompt = str | Sequence[Message]
+"""A text to continue as it is, or a conversation to answer."""
+
+_NUM_PROMPTS_AT_ONCE = 64
+"""The engine's default batch. The others wait here, not in a queue that other callers need."""
+
+
+class Connection:
+    """A reply is a `ChatOutput`, for a text too.
+
+    In a stream only the last delta has `finish_reason` and `usage`, and only a call's first piece its id and name.
+    """
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self._description = Once[Description]()
+        self._has_chat_template = Once[bool]()
+
+    def describe(self) -> Description:
+        return self._description.get(self.endpoint.describe)
+
+    def has_chat_template(self) -> bool:
+        """Whether the model has a format of its own for conversations, not just the plain transcript."""
+        from openllm.text.chat_format import ChatFormat, Conversation
+
+        probe = [{"role": "user", "content": "Hello"}]
+        return self._has_chat_template.get(
+            lambda: self.endpoint.render_chat(probe) != ChatFormat({}, {}).render(Conversation(messages=probe))
+        )
+
+    def model_name(self, options: Options) -> str:
+        return str(options.get("model") or self.describe().names[0])
+
+    # Each blocking method loads the model first, in the caller's thread, where Ctrl-C can end a download.
+
+    def stream(self, prompt: Prompt, options: Options) -> Generator[ChatOutput, None, None]:
+        self.describe()
+        return blocking.iterate(self.astream(prompt, options))
+
+    def reply(self, prompt: Prompt, options: Options) -> ChatOutput:
+        self.describe()
+        return blocking.run(self.areply(prompt, options))
+
+    def replies(self, prompts: Sequence[Prompt], options: Options) -> list[ChatOutput]:
+        self.describe()
+        return blocking.run(self.areplies(prompts, options))
+
+    async def astream(self, prompt: Prompt, options: Options) -> AsyncGenerator[ChatOutput, None]:
+        options = _with_adapter(options, await self._description.without_blocking(self.describe))
+        if isinstance(prompt, str):
+            deltas = _from_generation(self.endpoint.generate(prompt, options))
+        else:
+            deltas = _from_chat(self.endpoint.chat(prompt, options))
+        async with aclosing(deltas):
+            async for delta in deltas:
+                yield delta
+
+    async def areply(self, prompt: Prompt, options: Options) -> ChatOutput:
+        return join_deltas([delta async for delta in self.astream(prompt, options)])
+
+    async def areplies(self, prompts: Sequence[Prompt], options: Options) -> list[ChatOutput]:
+        """They share the engine's batch. If one fails, the others are aborted."""
+        places = asyncio.Semaphore(_NUM_PROMPTS_AT_ONCE)
+
+        async def answer(prompt: Prompt) -> ChatOutput:
+            async with places:
+                return await self.areply(prompt, options)
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(answer(prompt)) for prompt in prompts]
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        return [task.result() for task in tasks]
+
+
+def _with_adapter(options: Options, description: Description) -> dict[str, Any]:
+    """`model` means what it does in a request to the server."""
+    others = dict(options)
+    model = others.pop("model", None)
+    if model in description.adapters:
+        return {"adapter_name": model, **others}
+    if model and model not in description.names:
+        offered = " or ".join([*description.names, *description.adapters])
+        raise NotFoundError(f"The model {model!r} is not loaded: ask for {offered}, or leave `model` out.")
+    return others
+
+
+async def _from_generation(outputs: AsyncGenerator[GenerationOutput, None]) -> AsyncGenerator[ChatOutput, None]:
+    usage, end = Usage(), ChatOutput()
+    async with aclosing(outputs):
+        async for output in outputs:
+            usage.prompt_tokens = usage.prompt_tokens or len(output.prompt_token_ids or ())
+            usage.cached_tokens = usage.cached_tokens or output.num_cached_tokens
+            for chunk in output.outputs:
+                usage.completion_tokens += len(chunk.token_ids)
+                end.finish_reason = chunk.finish_reason
+                if chunk.text:
+                    yield ChatOutput(text=chunk.text)
+    yield attrs.evolve(end, usage=usage)
+
+
+async def _from_chat(deltas: AsyncGenerator[ChatOutput, None]) -> AsyncGenerator[ChatOutput, None]:
+    end, calls_begun = ChatOutput(), set[int]()
+    async with aclosing(deltas):
+        async for delta in deltas:
+            end.finish_reason = delta.finish_reason or end.finish_reason
+            end.usage = delta.usage or end.usage
+            pieces = []
+            for piece in delta.tool_calls:
+                pieces.append(attrs.evolve(piece, id="", name="") if piece.index in calls_begun else piece)
+                calls_begun.add(piece.index)
+            if delta.text or delta.reasoning or pieces:
+                yield ChatOutput(text=delta.text, reasoning=delta.reasoning, tool_calls=pieces)
+    yield end
