@@ -41,6 +41,14 @@ _FIELDS_OF_EVERY_BACKEND = frozenset(
 )
 
 
+class LimitTooHighError(ContextLengthError):
+    """The prompt fits, and a reply of `room` tokens would."""
+
+    def __init__(self, message: str, *, param: str | None = None, room: int = 0) -> None:
+        super().__init__(message, param=param)
+        self.room = room
+
+
 class Job(NamedTuple):
     prompt: str
     request: Request
@@ -119,8 +127,9 @@ class Pipeline:
         hidden_ids = self.tokenizer.special_ids if job.asked.skip_special_tokens else frozenset()
         if chat and chat.markers:
             hidden_ids = hidden_ids.difference(map(self.tokenizer.token_id, chat.markers))
+        is_new_text = self._is_encoder_decoder or (chat is not None and not chat.is_unfinished)
         # A constraint has judged the first space too, so it stays.
-        begins_text = (chat is not None or self._is_encoder_decoder) and job.request.constraint is None
+        begins_text = is_new_text and job.request.constraint is None
         detokenizer = Detokenizer(self.tokenizer, hidden_ids=hidden_ids, begins_text=begins_text)
         return ChoiceText(detokenizer, job.asked, chat.turn_ends if chat else ())
 
@@ -172,7 +181,7 @@ class Pipeline:
             raise ContextLengthError(f"{start}, which leaves no room for a reply. Shorten it.", param=param)
         if needed > room:
             message = f"{start} and {needed} more were asked for. Shorten it, or ask for {room} at most."
-            raise ContextLengthError(message, param=param)
+            raise LimitTooHighError(message, param=param, room=room)
         return min(config.max_new_tokens or room, room)
 
 

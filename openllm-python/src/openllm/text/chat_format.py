@@ -45,6 +45,8 @@ class ChatPrompt(str):
     markers: tuple[str, ...] = ()
     """What the reply's parser must see, even where it is a special token."""
     turn_ends: tuple[str, ...] = ()
+    is_unfinished: bool = False
+    """It ends within a message's text, which the reply continues."""
 
 
 class ChatPlan(NamedTuple):
@@ -105,6 +107,7 @@ class ChatFormat:
             return self._plan_constrained(conversation, use, structure.constraint)
         prompt = self.render(conversation)
         prompt.markers, prompt.turn_ends = tuple(self._thinking or ()), self._turn_ends
+        prompt.is_unfinished = bool(conversation.continue_final_message and conversation.messages[-1]["content"])
         reply = ReplyFormat(thinking=self._thinking, starts_thinking=self._is_thinking(prompt))
         if use.mode == "auto":
             tool_format = self._tool_format or TAGGED
