@@ -37,6 +37,8 @@ def test_with_a_key_every_route_is_closed_but_for_health(stranger):
         response = stranger.request(method, path)
         if path in PUBLIC:
             assert response.status_code == 200
+        elif path.startswith("/v1/messages"):
+            assert (response.status_code, response.json()["error"]["type"]) == (401, "authentication_error")
         else:
             assert refusal(response, 401).code == "invalid_api_key"
             assert response.headers["www-authenticate"] == "Bearer"

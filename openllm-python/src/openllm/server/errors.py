@@ -85,11 +85,11 @@ class ErrorReply(TypedDict):
     error: Error
 
 
-def _openai_body(failure: Failure) -> ErrorReply:
+def openai_body(failure: Failure) -> ErrorReply:
     usual = "server_error" if failure.status >= 500 else "invalid_request_error"
     kind = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}.get(failure.status, usual)
     return {"error": {"message": failure.message, "type": kind, "param": failure.param, "code": failure.code}}
 
 
-OPENAI_ERRORS = ErrorStyle(ErrorReply, _openai_body)
+OPENAI_ERRORS = ErrorStyle(ErrorReply, openai_body)
 """The style of the native routes too."""

@@ -1,7 +1,7 @@
 """One request's work on the model, over any transport: its caps, its metrics, and an end to all that it began."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from pydantic_core import to_json
@@ -9,6 +9,7 @@ from pydantic_core import to_json
 from openllm.library.chat_stream import ChatStream
 from openllm.library.streams import GenerationStream
 from openllm.server import limits, metrics
+from openllm.server.errors import Failure
 from openllm.server.served import ServedModel
 from openllm_core.exceptions import ContextLengthError
 from openllm_core.generation import GenerationConfig
@@ -25,6 +26,8 @@ class Job:
         self.served = served
         self.llm = served.llm
         self.id = request_id
+        self.failure_events: Callable[[Failure], bytes] | None = None
+        """How a stream tells of its failure, if that depends on what it has sent."""
         self._start = time.monotonic()
         self._streams: list[tuple[GenerationStream | ChatStream, int]] = []
         self._num_encoded_tokens = 0

@@ -1,12 +1,14 @@
 """One module for each dialect. Each only translates, and lists its `ROUTES`."""
 
-from openllm.server.dialects import chat, completions, embeddings, models, native, rerank, tokens
+from openllm.server.dialects import anthropic, chat, completions, embeddings, models, native, rerank, responses, tokens
 from openllm.server.dialects.system import system_routes
 
 _API = (
     *native.ROUTES,
     *chat.ROUTES,
     *completions.ROUTES,
+    *responses.ROUTES,
+    *anthropic.ROUTES,
     *embeddings.ROUTES,
     *models.ROUTES,
     *rerank.ROUTES,

@@ -71,6 +71,8 @@ async def complete_chat(job: Job, body: ChatRequest) -> replies.ChatCompletion |
 
 async def _events(llm: LLM, body: ChatRequest, head: Head, stream: ChatStream) -> sse.Events:
     chunk = cast("replies.ChatCompletionChunk", {**head, "object": "chat.completion.chunk", "choices": []})
+    if body.wants_usage:
+        chunk["usage"] = None
 
     def event(choice: replies.ChunkChoice) -> bytes:
         chunk["choices"] = [choice]
@@ -83,7 +85,7 @@ async def _events(llm: LLM, body: ChatRequest, head: Head, stream: ChatStream) -
             opening: replies.Delta = {"role": "assistant", "content": ""}
             yield event({"index": output.index, "delta": opening, "logprobs": None, "finish_reason": None})
         delta = _delta(output, calls_begun[output.index])
-        logprobs = _logprobs(llm, output, body.top_logprobs) if body.logprobs else None
+        logprobs = spell_logprobs(llm, output, body.top_logprobs) if body.logprobs else None
         if delta or logprobs or output.finish_reason:
             yield event(
                 {"index": output.index, "delta": delta, "logprobs": logprobs, "finish_reason": output.finish_reason}
@@ -98,7 +100,7 @@ def _choices(llm: LLM, body: ChatRequest, outputs: list[ChatOutput]) -> list[rep
         {
             "index": output.index,
             "message": _message(output),
-            "logprobs": _logprobs(llm, output, body.top_logprobs) if body.logprobs else None,
+            "logprobs": spell_logprobs(llm, output, body.top_logprobs) if body.logprobs else None,
             "finish_reason": output.finish_reason or "stop",
         }
         for output in outputs
@@ -136,7 +138,7 @@ def _call_piece(call: ToolCall, calls_begun: set[int]) -> replies.CallPiece:
     return {"index": call.index, "id": call.id, "type": "function", "function": function}
 
 
-def _logprobs(llm: LLM, output: ChatOutput, num_top: int) -> replies.ChatLogprobs:
+def spell_logprobs(llm: LLM, output: ChatOutput, num_top: int) -> replies.ChatLogprobs:
     def describe(token_id: int, logprob: float) -> replies.TopLogprob:
         token = llm.token_bytes(token_id)
         return {"token": token_text(token), "logprob": max(logprob, LEAST_LOGPROB), "bytes": list(token)}

@@ -84,4 +84,4 @@ class ChunkChoice(TypedDict):
 class ChatCompletionChunk(Head):
     object: Literal["chat.completion.chunk"]
     choices: list[ChunkChoice]
-    usage: NotRequired[CompletionUsage]
+    usage: NotRequired[CompletionUsage | None]

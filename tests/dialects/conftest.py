@@ -1,0 +1,13 @@
+import pytest
+
+from tests.support.puppet import save_puppet
+from tests.support.server import ServerProcess, server  # noqa: F401
+from tests.support.wire import KEY
+
+
+@pytest.fixture(scope="session")
+def puppet(tmp_path_factory):
+    """The model of tests/support/puppet.py, behind a key and with a default of 9 tokens."""
+    folder = save_puppet(tmp_path_factory.mktemp("puppet"))
+    with ServerProcess(folder, served_model_name=["puppet"], api_key=[KEY], max_new_tokens=9) as process:
+        yield process
