@@ -33,7 +33,7 @@ where neither the model's family nor its `generation_config.json` has one."""
 OTHER_VARIABLES = {
     "OPENLLM_CONFIG": "A model's config as JSON: generation fields, and a family's own fields.",
     "OPENLLM_ENDPOINT": "The server that the clients, `query` and `embed` call.",
-    "OPENLLM_API_KEY": "The key that the clients send, as well as the one that `start` demands.",
+    "OPENLLM_API_KEY": "The key that the clients send, as well as the one that a server demands.",
     "OPENLLM_AUTH_TOKEN": "The key that the clients send, if `OPENLLM_API_KEY` is unset.",
     "OPENLLM_USE_LOCAL_LATEST": "Take a model's newest stored version without asking the hub.",
     "CUDA_VISIBLE_DEVICES": "The GPUs that may be used, by index or UUID.",

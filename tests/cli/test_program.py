@@ -31,7 +31,7 @@ def test_help_loads_nothing_heavy(arguments):
 
 
 def test_help_lists_every_command():
-    listed = re.findall(r"^  (\w+)  ", openllm("--help").ok, re.MULTILINE)
+    listed = re.findall(r"^  (\w[\w-]*)  ", openllm("--help").ok, re.MULTILINE)
     assert sorted(listed) == sorted(program.commands)
     assert {"start", "run", "query", "embed", "import", "models", "prune"} <= set(listed)
 

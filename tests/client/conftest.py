@@ -6,9 +6,10 @@ import pytest
 from openllm_client import AsyncHTTPClient, HTTPClient
 from openllm_client.http_transport import AsyncHTTPTransport, BlockingHTTPTransport
 from tests.support.clients import open_client
+from tests.support.grpc_server import grpc_server
 from tests.support.server import server
 
-__all__ = ["server"]
+__all__ = ["grpc_server", "server"]
 
 
 @pytest.fixture(params=[HTTPClient, AsyncHTTPClient])

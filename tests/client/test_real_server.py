@@ -12,13 +12,18 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel
 
-from openllm_client import AsyncHTTPClient, HTTPClient
+from openllm_client import AsyncGrpcClient, AsyncHTTPClient, GrpcClient, HTTPClient
 from openllm_core import AutoConfig
 from openllm_core.exceptions import ContextLengthError, NotFoundError, ValidationError
 from tests.support.clients import open_client
 from tests.support.models import SMOLLM, STORY_GREEDY, STORY_PROMPT
 
-SERVER_FIXTURES = {HTTPClient: "server", AsyncHTTPClient: "server"}
+SERVER_FIXTURES = {
+    HTTPClient: "server",
+    AsyncHTTPClient: "server",
+    GrpcClient: "grpc_server",
+    AsyncGrpcClient: "grpc_server",
+}
 
 GREEDY = {"temperature": 0, "max_new_tokens": 12}
 HI = [{"role": "user", "content": "Hi"}]
@@ -124,14 +129,16 @@ def test_the_servers_refusals_are_cores_errors(client):
         client.chat(HI, adapter_name="poet")
 
 
-def test_one_client_serves_many_threads_or_tasks(server):
+@pytest.mark.parametrize(("sync_class", "async_class"), [(HTTPClient, AsyncHTTPClient), (GrpcClient, AsyncGrpcClient)])
+def test_one_client_serves_many_threads_or_tasks(request, sync_class, async_class):
+    server = request.getfixturevalue(SERVER_FIXTURES[sync_class])
     lengths = range(1, 5)
 
     async def together():
-        async with AsyncHTTPClient(server.address) as client:
+        async with async_class(server.address) as client:
             return await asyncio.gather(*(client.query(STORY_PROMPT, temperature=0, max_tokens=n) for n in lengths))
 
-    with HTTPClient(server.address) as client, ThreadPoolExecutor(4) as pool:
+    with sync_class(server.address) as client, ThreadPoolExecutor(4) as pool:
         texts = list(pool.map(lambda n: client.query(STORY_PROMPT, temperature=0, max_tokens=n), lengths))
     assert texts == asyncio.run(together()) == [",", ", I", ", I was", ", I was a"]
 

@@ -139,8 +139,10 @@ def test_both_clients_have_the_same_surface():
     assert names ^ async_names == {"close", "aclose"}
     assert not any(inspect.iscoroutinefunction(getattr(HTTPClient, name)) for name in names)
     assert openllm_client.__all__ == [
+        "AsyncGrpcClient",
         "AsyncHTTPClient",
         "AuthenticationError",
+        "GrpcClient",
         "HTTPClient",
         "ServerConnectionError",
         "ServerTimeoutError",

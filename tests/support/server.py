@@ -24,10 +24,10 @@ PATIENCE = 600
 
 _START = """
 import json, sys
-from openllm.server.launch import start
+import openllm
 from openllm_core.exceptions import OpenLLMException
 try:
-    start(**json.loads(sys.argv[1]))
+    getattr(openllm, sys.argv[1])(**json.loads(sys.argv[2]))
 except OpenLLMException as error:
     sys.exit(str(error))
 """
@@ -45,6 +45,8 @@ def eventually(condition, seconds=PATIENCE / 4):
 class ServerProcess:
     """`start` in a process of its own, on a free port of loopback. As a context manager, it leaves no process."""
 
+    function = "start"
+
     def __init__(self, model_id, *, env=None, cwd=None, verify=True, **settings):
         self._cleanup = contextlib.ExitStack()
         self._log_path = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory())) / "log"
@@ -53,7 +55,7 @@ class ServerProcess:
         arguments = json.dumps({"model_id": model_id, "port": 0, **settings}, default=str)
         with self._log_path.open("w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, arguments],
+                [sys.executable, "-P", "-c", _START, self.function, arguments],
                 stdout=log,
                 stderr=log,
                 env={**os.environ, **(env or {})},
@@ -97,9 +99,12 @@ class ServerProcess:
         client = httpx.Client(base_url=self.address, timeout=PATIENCE, trust_env=False, **self._options)
         return self._cleanup.enter_context(client)
 
+    def metrics_text(self):
+        return self.http.get("/metrics").raise_for_status().text
+
     def metric(self, name, **labels):
         """The sum of the samples that have this name and these labels."""
-        families = text_string_to_metric_families(self.http.get("/metrics").raise_for_status().text)
+        families = text_string_to_metric_families(self.metrics_text())
         samples = [sample for family in families for sample in family.samples if sample.name == name]
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 

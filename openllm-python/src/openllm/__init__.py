@@ -101,6 +101,7 @@ __all__ = [
     "load_model_protocol",
     "load_tokenizer_protocol",
     "start",
+    "start_grpc",
     "testing",
 ]
 
@@ -110,6 +111,13 @@ def start(model_id: str | None = None, **settings: Any) -> None:
     from openllm.server import launch
 
     launch.start(model_id, **settings)
+
+
+def start_grpc(model_id: str | None = None, **settings: Any) -> None:
+    """`start`, over gRPC. The keywords are the flags of `openllm start-grpc`."""
+    from openllm.server.grpc import launch
+
+    launch.start_grpc(model_id, **settings)
 
 
 def __getattr__(name: str) -> Any:

@@ -11,7 +11,7 @@ from openllm_core.conversion import structure
 from openllm_core.exceptions import ValidationError
 from openllm_core.fields import setting
 from openllm_core.literals import LiteralSerialisation
-from openllm_core.settings import Settings
+from openllm_core.settings import Settings, fields_of
 
 # One letter before a colon is a Windows drive, and what follows the last colon of a path holds a separator.
 _NAMED_ADAPTER = re.compile(r"(?P<source>.{2,}|\.):(?P<name>[^:/\\]+)")
@@ -73,7 +73,7 @@ class ModelSettings(Settings):
         None, "The version in the model store, or a revision on the hub.", aliases=("openllm_model_version",)
     )
     backend: str | None = setting(
-        None, "pt, vllm, ggml, ctranslate, flax or tf. Unset, it follows the model and the hardware."
+        None, "pt, ggml or ctranslate. Unset, ggml for a GGUF file, else the family's choice or pt."
     )
     serialisation: LiteralSerialisation | None = setting(
         None,
@@ -136,3 +136,10 @@ class ServerSettings(Settings):
             raise ValidationError("api_key is empty: give a key, or leave the option out.", param="api_key")
         if self.ssl_keyfile and not self.ssl_certfile:
             raise ValidationError("ssl_keyfile needs its certificate: set ssl_certfile too.", param="ssl_certfile")
+
+
+# Said as what gRPC does take, so that a new setting is refused there until someone has thought about it.
+HTTP_ONLY_SETTINGS = frozenset(fields_of(ServerSettings)) - {
+    *("host", "port", "server_timeout", "api_key", "ssl_certfile", "ssl_keyfile"),
+    *("api_workers", "workers_per_resource", "llm_class", "debug"),
+}

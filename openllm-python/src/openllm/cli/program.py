@@ -6,11 +6,11 @@ from openllm.cli.completion import completion
 from openllm.cli.models import import_, models, prune
 from openllm.cli.remote import embed, query
 from openllm.cli.run import run
-from openllm.cli.start import start
+from openllm.cli.start import start, start_grpc
 from openllm_core.suggestions import did_you_mean
 
 SECTIONS: dict[str, list[click.Command]] = {
-    "Use a model": [run, start],
+    "Use a model": [run, start, start_grpc],
     "Call a server": [query, embed],
     "Manage the store": [import_, models, prune],
     "Set up": [completion],

@@ -11,13 +11,13 @@ from openllm.cli import terminal
 from openllm.cli.flags import Function, GroupedCommand, Output, output_flag
 from openllm.cli.sampling import complete_assignment, read_assignments
 from openllm.cli.tables import show_table
-from openllm_client import HTTPClient
+from openllm_client import GrpcClient, HTTPClient
 from openllm_client.options import DEFAULT_ADDRESS, DEFAULT_TIMEOUT
 from openllm_client.sync_client import Client
 from openllm_core import ChatOutput, CompletionChunk, EmbeddingsOutput, GenerationOutput
 from openllm_core.exceptions import ValidationError
 
-CLIENTS = {"http": HTTPClient}
+CLIENTS: Mapping[str, type[HTTPClient | GrpcClient]] = {"http": HTTPClient, "grpc": GrpcClient}
 """The client for each value of --server-type."""
 
 Reply = GenerationOutput | ChatOutput

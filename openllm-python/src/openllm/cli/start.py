@@ -1,4 +1,4 @@
-"""`openllm start`."""
+"""`openllm start` and `openllm start-grpc`."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import click
 
 from openllm.cli.flags import GROUP_TITLES, GroupedCommand, given, setting_flags
 from openllm.cli.model_argument import chosen_model, model_argument
+from openllm.settings import HTTP_ONLY_SETTINGS
 
 
 @click.command(cls=GroupedCommand)
@@ -24,3 +25,20 @@ def start(model: str | None, model_id: str | None, **settings: Any) -> None:
     from openllm.server import launch
 
     launch.start(chosen_model(model, model_id), **given(settings))
+
+
+@click.command("start-grpc", cls=GroupedCommand)
+@model_argument
+@setting_flags(*GROUP_TITLES, but=HTTP_ONLY_SETTINGS)
+def start_grpc(model: str | None, model_id: str | None, **settings: Any) -> None:
+    """Serve a model over gRPC.
+
+    MODEL and the flags are those of `openllm start`, but for the flags that only HTTP has a use for.
+
+    \b
+      openllm start-grpc --port 50051
+      openllm query --server-type grpc --endpoint localhost:50051 --chat "Why is the sky blue?"
+    """
+    from openllm.server.grpc import launch
+
+    launch.start_grpc(chosen_model(model, model_id), **given(settings))

@@ -55,16 +55,19 @@ class AccessLog:
             await self._app(scope, receive, send_with_id)
         finally:
             if scope["path"] not in POLLED_PATHS or record.failure is not None:
-                self._report(scope, record, time.monotonic() - start)
+                path = scope["path"]
+                report(record, scope["method"], path, self._route_name(path), time.monotonic() - start)
 
-    def _report(self, scope: Scope, record: Record, seconds: float) -> None:
-        status = record.status if record.failure is None else record.failure.status
-        metrics.count_request(self._route_name(scope["path"]), status, seconds)
-        details = f"id={record.id}"
-        if record.job is not None and (usage := record.job.usage).prompt_tokens:
-            details += f" prompt_tokens={usage.prompt_tokens} cached_tokens={usage.cached_tokens}"
-            details += f" completion_tokens={usage.completion_tokens}"
-        if record.failure is not None:
-            metrics.ERRORS.labels(record.failure.code).inc()
-            details += f" error={record.failure.code}"
-        logger.info("%s %s %d %.3fs %s", scope["method"], quote(scope["path"][:200]), status, seconds, details)
+
+def report(record: Record, method: str, path: str, route: str, seconds: float) -> None:
+    """For any transport. `route` is the metrics' label, so a client must not be able to multiply it."""
+    status = record.status if record.failure is None else record.failure.status
+    metrics.count_request(route, status, seconds)
+    details = f"id={record.id}"
+    if record.job is not None and (usage := record.job.usage).prompt_tokens:
+        details += f" prompt_tokens={usage.prompt_tokens} cached_tokens={usage.cached_tokens}"
+        details += f" completion_tokens={usage.completion_tokens}"
+    if record.failure is not None:
+        metrics.ERRORS.labels(record.failure.code).inc()
+        details += f" error={record.failure.code}"
+    logger.info("%s %s %d %.3fs %s", method, quote(path[:200]), status, seconds, details)

@@ -72,8 +72,8 @@ async def read_json(request: Request) -> object:
     except ClientDisconnect:
         raise hung_up() from None
     except TimeoutError:
-        raise Failure(408, "body_timeout", f"The body did not arrive within {READ_SECONDS:g} s.") from None
-    if _has_too_many_nodes(body):
+        raise late_body() from None
+    if has_too_many_nodes(body):
         message = f"The body is over this server's limit of {MAX_JSON_NODES} strings, arrays and objects."
         raise Failure(413, "body_too_large", message)
     try:
@@ -82,7 +82,11 @@ async def read_json(request: Request) -> object:
         raise Failure(400, "invalid_json", f"The body is not JSON of at most {MAX_DEPTH} levels: {error}.") from None
 
 
-def _has_too_many_nodes(body: bytearray) -> bool:
+def late_body() -> Failure:
+    return Failure(408, "body_timeout", f"The body did not arrive within {READ_SECONDS:g} s.")
+
+
+def has_too_many_nodes(body: bytes | bytearray) -> bool:
     if len(body) <= 2 * MAX_JSON_NODES:
         return False
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")

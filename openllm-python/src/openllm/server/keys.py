@@ -4,6 +4,8 @@ import hashlib
 import hmac
 from collections.abc import Iterable
 
+from openllm.server.errors import Failure
+
 
 class ApiKeys:
     """With no key at all, everyone is let in."""
@@ -19,6 +21,10 @@ class ApiKeys:
         offers = (_digest(token.strip() if scheme.lower() == b"bearer" else b""), _digest(api_key))
         # Every pair is compared, and as digests, so that the time tells neither which key nor how long it is.
         return sum(hmac.compare_digest(offer, known) for offer in offers for known in self._digests) > 0
+
+
+def wrong_key() -> Failure:
+    return Failure(401, "invalid_api_key", "The API key is missing or wrong: send it as 'Authorization: Bearer KEY'.")
 
 
 def _digest(key: bytes) -> bytes:

@@ -6,7 +6,7 @@ import shlex
 import signal
 import ssl
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from openllm.devices import detect_machine
@@ -19,14 +19,17 @@ from openllm_core.exceptions import ValidationError
 
 logger = logging.getLogger("openllm.server")
 
+Welcome = Callable[[Loaded, str, ServerSettings], str]
+"""What to print once the server is ready at a URL."""
+
 
 def start(model_id: str | None = None, **settings: Any) -> None:
     """Serve a model until SIGINT or SIGTERM. The keywords are the flags of `openllm start`."""
     serve(ServiceSettings.of(model_id=model_id, **settings))
 
 
-def serve(settings: ServiceSettings) -> None:
-    server = settings.server
+def serve(settings: ServiceSettings, kind: type[Supervisor] = Supervisor, welcome: Welcome | None = None) -> None:
+    server, welcome = settings.server, welcome or _welcome
     configure_logging(debug=server.debug)
     # All that can be known without the model is checked first: loading it may take minutes.
     placements = settings.placements(detect_machine())
@@ -35,7 +38,7 @@ def serve(settings: ServiceSettings) -> None:
         if warning := exposure_warning(server):
             logger.warning(warning)
         url = url_of(listener, tls=server.ssl_certfile is not None)
-        supervisor = Supervisor(settings, listener, lambda loaded: print(_welcome(loaded, url, server), flush=True))
+        supervisor = kind(settings, listener, lambda loaded: print(welcome(loaded, url, server), flush=True))
         with _stopped_by_signals(supervisor):
             supervisor.run(placements)
 
@@ -74,8 +77,9 @@ def _welcome(loaded: Loaded, url: str, server: ServerSettings) -> str:
     else:
         command, route, body = "embed", "embeddings", '{"input": "Hello"}'
     key = ' -H "Authorization: Bearer $OPENLLM_API_KEY"' if server.api_key else ""
+    page = f"  Chat in a browser: {url}/chat\n" if loaded.generates else ""
     return (
-        f"Serving {loaded.model} at {url}\n\n"
+        f"Serving {loaded.model} at {url}\n\n{page}"
         f"  openllm {command} --endpoint {shlex.quote(url)} 'Why is the sky blue?'\n"
         f"  curl {shlex.quote(f'{url}/v1/{route}')}{key} -d {shlex.quote(body)}\n"
         f"  OpenAI clients: base_url={f'{url}/v1'!r}, model={loaded.model!r}\n\n"

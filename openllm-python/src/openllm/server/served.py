@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 
 from openllm.llm import LLM
+from openllm.server.errors import Failure, describe
 from openllm.server.metrics import EngineSampler
 from openllm.settings import ServerSettings
 from openllm_core.exceptions import NotFoundError
@@ -35,6 +36,13 @@ class ServedModel:
         if model and model not in (model_id, model_id.replace("/", "--"), self.llm.llm_type, *self.names):
             raise _not_served(model, [model_id])
         return (model or self.names[0]) if model_id == self.llm.model_id else model_id
+
+    def describe(self, error: Exception, request_id: str) -> Failure:
+        """A failure that leaves the engine dead is one to try elsewhere."""
+        failure = describe(error, request_id)
+        if failure.status == 500 and not self.llm.stats().healthy:
+            return Failure(503, "not_ready", failure.message)
+        return failure
 
     def metadata(self) -> MetadataOutput:
         config = self.llm.config

@@ -127,20 +127,26 @@ class Supervisor:
 
     def _spawn(self, placement: Placement) -> None:
         channel, far_end = socket.socketpair()
-        descriptors = (far_end.fileno(), self._listener.fileno())
         with far_end:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "openllm.server.worker", *map(str, descriptors)],
-                stdin=subprocess.DEVNULL,
-                pass_fds=descriptors,
-                env={**os.environ, **NO_USAGE_REPORTS, "PROMETHEUS_MULTIPROC_DIR": self._metrics_dir},
-            )
+            process = self._start_process(far_end)
         worker = _Worker(placement, process, channel)
         self._workers.append(worker)
         self._selector.register(channel, selectors.EVENT_READ, worker)
         # Not as arguments, where anyone on the machine could read the API keys.
         orders = {"settings": self._settings.to_json(), "placement": attrs.asdict(placement)}
         channel.sendall(json.dumps(orders).encode() + b"\n")
+
+    def _start_process(self, channel: socket.socket) -> subprocess.Popen[bytes]:
+        return self._run_module("openllm.server.worker", [channel, self._listener])
+
+    def _run_module(self, module: str, sockets: Sequence[socket.socket]) -> subprocess.Popen[bytes]:
+        descriptors = [each.fileno() for each in sockets]
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", module, *map(str, descriptors)],
+            stdin=subprocess.DEVNULL,
+            pass_fds=descriptors,
+            env={**os.environ, **NO_USAGE_REPORTS, "PROMETHEUS_MULTIPROC_DIR": self._metrics_dir},
+        )
 
     def _reap(self, worker: _Worker) -> int:
         status = worker.process.wait()

@@ -20,6 +20,14 @@ def hung_up() -> Failure:
     return Failure(HUNG_UP, "client_hung_up", "The client closed the connection.")
 
 
+def stalled() -> Failure:
+    return Failure(HUNG_UP, "client_stalled", f"The client read nothing for {STALL_SECONDS:g} s.")
+
+
+def timed_out(timeout: float) -> Failure:
+    return Failure(504, "timeout", f"The request took over {timeout:g} s, the server's --server-timeout.")
+
+
 @contextlib.asynccontextmanager
 async def watch(receive: Receive, writer: EventWriter, timeout: float) -> AsyncIterator[None]:
     """Cancel the block, and raise a `Failure` that says why. The request's body must have been read."""
@@ -33,7 +41,7 @@ async def watch(receive: Receive, writer: EventWriter, timeout: float) -> AsyncI
             raise
         if watcher.done():
             raise watcher.result() from None
-        raise Failure(504, "timeout", f"The request took over {timeout:g} s, the server's --server-timeout.") from None
+        raise timed_out(timeout) from None
     finally:
         watcher.cancel()
 
@@ -54,7 +62,7 @@ async def _look(receive: Receive, writer: EventWriter) -> Failure | None:
                 return hung_up()
     if writer.blocked:
         if writer.quiet_seconds > STALL_SECONDS:
-            return Failure(HUNG_UP, "client_stalled", f"The client read nothing for {STALL_SECONDS:g} s.")
+            return stalled()
     elif writer.started and writer.quiet_seconds > KEEP_ALIVE_SECONDS / 2:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(KEEP_ALIVE_SECONDS):

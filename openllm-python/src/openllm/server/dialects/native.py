@@ -101,20 +101,20 @@ async def agent(job: Job, body: AgentInput) -> list[AgentOutput]:
     """Continue a prompt, in the shape of Hugging Face's inference API."""
     parameters = dict(body.parameters)
     prefix = body.inputs if parameters.pop("return_full_text", False) else ""
-    stream = await job.generate(body.inputs, None, _options(job, parameters))
+    stream = await job.generate(body.inputs, None, generation_options(job, parameters))
     return [{"generated_text": prefix + chunk.text} for chunk in (await stream.collect()).outputs]
 
 
 async def _open(job: Job, body: GenerationInput) -> GenerationStream:
     if body.adapter_name is not None and body.adapter_name not in job.served.adapters:
         raise NotFoundError(f"No adapter is named {body.adapter_name[:200]!r}: /v1/adapters lists them.")
-    options = _options(job, body.llm_config)
+    options = generation_options(job, body.llm_config)
     if body.stop:
         options["stop"] = body.stop
     return await job.generate(body.prompt, body.adapter_name, options)
 
 
-def _options(job: Job, config: dict[str, Any]) -> dict[str, Any]:
+def generation_options(job: Job, config: dict[str, Any]) -> dict[str, Any]:
     flat = {name: value for name, value in config.items() if value is not None}
     nested = flat.pop("generation_config", {})
     if not isinstance(nested, dict):

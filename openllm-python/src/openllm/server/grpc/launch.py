@@ -1,0 +1,51 @@
+"""`start_grpc`: the supervisor of the HTTP server, with other workers."""
+
+import shlex
+import socket
+import subprocess
+from collections.abc import Callable
+from typing import Any
+
+from openllm.server.config import ServiceSettings
+from openllm.server.launch import serve
+from openllm.server.supervisor import Loaded, Supervisor
+from openllm.settings import HTTP_ONLY_SETTINGS, ServerSettings
+from openllm_client.grpc_clients import CLIENT_PACKAGES, require_grpc
+from openllm_core.exceptions import UnsupportedError
+
+
+def start_grpc(model_id: str | None = None, **settings: Any) -> None:
+    """Serve a model until SIGINT or SIGTERM. The keywords are the flags of `openllm start-grpc`."""
+    service = ServiceSettings.of(model_id=model_id, **settings)
+    check_for_grpc(service)
+    serve(service, GrpcSupervisor, _welcome)
+
+
+def check_for_grpc(settings: ServiceSettings) -> None:
+    for name in sorted(settings.given.keys() & HTTP_ONLY_SETTINGS):
+        raise UnsupportedError(f"{name} is a setting of the HTTP server alone: leave it out for gRPC.", param=name)
+    require_grpc(CLIENT_PACKAGES | {"grpc_reflection": "grpcio-reflection"})
+
+
+class GrpcSupervisor(Supervisor):
+    """gRPC cannot adopt a socket, so each worker binds its own. The first holds the port with ours while it loads."""
+
+    def __init__(self, settings: ServiceSettings, listener: socket.socket, on_ready: Callable[[Loaded], None]) -> None:
+        # The address as it was bound: a name may have several, and port 0 is another port each time.
+        host, port = listener.getsockname()[:2]
+        super().__init__(ServiceSettings({**settings.given, "host": host, "port": port}), listener, on_ready)
+
+    def _start_process(self, channel: socket.socket) -> subprocess.Popen[bytes]:
+        with self._listener as listener:
+            sockets = [channel] if listener.fileno() < 0 else [channel, listener]
+            return self._run_module("openllm.server.grpc.worker", sockets)
+
+
+def _welcome(loaded: Loaded, url: str, server: ServerSettings) -> str:
+    command = "query --chat" if loaded.generates else "embed"
+    return (
+        f"Serving {loaded.model} over gRPC at {url}\n\n"
+        f"  openllm {command} --server-type grpc --endpoint {shlex.quote(url)} 'Why is the sky blue?'\n"
+        f"  Python: openllm.client.GrpcClient({url!r})\n\n"
+        f"{'Both read the key from OPENLLM_API_KEY. ' if server.api_key else ''}Ctrl-C stops the server."
+    )

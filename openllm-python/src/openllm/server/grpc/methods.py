@@ -1,0 +1,112 @@
+"""The service's methods. Like the HTTP dialects, they only translate: a `Job` does the work, within the caps."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from typing import Any
+
+from google.protobuf.message import Message
+
+from openllm.library.chat_stream import ChatStream
+from openllm.library.streams import GenerationStream
+from openllm.server import limits, metrics
+from openllm.server.dialects.native import generation_options
+from openllm.server.grpc import replies
+from openllm.server.grpc.requests import read_conversation, read_fields, read_json
+from openllm.server.job import Job
+from openllm_client.proto import messages as pb
+from openllm_core.exceptions import ValidationError
+
+Deltas = AsyncGenerator[Message, None]
+
+
+async def generate(job: Job, request: pb.GenerateRequest) -> Message:
+    return replies.generation(await (await _open_generation(job, request)).collect())
+
+
+async def generate_stream(job: Job, request: pb.GenerateRequest) -> Deltas:
+    return _generation_deltas(await _open_generation(job, request))
+
+
+async def chat(job: Job, request: pb.ChatRequest) -> Message:
+    return replies.chat(job.id, await (await _open_chat(job, request)).collect(), set())
+
+
+async def chat_stream(job: Job, request: pb.ChatRequest) -> Deltas:
+    return _chat_deltas(job.id, await _open_chat(job, request))
+
+
+async def render_chat(job: Job, request: pb.Conversation) -> Message:
+    conversation = read_conversation(request)
+    messages, options = conversation.message_dicts(), conversation.template_options()
+    job.check_chat(messages, options)
+    return pb.RenderChatResponse(prompt=await asyncio.to_thread(job.llm.render_chat, messages, **options))
+
+
+async def embed(job: Job, request: pb.EmbedRequest) -> Message:
+    limits.check_cap("texts", len(request.texts), limits.MAX_INPUTS, " items")
+    options = read_fields(request)
+    if "texts" not in options:
+        raise ValidationError("There is nothing to embed: give one text or more.", param="texts")
+    output = await job.embed(options.pop("texts"), **options)
+    vectors = [pb.Embedding(values=vector) for vector in output.embeddings]
+    return pb.EmbedResponse(embeddings=vectors, num_tokens=output.num_tokens)
+
+
+async def rerank(job: Job, request: pb.RerankRequest) -> Message:
+    limits.check_cap("documents", len(request.documents), limits.MAX_INPUTS, " items")
+    output = await job.rerank(request.query, list(request.documents), truncate=request.truncate)
+    return pb.RerankResponse(results=[result.model_dump() for result in output.results], num_tokens=output.num_tokens)
+
+
+async def metadata(job: Job, request: pb.MetadataRequest) -> Message:
+    fields = job.served.metadata().model_dump()
+    fields["configuration_json"] = fields.pop("configuration")
+    return pb.MetadataResponse(**fields, adapters=job.served.adapters)
+
+
+async def scrape(job: Job, request: pb.MetricsRequest) -> Message:
+    job.served.sampler.sample()
+    return pb.MetricsResponse(text=(await asyncio.to_thread(metrics.render)).decode())
+
+
+async def _open_generation(job: Job, request: pb.GenerateRequest) -> GenerationStream:
+    options = generation_options(job, read_fields(request.config))
+    return await job.generate(request.prompt, request.adapter_name or None, options)
+
+
+async def _open_chat(job: Job, request: pb.ChatRequest) -> ChatStream:
+    conversation = read_conversation(request.conversation)
+    options = generation_options(job, read_fields(request.config)) | conversation.template_options()
+    if request.tool_choice:
+        options["tool_choice"] = request.tool_choice
+    if request.tool_choice_json:
+        options["tool_choice"] = read_json("tool_choice_json", request.tool_choice_json)
+    if request.HasField("parallel_tool_calls"):
+        options["parallel_tool_calls"] = request.parallel_tool_calls
+    return await job.chat(conversation.message_dicts(), request.adapter_name or None, options)
+
+
+async def _generation_deltas(stream: GenerationStream) -> Deltas:
+    is_first = True
+    async for delta in stream:
+        yield replies.generation(delta, with_prompt=is_first)
+        is_first = False
+
+
+async def _chat_deltas(request_id: str, stream: ChatStream) -> Deltas:
+    calls_begun: replies.CallsBegun = set()
+    async for delta in stream:
+        yield replies.chat(request_id, [delta], calls_begun)
+
+
+METHODS: Mapping[str, Callable[[Job, Any], Awaitable[Message | Deltas]]] = {
+    "Generate": generate,
+    "GenerateStream": generate_stream,
+    "Chat": chat,
+    "ChatStream": chat_stream,
+    "RenderChat": render_chat,
+    "Embed": embed,
+    "Rerank": rerank,
+    "Metadata": metadata,
+    "Metrics": scrape,
+}

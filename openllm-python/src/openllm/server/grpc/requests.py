@@ -1,0 +1,68 @@
+"""Requests, from protobuf messages to the plain data that the HTTP routes check."""
+
+import codecs
+from typing import Any
+
+from google.protobuf.message import Message
+from pydantic import TypeAdapter
+from pydantic_core import from_json
+
+from openllm.server import limits
+from openllm.server.body import has_too_many_nodes, validate
+from openllm.server.dialects.conversation import Conversation
+from openllm_client.proto import messages as pb
+from openllm_core.exceptions import ValidationError
+
+_CONVERSATION = TypeAdapter(Conversation)
+_MAX_ITEMS = max(limits.MAX_MESSAGES, limits.MAX_TOKEN_LIST)
+"""No list may be longer. An empty item takes two bytes, so millions fit a message, and copying them takes seconds."""
+
+
+def read_fields(message: Message) -> dict[str, Any]:
+    """The fields that are set. `x_json` is parsed and becomes `x`, and the keys of `extra_json` join the rest."""
+    fields = {field.name.removesuffix("_json"): _read(field.name, value) for field, value in message.ListFields()}
+    extra = fields.pop("extra", {})
+    if not isinstance(extra, dict):
+        raise ValidationError("extra_json must hold a JSON object.", param="extra_json")
+    for name in extra.keys() & fields.keys():
+        raise ValidationError(f"{name} is set both as a field and in extra_json: give one.", param=name)
+    return fields | extra
+
+
+def read_conversation(conversation: pb.Conversation) -> Conversation:
+    limits.check_cap("messages", len(conversation.messages), limits.MAX_MESSAGES, " items")
+    num_calls = sum(len(message.tool_calls) for message in conversation.messages)
+    limits.check_cap("messages", num_calls, _MAX_ITEMS, " tool calls")
+    _check_nodes("messages", "".join(message.extra_json for message in conversation.messages))
+    return validate(_CONVERSATION, read_fields(conversation))
+
+
+def read_json(name: str, text: str) -> Any:
+    _check_nodes(name, text)
+    try:
+        return from_json(text.encode().removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+    except ValueError as error:
+        message = f"{name} is not JSON of at most {limits.MAX_DEPTH} levels: {error}."
+        raise ValidationError(message, param=name) from None
+
+
+def _check_nodes(name: str, text: str) -> None:
+    if has_too_many_nodes(text.encode()):
+        message = f"{name} is over this server's limit of {limits.MAX_JSON_NODES} strings, arrays and objects."
+        raise ValidationError(message, param=name)
+
+
+def _read(name: str, value: Any) -> Any:
+    match value:
+        case str() if name.endswith("_json"):
+            return read_json(name, value)
+        case str() | int() | float():
+            return value
+        case pb.TokenIds():
+            return list(value.ids)
+        case pb.ToolCall():
+            return {"id": value.id, "type": "function", "function": {"name": value.name, "arguments": value.arguments}}
+        case Message():
+            return read_fields(value)
+    limits.check_cap(name, len(value), _MAX_ITEMS, " items")
+    return dict(value) if hasattr(value, "keys") else [_read(name, item) for item in value]

@@ -1,0 +1,67 @@
+"""A worker's end of its channel to the supervisor. One line of orders comes in, and one line of report goes out."""
+
+import contextlib
+import json
+import logging
+import os
+import shutil
+import signal
+import socket
+import threading
+from typing import NoReturn
+
+import psutil
+
+from openllm.devices import Placement
+from openllm.llm import LLM
+from openllm.server.config import ServiceSettings
+from openllm.server.logs import configure_logging
+from openllm_core.exceptions import OpenLLMException
+
+logger = logging.getLogger("openllm.server")
+
+
+class Orders:
+    """Taking them sets up this process's log, and ties its life to the supervisor's."""
+
+    def __init__(self, channel: socket.socket) -> None:
+        # Until a server takes the signals over, there is nothing to finish.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        channel.set_inheritable(False)
+        orders = json.loads(channel.makefile("rb").readline())
+        threading.Thread(target=_die_with_supervisor, args=(channel,), name="openllm-orphan-watch", daemon=True).start()
+        self._channel = channel
+        self.settings = ServiceSettings.from_json(orders["settings"])
+        self.placement = Placement(**orders["placement"])
+        configure_logging(debug=self.settings.server.debug)
+
+    def report_ready(self, llm: LLM) -> None:
+        name = (*self.settings.server.served_model_name, llm.model_id)[0]
+        self._report(model=name, generates=llm.supports_generation)
+
+    def report_failure(self, error: Exception) -> int:
+        """Return the status to exit with."""
+        logger.debug("The model did not load.", exc_info=error)
+        self._report(error=_one_line(error), kind=type(error).__name__)
+        return 1
+
+    def _report(self, **fields: object) -> None:
+        self._channel.sendall(json.dumps(fields).encode() + b"\n")
+
+
+def _one_line(error: Exception) -> str:
+    text = " ".join(str(error).split())
+    if isinstance(error, OpenLLMException):
+        return text
+    return f"The model did not load ({type(error).__name__}: {text[:500]}). --debug shows the traceback."
+
+
+def _die_with_supervisor(channel: socket.socket) -> NoReturn:
+    """The channel closes when the supervisor ends, even by SIGKILL."""
+    with contextlib.suppress(OSError):
+        channel.recv(1)
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            child.kill()
+    shutil.rmtree(os.environ["PROMETHEUS_MULTIPROC_DIR"], ignore_errors=True)
+    os._exit(1)

@@ -1,0 +1,54 @@
+"""The .proto file, what is made of it, and what must keep in step with it."""
+
+import pytest
+
+from openllm.server.grpc.methods import METHODS
+from openllm.server.grpc.requests import read_conversation, read_fields
+from openllm_client import grpc_requests
+from openllm_client.proto import SERVICE, messages
+from openllm_core import GenerationConfig
+from openllm_core.settings import fields_of
+from tools import proto
+
+
+def test_the_generated_files_are_current():
+    for name, content in proto.render().items():
+        assert (proto.FOLDER / name).read_bytes() == content, "run `python tools/proto.py`"
+
+
+def test_every_method_is_served_and_every_generation_setting_is_a_field():
+    assert METHODS.keys() == set(SERVICE.methods_by_name)
+    fields = set(messages.GenerationConfig.DESCRIPTOR.fields_by_name)
+    assert fields == {*fields_of(GenerationConfig), "response_format_json", "extra_json"}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        GenerationConfig().model_dump(),
+        {"temperature": 0, "top_k": 0, "seed": 0, "logprobs": 0, "skip_special_tokens": False, "stop_token_ids": []},
+        {"top_p": 0.1, "max_time": 1e-3, "logit_bias": {"7": -0.1}, "bad_words_ids": [[1, 2], [3]], "stop": "ab"},
+        {"seed": 2**64 - 1, "top_k": 2**40, "max_tokens": "5", "do_sample": False},
+        {"seed": -(2**63), "eos_token_id": 2},
+    ],
+)
+def test_settings_arrive_exactly_as_they_were_given(settings):
+    sent = grpc_requests.generate({"prompt": "", "llm_config": settings})
+    arrived = read_fields(messages.GenerateRequest.FromString(sent.SerializeToString()).config)
+    assert GenerationConfig.checked(arrived) == GenerationConfig.checked(settings)
+
+
+def test_a_conversation_arrives_whole_and_a_schema_in_its_order():
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    conversation = [
+        {"role": "system", "content": "", "cache": True},
+        {"role": "user", "content": [{"type": "text", "text": "Hi"}], "name": "ada"},
+        {"role": "assistant", "reasoning_content": "Hm", "tool_calls": [call]},
+        {"role": "tool", "content": "\u2028", "tool_call_id": "1"},
+    ]
+    tools = [
+        {"type": "function", "function": {"name": "f", "parameters": {"properties": dict.fromkeys("zebra", True)}}}
+    ]
+    arrived = read_conversation(grpc_requests.conversation({"messages": conversation, "tools": tools}))
+    assert (arrived.message_dicts(), arrived.tools) == (conversation, tools)
+    assert list(arrived.tools[0]["function"]["parameters"]["properties"]) == list("zebra")
