@@ -14,7 +14,7 @@ from openllm.settings import ServerSettings
 from tests.support.server import ServerProcess
 from tests.support.wire import HELLO, KEY, connect, read_until, refusal
 
-PUBLIC = {"/", "/livez", "/healthz", "/readyz"}
+PUBLIC = {"/", "/chat", "/livez", "/healthz", "/readyz"}
 BENTOML_PATHS = ["/schema.json", "/static_content/index.css", "/assets/index.js"]
 PREFLIGHT = {
     "Origin": "https://app.example.com",
@@ -34,7 +34,7 @@ def test_with_a_key_every_route_is_closed_but_for_health(stranger):
     requests = [(method, route.path) for route in ROUTES for method in route.methods]
     requests += [("GET", path) for path in [*BENTOML_PATHS, "/nowhere", "/readyz/", "/readyz/..%2Fmetrics"]]
     for method, path in [*requests, ("OPTIONS", "/metrics")]:
-        response = stranger.request(method, path)
+        response = stranger.request(method, path, follow_redirects=True)
         if path in PUBLIC:
             assert response.status_code == 200
         elif path.startswith("/v1/messages"):

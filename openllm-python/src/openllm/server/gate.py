@@ -11,17 +11,19 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from openllm.server.access import AccessLog, record_of
 from openllm.server.addresses import host_name, is_local_name, is_loopback
-from openllm.server.errors import OPENAI_ERRORS, Failure
-from openllm.server.keys import ApiKeys
-from openllm.server.route import Route
+from openllm.server.errors import Failure
+from openllm.server.keys import ApiKeys, wrong_key
+from openllm.server.route import Route, error_style
 from openllm.settings import ServerSettings
 
 
 class Gate:
     def __init__(self, app: ASGIApp, *, settings: ServerSettings, routes: Sequence[Route]) -> None:
         self._app = app
-        self._routes = [(compile_path(route.path)[0], route) for route in routes]
+        self._routes = routes
+        self._patterns = {route.path: compile_path(route.path)[0] for route in routes}
         self._public_paths = {route.path for route in routes if route.public}
+        self._public_paths.update(path for route in routes for path in route.public_paths)
         self._keys = ApiKeys(settings.api_key)
         self._cors = settings.cors
         self._hosts = {host_name(host) for host in settings.allowed_host}
@@ -61,26 +63,21 @@ class Gate:
 
     async def _check_key(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope["headers"])
-        if scope["path"] in self._public_paths or self._keys.admit(
+        path = scope["path"].removeprefix(scope.get("root_path", ""))  # What the router sees, under a path prefix.
+        if path in self._public_paths or self._keys.admit(
             headers.get(b"authorization", b""), headers.get(b"x-api-key", b"")
         ):
             await self._app(scope, receive, send)
         else:
-            message = "The API key is missing or wrong: send it as 'Authorization: Bearer KEY'."
-            await self._refuse(Failure(401, "invalid_api_key", message), scope, receive, send)
+            await self._refuse(wrong_key(), scope, receive, send)
 
     async def _refuse(self, failure: Failure, scope: Scope, receive: Receive, send: Send) -> None:
         record_of(scope).failure = failure
-        route = self._find(scope["path"])
-        await (OPENAI_ERRORS if route is None else route.errors).response(failure)(scope, receive, send)
-
-    def _find(self, path: str) -> Route | None:
-        return next((route for pattern, route in self._routes if pattern.fullmatch(path)), None)
+        await error_style(self._routes, scope["path"]).response(failure)(scope, receive, send)
 
     def _route_name(self, path: str) -> str:
         """A label that a client cannot multiply."""
-        route = self._find(path)
-        return "other" if route is None else route.path
+        return next((name for name, pattern in self._patterns.items() if pattern.fullmatch(path)), "other")
 
 
 _OTHER_SITES = (b"cross-site", b"same-site")

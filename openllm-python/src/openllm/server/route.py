@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from openllm.server.access import record_of
 from openllm.server.body import read_json, validate
-from openllm.server.errors import OPENAI_ERRORS, ErrorStyle, Failure, describe
+from openllm.server.errors import OPENAI_ERRORS, ErrorStyle, Failure
 from openllm.server.job import Job
 from openllm.server.served import ServedModel
 from openllm.server.sse import EventWriter
@@ -44,6 +44,13 @@ class Route:
     errors: ErrorStyle = OPENAI_ERRORS
     public: bool = False
     """Whether it answers without an API key. Only a path without parameters can."""
+    public_paths: tuple[str, ...] = ()
+    """For a path with parameters, the exact paths that answer without a key."""
+
+
+def error_style(routes: Sequence[Route], path: str) -> ErrorStyle:
+    """That of the route at this path or above it, for a request that reaches no handler."""
+    return next((route.errors for route in routes if f"{path}/".startswith(f"{route.path}/")), OPENAI_ERRORS)
 
 
 class Endpoint:
@@ -68,12 +75,10 @@ class Endpoint:
                 if isinstance(reply, AsyncGenerator):
                     await _stream(reply, writer)
         except Exception as error:
-            record.failure = describe(error, record.id)
-            if record.failure.status == 500 and not self._served().llm.stats().healthy:
-                record.failure = Failure(503, "not_ready", record.failure.message)
+            record.failure = self._served().describe(error, record.id)
             reply = self._route.errors.response(record.failure)
         if writer.started:
-            await self._end_stream(writer, record.failure)
+            await self._end_stream(writer, record.job, record.failure)
         elif isinstance(reply, Response):
             await reply(scope, receive, send)
         else:
@@ -85,8 +90,9 @@ class Endpoint:
             return None
         return validate(self._body_type, data if request.method == "POST" else request.path_params)
 
-    async def _end_stream(self, writer: EventWriter, failure: Failure | None) -> None:
-        last = b"" if failure is None else self._route.errors.event(failure)
+    async def _end_stream(self, writer: EventWriter, job: Job | None, failure: Failure | None) -> None:
+        tell = job.failure_events if job and job.failure_events else self._route.errors.event
+        last = b"" if failure is None else tell(failure)
         # If the client does not read, the response is left unfinished, and the server drops the connection.
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(STALL_SECONDS if failure is None else LAST_WORDS_SECONDS):

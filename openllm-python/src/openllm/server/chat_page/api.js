@@ -55,6 +55,6 @@ async function request(path, options = {}) {
 
 function explain(error, { status, statusText }) {
   if (!error?.message) return `The server answered ${`${status} ${statusText}`.trim()}. Check that it is running.`;
-  if (error.code === "context_length_exceeded") return `${error.message} Earlier messages count too: a new chat has none.`;
+  if (error.code === "context_length_exceeded") return `${error.message} The prompt includes all earlier messages.`;
   return error.message;
 }

@@ -4,7 +4,8 @@ import { describeServer } from "./api.js";
 import { Composer } from "./composer.js";
 import { Conversation } from "./conversation.js";
 import { followEnd } from "./follow.js";
-import { offerChoices, readSettings } from "./settings.js";
+import { showModel } from "./model-choice.js";
+import { readSettings, showDefaults } from "./settings.js";
 
 const offline = document.querySelector("#offline");
 const announcer = document.querySelector("#announcer");
@@ -37,7 +38,7 @@ async function ask(prompt, settings) {
   const turn = await conversation.ask(prompt, settings);
   composer.showBusy(false);
   // A screen reader gets the reply once, and not token by token.
-  announcer.textContent = turn.answer;
+  if (turn.end !== "stopped") announcer.textContent = turn.answer;
   if (!offline.hidden && !turn.error) connect();
 }
 
@@ -45,11 +46,8 @@ async function connect() {
   offline.hidden = true;
   try {
     const server = await describeServer();
-    const name = document.querySelector("#model-name");
-    name.title = server.model;
-    name.textContent = server.model.split("/").findLast(Boolean);
-    document.title = `${name.textContent} · OpenLLM`;
-    offerChoices(server);
+    showModel(server);
+    showDefaults(server.defaults);
   } catch (error) {
     offline.hidden = false;
     offline.querySelector("span").textContent = error.message;
@@ -62,6 +60,7 @@ offline.querySelector("button").addEventListener("click", () => {
 });
 document.querySelector("#new-chat").addEventListener("click", () => {
   conversation.clear();
+  announcer.textContent = "";
   composer.offerFocus();
 });
 document.addEventListener("keydown", (event) => {

@@ -21,7 +21,7 @@ const BUILDERS = {
   // The page's own headings take the first two levels.
   heading: (token) => element(`h${Math.min(token.depth + 2, 6)}`, { dir: "auto" }, build(token.tokens)),
   blockquote: (token) => element("blockquote", {}, build(token.tokens)),
-  list: (token) => element(token.ordered ? "ol" : "ul", token.ordered ? { start: token.start } : {}, build(token.items)),
+  list: ({ ordered, start, items }) => element(ordered ? "ol" : "ul", ordered ? { start } : {}, build(items)),
   list_item: (token) => element("li", {}, build(token.tokens)),
   checkbox: (token) => element("input", { type: "checkbox", disabled: "", ...(token.checked && { checked: "" }) }),
   hr: () => element("hr"),
@@ -86,7 +86,7 @@ function code(token) {
 }
 
 function table(token) {
-  const cell = ({ header, align, tokens }) => element(header ? "th" : "td", align ? { class: align } : {}, build(tokens));
+  const cell = ({ header, align, tokens }) => element(header ? "th" : "td", { class: align ?? "" }, build(tokens));
   const row = (cells) => element("tr", {}, cells.map(cell));
   const parts = [element("thead", {}, [row(token.header)]), element("tbody", {}, token.rows.map(row))];
   return element("div", { class: "table", tabindex: 0 }, [element("table", {}, parts)]);

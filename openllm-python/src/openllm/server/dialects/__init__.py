@@ -1,6 +1,17 @@
 """One module for each dialect. Each only translates, and lists its `ROUTES`."""
 
-from openllm.server.dialects import anthropic, chat, completions, embeddings, models, native, rerank, responses, tokens
+from openllm.server.dialects import (
+    anthropic,
+    chat,
+    completions,
+    embeddings,
+    models,
+    native,
+    page,
+    rerank,
+    responses,
+    tokens,
+)
 from openllm.server.dialects.system import system_routes
 
 _API = (
@@ -13,5 +24,6 @@ _API = (
     *models.ROUTES,
     *rerank.ROUTES,
     *tokens.ROUTES,
+    *page.ROUTES,
 )
 ROUTES = (*_API, *system_routes(_API))

@@ -14,11 +14,6 @@ from openllm.server.openapi import openapi_document
 from openllm.server.route import GET, Route
 
 
-async def index(job: Job, body: None) -> Response:
-    """Say what this server is."""
-    return PlainTextResponse("OpenLLM is running. /docs.json lists its routes.\n")
-
-
 async def live(job: Job, body: None) -> Response:
     """Answer while the process runs."""
     return PlainTextResponse("\n")
@@ -47,7 +42,6 @@ def system_routes(others: Sequence[Route]) -> Sequence[Route]:
         return await asyncio.to_thread(document)
 
     routes: Sequence[Route] = (
-        Route("/", index, GET, reply=str, public=True),
         Route("/livez", live, GET, reply=str, public=True),
         Route("/healthz", live, GET, reply=str, public=True),
         Route("/readyz", ready, GET, reply=str, public=True),
