@@ -27,7 +27,7 @@ def say(message: str) -> None:
 
 
 def has_gpu() -> bool:
-    """Whether there is a GPU that vLLM can use. It runs on Linux only."""
+    """Whether there is a GPU that PyPI's torch can use. Only its Linux build has CUDA."""
     if sys.platform != "linux" or os.environ.get("CUDA_VISIBLE_DEVICES") in {"", "-1"}:
         return False
     if not shutil.which("nvidia-smi"):
@@ -43,8 +43,7 @@ class Environment:
     def ensure(self, purpose: str) -> None:
         """Install what `cpu`, `gpu` or `test` needs, unless that was done for these very requirements."""
         # Naming all three folders in one command is what keeps pip from looking for our names on PyPI.
-        core, client, library = (str(package) for package in PACKAGES)
-        requirements = ["-e", core, "-e", client, "-e", library + ("[vllm]" if purpose == "gpu" else "")]
+        requirements = [f"--editable={package}" for package in PACKAGES]
         files = [package / "pyproject.toml" for package in PACKAGES]
         if purpose == "test":
             requirements += ["-r", str(TEST_REQUIREMENTS)]
@@ -117,7 +116,7 @@ def main(args: "list[str]") -> None:
         print("\n\n".join((__doc__ or "").split("\n\n")[:2]))
         return
     purpose = "test" if args[0] == "test" else "gpu" if has_gpu() else "cpu"
-    # vLLM pins another torch than the tests do, so it gets an environment of its own.
+    # The tests pin the CPU build of torch, so the CUDA build gets an environment of its own.
     environment = Environment(ROOT / (".venv-gpu" if purpose == "gpu" else ".venv"))
     environment.ensure(purpose)
     if purpose == "test":

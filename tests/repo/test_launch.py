@@ -44,7 +44,7 @@ def make_wheel(folder, name, version, metadata=""):
 @pytest.fixture
 def index(tmp_path, monkeypatch):
     folder = tmp_path / "index"
-    for name in "openllm", "openllm-core", "openllm-client", "pytest", "vllm":
+    for name in "openllm", "openllm-core", "openllm-client", "pytest":
         make_wheel(folder, name, "99")
     for version in "2.13.0", NEWEST_TORCH:
         make_wheel(folder, "torch", version)
@@ -62,8 +62,7 @@ def checkout(tmp_path, index):
     root = tmp_path / "my checkout"
     make_wheel(root / "openllm-core", "openllm-core", "1.0.0")
     make_wheel(root / "openllm-client", "openllm-client", "1.0.0", "Requires-Dist: openllm-core\n")
-    needs = ["openllm-core", "openllm-client", "torch", 'vllm; extra == "vllm"']
-    metadata = "Provides-Extra: vllm\n" + "".join(f"Requires-Dist: {need}\n" for need in needs)
+    metadata = "".join(f"Requires-Dist: {name}\n" for name in ("openllm-core", "openllm-client", "torch"))
     make_wheel(root / "openllm-python", "openllm", "1.0.0", metadata)
     for package in root.iterdir():
         (package / "pyproject.toml").write_text(PYPROJECT)
@@ -85,7 +84,7 @@ def test_it_sets_up_once_with_our_packages_and_the_cpu_torch(checkout, index):
     assert (seen["module"], seen["args"]) == ("openllm", ["start", "a model"])
     assert [seen[name] for name in ("openllm", "openllm-core", "openllm-client")] == ["1.0.0"] * 3
     assert seen["torch"] == ("2.13.0+cpu" if ON_LINUX else NEWEST_TORCH)
-    assert not {"pytest", "vllm"} & set(seen)
+    assert "pytest" not in seen
 
     assert launch(checkout, "fail", status=7)[1] == ""
 
@@ -110,14 +109,14 @@ def test_with_no_cpu_build_it_says_so_and_later_keeps_that_torch(checkout, index
     assert seen["torch"] == NEWEST_TORCH
 
 
-def test_a_gpu_brings_vllm_on_linux(checkout, index, tmp_path, monkeypatch):
+def test_a_gpu_gets_the_cuda_build_in_an_environment_of_its_own(checkout, index, tmp_path, monkeypatch):
     make_wheel(index, "torch", "2.13.0+cpu")
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: Some card (UUID: GPU-0)'\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     seen, _ = launch(checkout, "start")
-    assert ("vllm" in seen) == ON_LINUX
+    assert (checkout / ".venv-gpu").exists() == ON_LINUX
     assert seen["torch"] == NEWEST_TORCH
 
 
