@@ -48,6 +48,11 @@ class Connected(BaseModel):
             raise ValidationError("llm and address each say where the model is: give one.", param="address")
         return self
 
+    @property
+    def location(self) -> str:
+        """The id of `llm`, or the server's URL."""
+        return self._connection.endpoint.label
+
     def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Self:
         """A copy talks to the same model."""
         shared = {id(part): part for part in (self.llm, self._connection)}

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from langchain_core.language_models import LangSmithParams
+
 from openllm.integrations.endpoint import Options
 from openllm.integrations.fields import Generating
 from openllm_core.schemas import ChatOutput
@@ -11,7 +13,7 @@ class LanguageModel(Generating):
     @property
     def _identifying_params(self) -> dict[str, Any]:
         """LangChain's cache is keyed by these."""
-        return {"endpoint": self._connection.endpoint.label, **self._options_with({})}
+        return {"endpoint": self.location, **self._options_with({})}
 
     def _options_for(self, stop: list[str] | None, keywords: Options) -> dict[str, Any]:
         # `stream` tells LangChain which of our methods to call, and it passes that on.
@@ -23,7 +25,11 @@ class LanguageModel(Generating):
             return {}
         return {"finish_reason": output.finish_reason, "model_name": self._connection.model_name(options)}
 
+    def _named(self, params: LangSmithParams) -> LangSmithParams:
+        """For callbacks. LangChain guesses the provider from the class's name, and knows the model only if set."""
+        return {"ls_model_name": self.location, **params, "ls_provider": "openllm"}
+
     def get_token_ids(self, text: str) -> list[int]:
         """By the model's own tokenizer, where LangChain would download GPT-2's."""
-        count = getattr(self, "custom_get_token_ids", None) or self._connection.endpoint.tokenize
-        return count(text)
+        tokenize = getattr(self, "custom_get_token_ids", None) or self._connection.endpoint.tokenize
+        return tokenize(text)

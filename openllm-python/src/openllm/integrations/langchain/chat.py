@@ -2,33 +2,23 @@
 
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import aclosing, closing
-from typing import Any, Literal
+from typing import Any
 
 from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun
 from langchain_core.language_models import BaseChatModel, LangSmithParams, LanguageModelInput
 from langchain_core.messages import AIMessage, BaseMessage
-from langchain_core.output_parsers import (
-    BaseCumulativeTransformOutputParser,
-    JsonOutputKeyToolsParser,
-    JsonOutputParser,
-    PydanticOutputParser,
-    PydanticToolsParser,
-)
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
 from langchain_core.runnables import Runnable
 from langchain_core.tools import BaseTool
-from langchain_core.utils.function_calling import convert_to_json_schema, convert_to_openai_tool
-from langchain_core.utils.pydantic import is_basemodel_subclass
+from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from openllm.integrations.endpoint import Options
-from openllm.integrations.fields import STRICT, json_schema_format
+from openllm.integrations.fields import STRICT
 from openllm.integrations.langchain.base import LanguageModel
 from openllm.integrations.langchain.messages import to_chunk, to_conversation, to_message
-from openllm.integrations.langchain.structured import with_parser
-from openllm_core.exceptions import ValidationError
+from openllm.integrations.langchain.structured import Method, Schema, plan_structure, with_parser
 from openllm_core.schemas import ChatOutput
 
-Schema = dict[str, Any] | type
 Tool = Schema | Callable[..., Any] | BaseTool
 
 
@@ -60,7 +50,7 @@ class ChatOpenLLM(LanguageModel, BaseChatModel):
         self,
         schema: Schema | None = None,
         *,
-        method: Literal["function_calling", "json_schema", "json_mode"] = "function_calling",
+        method: Method = "function_calling",
         include_raw: bool = False,
         strict: bool | None = None,
         **kwargs: Any,
@@ -69,18 +59,7 @@ class ChatOpenLLM(LanguageModel, BaseChatModel):
 
         Every method enforces the schema, whatever `strict` is. Only `function_calling` also shows it to the model.
         """
-        if method not in ("function_calling", "json_schema", "json_mode"):
-            message = f"method must be function_calling, json_schema or json_mode, not {method!r}."
-            raise ValidationError(message, param="method")
-        if schema is None:
-            if method != "json_mode":
-                raise ValidationError(f"{method} needs a schema. For any object, use json_mode.", param="schema")
-            request: Options = {"response_format": {"type": "json_object"}}
-            parser: BaseCumulativeTransformOutputParser[Any] = JsonOutputParser()
-        else:
-            schema = _titled(schema)
-            request, parser = _as_call(schema) if method == "function_calling" else _as_text(schema)
-            kwargs["ls_structured_output_format"] = {"kwargs": {"method": method}, "schema": schema}
+        request, parser = plan_structure(schema, method)
         # A default stop string would cut an answer that must be whole.
         return with_parser(self.bind(**{"stop": [], **request, **kwargs}), parser, include_raw)
 
@@ -92,9 +71,7 @@ class ChatOpenLLM(LanguageModel, BaseChatModel):
         return len(self._connection.endpoint.tokenize_chat(to_conversation(messages), functions or None))
 
     def _get_ls_params(self, stop: list[str] | None = None, **kwargs: Any) -> LangSmithParams:
-        params = super()._get_ls_params(stop=stop, **kwargs)
-        params.setdefault("ls_model_name", self._connection.endpoint.label)
-        return params
+        return self._named(super()._get_ls_params(stop=stop, **kwargs))
 
     def _generate(
         self,
@@ -156,27 +133,3 @@ def _tool_choice(choice: str | bool | dict[str, Any] | None) -> str | dict[str, 
         case str() if choice not in ("auto", "none"):
             return {"type": "function", "function": {"name": choice}}
     return choice
-
-
-def _titled(schema: Schema) -> Schema:
-    """LangChain names a JSON schema after its title, and refuses one without."""
-    is_bare = isinstance(schema, dict) and "properties" in schema
-    return {"title": "reply", **schema} if is_bare and isinstance(schema, dict) else schema
-
-
-def _as_call(schema: Schema) -> tuple[Options, BaseCumulativeTransformOutputParser[Any]]:
-    tool = convert_to_openai_tool(schema)
-    name = tool["function"]["name"]
-    request = {"tools": [tool], "tool_choice": {"type": "function", "function": {"name": name}}}
-    if isinstance(schema, type) and is_basemodel_subclass(schema):
-        return request, PydanticToolsParser(tools=[schema], first_tool_only=True)
-    return request, JsonOutputKeyToolsParser(key_name=name, first_tool_only=True)
-
-
-def _as_text(schema: Schema) -> tuple[Options, BaseCumulativeTransformOutputParser[Any]]:
-    if isinstance(schema, type) and is_basemodel_subclass(schema):
-        parser: PydanticOutputParser[Any] = PydanticOutputParser(pydantic_object=schema)
-        # As the class gives it: LangChain's conversion inlines references, and so loses a recursive one.
-        own = getattr(schema, "model_json_schema", None)
-        return {"response_format": json_schema_format(own() if own else convert_to_json_schema(schema))}, parser
-    return {"response_format": json_schema_format(convert_to_json_schema(schema))}, JsonOutputParser()

@@ -5,7 +5,7 @@ from contextlib import aclosing, closing
 from typing import Any
 
 from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun
-from langchain_core.language_models import BaseLLM
+from langchain_core.language_models import BaseLLM, LangSmithParams
 from langchain_core.outputs import Generation, GenerationChunk, LLMResult
 
 from openllm.integrations.endpoint import Options
@@ -22,6 +22,9 @@ class OpenLLM(LanguageModel, BaseLLM):
     @property
     def _llm_type(self) -> str:
         return "openllm"
+
+    def _get_ls_params(self, stop: list[str] | None = None, **kwargs: Any) -> LangSmithParams:
+        return self._named(super()._get_ls_params(stop=stop, **kwargs))
 
     def _generate(
         self,

@@ -45,11 +45,10 @@ class OpenLLM(Generating, ToolCalling, CustomLLM):
     def metadata(self) -> LLMMetadata:
         """The first look at it loads the model, or asks the server."""
         description, options = self._connection.describe(), self._options_with({})
-        is_chat_model = self._connection.has_chat_template()
         return LLMMetadata(
             context_window=description.context_length,
             num_output=options.get("max_new_tokens") or description.max_new_tokens or _NO_LIMIT,
-            is_chat_model=is_chat_model,
+            is_chat_model=self._connection.has_chat_template(),
             is_function_calling_model=True,
             model_name=self._connection.model_name(options),
         )

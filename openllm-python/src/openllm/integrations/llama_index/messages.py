@@ -28,12 +28,8 @@ def to_dict(message: ChatMessage) -> dict[str, Any]:
         match block:
             case ThinkingBlock():
                 thoughts.append(block.content or "")
-            case ToolCallBlock(tool_kwargs=given):
-                function = {
-                    "name": block.tool_name,
-                    "arguments": given if isinstance(given, str) else json.dumps(given),
-                }
-                calls.append({"type": "function", "id": block.tool_call_id, "function": function})
+            case ToolCallBlock():
+                calls.append(_call_dict(block))
             case TextBlock() | CachePoint():  # Every prefix is cached anyway.
                 pass
             case _:
@@ -41,12 +37,17 @@ def to_dict(message: ChatMessage) -> dict[str, Any]:
                 raise UnsupportedError(problem, param="messages")
     optional = {
         "reasoning_content": "".join(thoughts),
-        "tool_calls": calls,
+        "tool_calls": calls or message.additional_kwargs.get("tool_calls"),
         "tool_call_id": message.additional_kwargs.get("tool_call_id"),
         "name": message.additional_kwargs.get("name"),
     }
     role = _ROLES.get(message.role, message.role.value)
     return {"role": role, "content": message.content or ""} | {key: value for key, value in optional.items() if value}
+
+
+def _call_dict(block: ToolCallBlock) -> dict[str, Any]:
+    arguments = block.tool_kwargs if isinstance(block.tool_kwargs, str) else json.dumps(block.tool_kwargs)
+    return {"type": "function", "id": block.tool_call_id, "function": {"name": block.tool_name, "arguments": arguments}}
 
 
 class Responses:
@@ -57,23 +58,28 @@ class Responses:
 
     def completion(self, delta: ChatOutput) -> CompletionResponse:
         self._reply = join_deltas([self._reply, delta])
-        return CompletionResponse(text=self._reply.text, delta=delta.text, **_ending(delta))
+        return CompletionResponse(text=self._reply.text, delta=delta.text, raw=_ending(delta))
 
     def chat(self, delta: ChatOutput) -> ChatResponse:
-        reply = self._reply = join_deltas([self._reply, delta])
-        blocks: list[ContentBlock] = [ThinkingBlock(content=reply.reasoning)] if reply.reasoning else []
-        if reply.text or not reply.tool_calls:
-            blocks.append(TextBlock(text=reply.text))
-        for call in reply.tool_calls:
-            blocks.append(ToolCallBlock(tool_call_id=call.id, tool_name=call.name, tool_kwargs=call.arguments))
-        response = ChatResponse(
-            message=ChatMessage(role=MessageRole.ASSISTANT, blocks=blocks), delta=delta.text, **_ending(delta)
-        )
-        if delta.reasoning:
-            response.additional_kwargs["thinking_delta"] = delta.reasoning
-        return response
+        self._reply = join_deltas([self._reply, delta])
+        thinking = {"thinking_delta": delta.reasoning} if delta.reasoning else {}
+        message = _to_message(self._reply)
+        return ChatResponse(message=message, delta=delta.text, raw=_ending(delta), additional_kwargs=thinking)
 
 
-def _ending(delta: ChatOutput) -> dict[str, Any]:
+def _to_message(reply: ChatOutput) -> ChatMessage:
+    calls = [
+        ToolCallBlock(tool_call_id=call.id, tool_name=call.name, tool_kwargs=call.arguments)
+        for call in reply.tool_calls
+    ]
+    blocks: list[ContentBlock] = [ThinkingBlock(content=reply.reasoning)] if reply.reasoning else []
+    if reply.text or not calls:
+        blocks.append(TextBlock(text=reply.text))
+    # LlamaIndex's structured streams still look for calls in their older place.
+    older = {"tool_calls": [_call_dict(call) for call in calls]} if calls else {}
+    return ChatMessage(role=MessageRole.ASSISTANT, blocks=[*blocks, *calls], additional_kwargs=older)
+
+
+def _ending(delta: ChatOutput) -> dict[str, Any] | None:
     """`raw["usage"]` is where LlamaIndex's token counter looks."""
-    return {"raw": {"finish_reason": delta.finish_reason, "usage": delta.usage.model_dump()}} if delta.usage else {}
+    return {"finish_reason": delta.finish_reason, "usage": delta.usage.model_dump()} if delta.usage else None
