@@ -289,3 +289,11 @@ def test_a_stream_that_fails_ends_with_an_error_and_what_it_had(puppet):
     with connect(puppet) as client, pytest.raises(openai.APIError) as raised:
         list(client.responses.create(model="puppet", input="Hello", stream=True, extra_body=failing_after("Sure")))
     assert raised.value.code == "generation_failed"
+
+
+def test_the_deepest_schema_that_a_body_may_hold_is_no_server_error(puppet):
+    parameters = json.loads('{"a":' * 195 + "1" + "}" * 195)
+    response = puppet.http.post(
+        PATH, json=BASE | {"tools": [CLOCK | {"parameters": parameters}], "tool_choice": "none"}
+    )
+    assert response.json()["tools"][0]["parameters"] == parameters

@@ -78,6 +78,16 @@ def test_a_stream_has_no_usage_unless_asked(server):
     assert all(chunk.usage is None and chunk.choices for chunk in chunks(server))
 
 
+def test_with_usage_every_other_chunk_has_a_null_one(server):
+    *stream, _ = events(server.http.post(PATH, json=BASE | {"stream": True, "stream_options": {"include_usage": True}}))
+    assert {chunk["usage"] for chunk in stream} == {None}
+
+
+def test_an_earlier_refusal_is_what_the_assistant_said(server):
+    messages = [*HELLO, {"role": "assistant", "content": None, "refusal": "I will not."}, *HELLO]
+    assert "assistant\nI will not." in server.http.post("/v1/helpers/messages", json={"messages": messages}).text
+
+
 def test_the_openai_package_streams_with_its_helper(client, greeting):
     with client.chat.completions.stream(**BASE) as stream:
         assert "".join(event.delta for event in stream if event.type == "content.delta") == greeting

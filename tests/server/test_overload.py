@@ -23,6 +23,8 @@ LONGEST = ENDLESS | {"max_tokens": 30_000}
         (PATH, ENDLESS | {"stream": True}),
         (PATH, ENDLESS | {"stream": True, "prompt": ["a", "b"]}),
         ("/v1/chat/completions", ENDLESS | {"messages": HELLO}),
+        ("/v1/responses", {"input": "a", "max_output_tokens": 8000, "ignore_eos": True, "stream": True}),
+        ("/v1/messages", ENDLESS | {"messages": HELLO, "stream": True}),
         ("/v1/generate_stream", {"prompt": "a", "llm_config": {"max_tokens": 8000, "ignore_eos": True}}),
     ],
 )

@@ -12,9 +12,9 @@ from starlette.types import ASGIApp
 from openllm.llm import LLM
 from openllm.server.access import record_of
 from openllm.server.dialects import ROUTES
-from openllm.server.errors import OPENAI_ERRORS, Failure
+from openllm.server.errors import Failure
 from openllm.server.gate import Gate
-from openllm.server.route import Endpoint
+from openllm.server.route import Endpoint, error_style
 from openllm.server.served import ServedModel
 from openllm.settings import ServerSettings
 
@@ -38,6 +38,6 @@ async def _no_such_route(request: Request, error: Exception) -> Response:
     message = f"There is no route {request.method} {request.scope['path'][:200]!r}: /docs.json lists them."
     status, headers = (error.status_code, error.headers) if isinstance(error, HTTPException) else (404, None)
     failure = record_of(request.scope).failure = Failure(status, "unknown_route", message)
-    response = OPENAI_ERRORS.response(failure)
+    response = error_style(ROUTES, request.scope["path"]).response(failure)
     response.headers.update(headers or {})
     return response

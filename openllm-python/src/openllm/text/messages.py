@@ -30,7 +30,8 @@ def _read_message(given: object, where: str) -> Message:
     if not isinstance(role, str) or role not in _ROLES:
         raise ValidationError(f"{where}.role must be one of {', '.join(_ROLES)}, not {role!r}.", param="messages")
     message["role"] = _ROLES[role]
-    message["content"] = _read_content(message.get("content", "" if role == "assistant" else None), where)
+    without_content = message.get("refusal", "") if role == "assistant" else None
+    message["content"] = _read_content(message.get("content", without_content), where)
     if calls := message.pop("tool_calls", None):
         message["tool_calls"] = [_read_call(call, where) for call in (calls if isinstance(calls, list) else [calls])]
     if reasoning := message.get("reasoning_content") or message.get("thinking") or message.get("reasoning"):
