@@ -3,19 +3,11 @@
 import pytest
 import trustme
 
-from tests.support.grpc_server import GrpcServerProcess, grpc_server
-from tests.support.models import SMOLLM
-from tests.support.tiny import tiny_adapter, tiny_checkpoint
+from tests.support.grpc_server import GrpcServerProcess, grpc_server, tiny
+from tests.support.tiny import tiny_adapter
 from tests.support.wire import KEY
 
-__all__ = ["grpc_server"]
-
-
-@pytest.fixture(scope="package")
-def tiny(tmp_path_factory):
-    """A random model, for tests that need no sense from it."""
-    folder = tmp_path_factory.mktemp("models") / "tiny"
-    return str(tiny_checkpoint(folder, "llama", tokenizer=SMOLLM, max_position_embeddings=32768))
+__all__ = ["grpc_server", "tiny"]
 
 
 @pytest.fixture(scope="package")

@@ -22,12 +22,10 @@ from openllm_client import (
 from openllm_client.grpc_transport import AsyncGrpcTransport, BlockingGrpcTransport
 from openllm_core.exceptions import MissingDependencyError, OpenLLMException, OverloadedError, ValidationError
 from tests.support.clients import open_client
-from tests.support.grpc_server import ENDLESS, SHORT, pb, refusal, services
+from tests.support.grpc_server import ENDLESS, SHORT, WITHOUT_END, pb, refusal, services
 from tests.support.scripted_server import closed_port
 from tests.support.server import PATIENCE, eventually
 from tests.support.wire import KEY, wait_for_load
-
-WITHOUT_END = {"max_new_tokens": 30_000, "ignore_eos": True}
 
 
 @pytest.fixture(params=[GrpcClient, AsyncGrpcClient])

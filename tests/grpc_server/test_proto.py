@@ -3,10 +3,13 @@
 import pytest
 
 from openllm.server.grpc.methods import METHODS
+from openllm.server.grpc.parsing import parse
 from openllm.server.grpc.requests import read_conversation, read_fields
+from openllm.server.limits import MAX_JSON_NODES
 from openllm_client import grpc_requests
 from openllm_client.proto import SERVICE, messages
 from openllm_core import GenerationConfig
+from openllm_core.exceptions import ValidationError
 from openllm_core.settings import fields_of
 from tools import proto
 
@@ -52,3 +55,26 @@ def test_a_conversation_arrives_whole_and_a_schema_in_its_order():
     arrived = read_conversation(grpc_requests.conversation({"messages": conversation, "tools": tools}))
     assert (arrived.message_dicts(), arrived.tools) == (conversation, tools)
     assert list(arrived.tools[0]["function"]["parameters"]["properties"]) == list("zebra")
+
+
+def test_a_large_message_of_every_wire_type_is_parsed():
+    config = {"seed": -1, "top_p": 0.5, "logit_bias": {7: 1}, "bad_words_ids": [{"ids": [1, 300]}], "stop": ["a"]}
+    data = messages.GenerateRequest(prompt="\n\0" * MAX_JSON_NODES, config=config).SerializeToString()
+    data += b"\x7d1234" + b"\x7a\x01\xff"  # Fields of a later version.
+    assert parse(data, messages.GenerateRequest.DESCRIPTOR) == messages.GenerateRequest.FromString(data)
+    for ending in (b"\x12\x05\x08", b"\xff" * 11, b"\x0b"):
+        with pytest.raises(ValidationError, match="not a valid"):
+            parse(data + ending, messages.GenerateRequest.DESCRIPTOR)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"conversation": {"messages": [{"tool_calls": [{}] * 512}] * 512}},
+        {"config": {"bad_words_ids": [{"ids": [1] * 512}] * 512}},
+    ],
+    ids=["nested", "packed"],
+)
+def test_a_message_of_too_many_parts_is_refused(fields):
+    with pytest.raises(ValidationError, match=f"limit of {MAX_JSON_NODES}"):
+        parse(messages.ChatRequest(**fields).SerializeToString(), messages.ChatRequest.DESCRIPTOR)

@@ -9,10 +9,12 @@ import tempfile
 from urllib.parse import urlsplit
 
 import grpc
+import psutil
 import pytest
 
 from tests.support.models import RERANKER, SMOLLM
 from tests.support.server import PATIENCE, ServerProcess
+from tests.support.tiny import tiny_checkpoint
 from tools.proto import FOLDER
 
 
@@ -30,6 +32,15 @@ pb, services = _generate_stubs()
 
 ENDLESS = pb.GenerateRequest(prompt="a", config={"max_new_tokens": 30_000, "ignore_eos": True})
 SHORT = pb.GenerateRequest(prompt="a", config={"max_new_tokens": 2, "ignore_eos": True})
+WITHOUT_END = {"max_new_tokens": 30_000, "ignore_eos": True}
+SMALL_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 class GrpcServerProcess(ServerProcess):
@@ -85,3 +96,10 @@ def grpc_server():
     process = _shared_server()
     assert process.address
     return process
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A random model, for tests that need no sense from it."""
+    folder = tmp_path_factory.mktemp("models") / "tiny"
+    return str(tiny_checkpoint(folder, "llama", tokenizer=SMOLLM, max_position_embeddings=32768))

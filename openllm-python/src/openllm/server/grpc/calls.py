@@ -10,14 +10,14 @@ from typing import Any
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor
-from google.protobuf.message import DecodeError, Message
-from google.protobuf.message_factory import GetMessageClass
+from google.protobuf.message import Message
 
 from openllm.server import body, watch
 from openllm.server.access import Record
 from openllm.server.errors import Failure
 from openllm.server.grpc.health import Health
 from openllm.server.grpc.methods import METHODS
+from openllm.server.grpc.parsing import parse
 from openllm.server.grpc.status import Context, conclude
 from openllm.server.job import Job
 from openllm.server.served import ServedModel
@@ -78,14 +78,9 @@ class Calls:
 async def _read(method: MethodDescriptor, context: Context) -> Message:
     async with _within(body.READ_SECONDS, body.late_body()):
         data = await context.read()
-    expected = method.input_type.full_name
     if not isinstance(data, bytes):
-        raise ValidationError(f"The call has no message within the size limit: send one {expected}.")
-    try:
-        request: Message = GetMessageClass(method.input_type).FromString(data)
-    except DecodeError:
-        raise ValidationError(f"The message is not a valid {expected}.") from None
-    return request
+        raise ValidationError(f"The call has no message: send one {method.input_type.full_name}.")
+    return parse(data, method.input_type)
 
 
 async def _write(context: Context, message: Message) -> None:

@@ -53,7 +53,6 @@ async def embed(job: Job, request: pb.EmbedRequest) -> Message:
 
 
 async def rerank(job: Job, request: pb.RerankRequest) -> Message:
-    limits.check_cap("documents", len(request.documents), limits.MAX_INPUTS, " items")
     output = await job.rerank(request.query, list(request.documents), truncate=request.truncate)
     return pb.RerankResponse(results=[result.model_dump() for result in output.results], num_tokens=output.num_tokens)
 

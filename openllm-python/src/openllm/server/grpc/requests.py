@@ -14,8 +14,6 @@ from openllm_client.proto import messages as pb
 from openllm_core.exceptions import ValidationError
 
 _CONVERSATION = TypeAdapter(Conversation)
-_MAX_ITEMS = max(limits.MAX_MESSAGES, limits.MAX_TOKEN_LIST)
-"""No list may be longer. An empty item takes two bytes, so millions fit a message, and copying them takes seconds."""
 
 
 def read_fields(message: Message) -> dict[str, Any]:
@@ -31,8 +29,6 @@ def read_fields(message: Message) -> dict[str, Any]:
 
 def read_conversation(conversation: pb.Conversation) -> Conversation:
     limits.check_cap("messages", len(conversation.messages), limits.MAX_MESSAGES, " items")
-    num_calls = sum(len(message.tool_calls) for message in conversation.messages)
-    limits.check_cap("messages", num_calls, _MAX_ITEMS, " tool calls")
     _check_nodes("messages", "".join(message.extra_json for message in conversation.messages))
     return validate(_CONVERSATION, read_fields(conversation))
 
@@ -64,5 +60,4 @@ def _read(name: str, value: Any) -> Any:
             return {"id": value.id, "type": "function", "function": {"name": value.name, "arguments": value.arguments}}
         case Message():
             return read_fields(value)
-    limits.check_cap(name, len(value), _MAX_ITEMS, " items")
     return dict(value) if hasattr(value, "keys") else [_read(name, item) for item in value]

@@ -24,6 +24,8 @@ _OPTIONS = (
     # A peer that has vanished is found out within about a minute, and its work ends.
     ("grpc.keepalive_time_ms", 40_000),
     ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
     # By default, a client that pings to keep a long call alive is thrown out.
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     ("grpc.keepalive_permit_without_calls", 1),

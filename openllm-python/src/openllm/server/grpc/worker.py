@@ -34,7 +34,7 @@ def main(channel: socket.socket, placeholder: socket.socket | None = None) -> in
 
 
 async def _serve(orders: Orders, llm: LLM, placeholder: socket.socket, *, shares_port: bool) -> int:
-    from openllm.server.grpc.server import GrpcServer  # Only now: gRPC's threads do not survive a backend's fork.
+    from openllm.server.grpc.server import GrpcServer  # Only now: gRPC does not survive a backend's fork.
 
     settings = orders.settings.server
     server = GrpcServer(ServedModel(llm, settings), settings, shares_port=shares_port)

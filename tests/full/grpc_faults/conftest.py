@@ -1,0 +1,3 @@
+from tests.support.grpc_server import tiny
+
+__all__ = ["tiny"]
