@@ -5,6 +5,7 @@ import random
 import shutil
 
 import pytest
+import tokenizers
 import transformers
 
 from openllm.text.chat_format import ChatFormat, Conversation
@@ -27,7 +28,7 @@ ADDED = {"content": "<tool>", "lstrip": True, "rstrip": False, "normalized": Fal
 
 
 def assert_same_as_transformers(folder):
-    ours, theirs = load_light_tokenizer(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    ours, theirs = load_light_tokenizer(folder), load_transformers_tokenizer(folder, None, {})
     generator = random.Random(0)
     for text in ["", *("".join(generator.choices(FRAGMENTS, k=generator.randint(1, 12))) for _ in range(300))]:
         for special in (True, False):
@@ -43,6 +44,13 @@ def assert_same_as_transformers(folder):
 
 def test_smollm_as_published():
     assert_same_as_transformers(checkpoint(SMOLLM))
+
+
+def test_smollm_keeps_the_split_at_digits_that_it_was_trained_with():
+    text, folder = "Tips:\n\n1. Rest.  2. Read.", checkpoint(SMOLLM)
+    trained = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
+    assert load_light_tokenizer(folder).encode(text, add_special_tokens=False) == trained
+    assert load_transformers_tokenizer(folder, None, {}).encode(text) == trained
 
 
 def test_smollm_as_transformers_saves_it(tmp_path):

@@ -58,7 +58,7 @@ def load_light_tokenizer(folder: Path) -> LightTokenizer | None:
     settings = _read_settings(folder)
     if not (folder / "tokenizer.json").is_file() or "auto_map" in settings:
         return None
-    backend = _read_backend(folder / "tokenizer.json")
+    backend = read_backend(folder / "tokenizer.json")
     recipe = _RECIPES.get(_class_name(read_json(folder / "config.json"), settings, backend))
     if recipe is None or not isinstance(backend.model, tokenizers.models.BPE):
         return None
@@ -70,7 +70,7 @@ def load_light_tokenizer(folder: Path) -> LightTokenizer | None:
     return LightTokenizer(backend, special_tokens, _read_templates(folder, settings))
 
 
-def _read_backend(file: Path) -> tokenizers.Tokenizer:
+def read_backend(file: Path) -> tokenizers.Tokenizer:
     try:
         return tokenizers.Tokenizer.from_str(file.read_text("utf-8-sig"))
     except Exception as error:  # The library raises nothing narrower.
@@ -134,9 +134,19 @@ def _keep_as_saved(backend: tokenizers.Tokenizer, settings: Settings) -> None:
     pass
 
 
+def has_own_splits(saved: tokenizers.Tokenizer) -> bool:
+    """Whether a GPT-2 style tokenizer splits text further than GPT-2's does, as SmolLM's and StarCoder's at digits.
+
+    transformers drops such splits. We keep them: the model was trained with them and writes its replies by them, so
+    without them a reply that comes back in a chat's history has other ids, and misses the prefix cache.
+    """
+    return isinstance(saved.pre_tokenizer, pre_tokenizers.Sequence)
+
+
 def _arrange_gpt2(backend: tokenizers.Tokenizer, settings: Settings) -> None:
     backend.normalizer = None
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")))
+    if not has_own_splits(backend):
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")))
     backend.decoder = decoders.ByteLevel()
     backend.model.ignore_merges = False
 

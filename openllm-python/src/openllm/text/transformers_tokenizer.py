@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from openllm.text.light_tokenizer import has_own_splits, read_backend
 from openllm.text.pieces import Pieces
 from openllm_core.exceptions import ModelLoadError, UnsupportedError
 
@@ -62,4 +63,8 @@ def load_transformers_tokenizer(folder: Path, class_name: str | None, options: M
         raise ModelLoadError(f"Cannot load the tokenizer in {folder}: {' '.join(cause.split())}") from error
     if not tokenizer.encode("a b", add_special_tokens=False):  # Without its files, transformers makes an empty one.
         raise ModelLoadError(f"{folder} has no tokenizer: save one there with save_pretrained.")
+    if type(tokenizer) is transformers.GPT2Tokenizer and (file := folder / "tokenizer.json").is_file():
+        saved = read_backend(file)
+        if has_own_splits(saved):
+            tokenizer.backend_tokenizer.pre_tokenizer = saved.pre_tokenizer
     return tokenizer
