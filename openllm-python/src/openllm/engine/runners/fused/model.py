@@ -1,14 +1,16 @@
 """A packed model and its adapters, described to the decoder kernel."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
+import attrs
 import numpy as np
 from numpy.typing import NDArray
 
 from openllm.engine.adapters import Adapter
 from openllm.engine.kernels.decoder import GATE_UP, LAYER, LORA, MODEL, MOST_PARTS, QKV, Weights
-from openllm.engine.kernels.matrix import MATRIX, Matrix, address, pack_floats
+from openllm.engine.kernels.matrix import MATRIX, Matrix, address, aligned_zeros, pack_floats
 from openllm.engine.packed_file import PackedFile
 from openllm.engine.runners.fused.architecture import Architecture, layer_name
 from openllm.engine.runners.fused.packing import EMBEDDING, FINAL_GAIN, HEAD, LAYER_GAINS, product_name
@@ -55,10 +57,26 @@ class FusedModel:
         self.adapter_indices = {adapter.name: index for index, adapter in enumerate(adapters)}
         products = self.architecture.products
         loras = np.zeros((len(adapters), self.architecture.num_layers, len(products), MOST_PARTS), LORA)
-        for adapter, layer, product in np.ndindex(loras.shape[:3]):
-            for index, (module, rows) in enumerate(products[product].parts):
-                if pair := (adapters[adapter].lora or {}).get(layer_name(layer, module)):
-                    a, b = pack_floats(pair.a), pack_floats(pair.b[rows.start : rows.stop])
-                    self._lora_matrices += [a, b]
-                    loras[adapter, layer, product, index] = (a.record(), b.record(), products[product].columns[index])
+        for adapter, table in zip(adapters, loras, strict=True):
+            places, halves = [], []
+            for layer, product in np.ndindex(table.shape[:2]):
+                for index, (module, rows) in enumerate(products[product].parts):
+                    if pair := (adapter.lora or {}).get(layer_name(layer, module)):
+                        places.append((layer, product, index))
+                        halves += [pack_floats(pair.a), pack_floats(pair.b[rows.start : rows.stop])]
+            halves = _end_to_end(halves)
+            self._lora_matrices += halves
+            for (layer, product, index), a, b in zip(places, halves[::2], halves[1::2], strict=True):
+                table[layer, product, index] = (a.record(), b.record(), products[product].columns[index])
         return loras
+
+
+def _end_to_end(matrices: list[Matrix]) -> list[Matrix]:
+    """Copies in one run of memory, so that a product fetches the next small matrix as it would its own next panel."""
+    edges = np.cumsum([0, *(matrix.panels.size for matrix in matrices)])
+    memory = aligned_zeros(1, edges[-1] // 4)[0].view(np.uint8)
+    np.concatenate([matrix.panels.ravel() for matrix in matrices], out=memory)
+    return [
+        attrs.evolve(matrix, panels=memory[start:end].reshape(matrix.panels.shape))
+        for matrix, (start, end) in zip(matrices, itertools.pairwise(edges), strict=True)
+    ]
