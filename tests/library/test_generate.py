@@ -142,6 +142,24 @@ def test_logprobs_and_beams_come_through(tiny):
     assert all(beam.text == tiny.detokenize(beam.token_ids) for beam in beams)
 
 
+@pytest.mark.parametrize("name", ["temperature", "top_p", "min_p"])
+def test_a_beam_search_refuses_a_requests_sampling_fields(tiny, name):
+    with pytest.raises(UnsupportedError, match="beam search") as caught:
+        tiny.generate("Hi", num_beams=2, max_new_tokens=2, **{"temperature": 1, name: 0.5})
+    assert caught.value.param == name
+
+
+def test_a_beam_search_passes_over_sampling_defaults_also_when_they_are_sent_back(tiny, tiny_folder):
+    beams = {"num_beams": 2, "max_new_tokens": 3}
+    with LLM(tiny_folder, temperature=0.7, top_k=5) as llm:
+        assert llm("Hi", **beams) == llm("Hi", **llm.config.model_dump(flatten=True) | beams) == tiny("Hi", **beams)
+
+
+def test_do_sample_samples_where_the_default_is_greedy(tiny):
+    settings = {"max_new_tokens": 8, "seed": 1}
+    assert tiny("Hi", do_sample=True, **settings) == tiny("Hi", temperature=1, **settings) != tiny("Hi", **settings)
+
+
 def test_requests_in_one_batch_obey_only_their_own_settings(tiny):
     requests = [{}, {"temperature": 2, "seed": 1}, {"logit_bias": {500: 100}}]
 

@@ -39,6 +39,7 @@ _RETRY_SECONDS = 0.05
 _FIELDS_OF_EVERY_BACKEND = frozenset(
     ["max_new_tokens", "best_of", "stop", "skip_special_tokens", "pad_token_id", "bos_token_id", "eos_token_id"]
 )
+_SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
 
 
 class LimitTooHighError(ContextLengthError):
@@ -92,7 +93,10 @@ class Pipeline:
             self._require("constraint", param="response_format")
             given = {"stop": (), **given}  # A default stop string would cut an answer that must be whole.
         given["eos_token_id"] = given.get("eos_token_id") or self._defaults.eos_token_id
+        if fields.get("do_sample") is True and not self._defaults.temperature:
+            given.setdefault("temperature", 1.0)
         asked = self._defaults.updated(**given)
+        self._refuse_sampled_beams(asked)
 
         param = "messages" if isinstance(prompt, ChatPrompt) else "prompt"
         token_ids = self._encode(prompt, asked, param=param)
@@ -151,6 +155,15 @@ class Pipeline:
     def _require(self, capability: str, *, param: str) -> None:
         if capability not in self.backend.capabilities:
             raise UnsupportedError(f"{param} is not supported with this model and backend: leave it out.", param=param)
+
+    def _refuse_sampled_beams(self, asked: GenerationConfig) -> None:
+        """Defaults pass, since most checkpoints have some, and clients send a whole config back."""
+        if asked.num_beams == 1 or not asked.temperature:
+            return
+        for name, value in asked.changed_values().items():
+            if name in _SAMPLING_FIELDS and value != getattr(self._defaults, name):
+                message = f"A beam search does not sample, so {name} cannot apply: leave it out, or set num_beams to 1."
+                raise UnsupportedError(message, param=name)
 
     def _check_token_ids(self, given: Mapping[str, Any]) -> None:
         vocab_size = self.backend.vocab_size
