@@ -14,7 +14,9 @@ from openllm.library.streams import GenerationStream, RevisedStream, WholeStream
 from openllm.text.messages import Message
 from openllm.text.tokenizer import Tokenizer
 from openllm_core.exceptions import GenerationError, OverloadedError
+from openllm_core.generation import GenerationConfig
 from openllm_core.schemas import CompletionChunk, GenerationOutput
+from openllm_core.settings import fields_of
 
 T = TypeVar("T")
 Keywords = Mapping[str, Any]
@@ -56,7 +58,7 @@ class RequestHooks(NamedTuple):
             return prompt, keywords, {}
         # The caller's adapter and format hold even if the hook, which need not know them, leaves them out.
         kept = {name: keywords[name] for name in ("request_id", "adapter_name", "response_format") if name in keywords}
-        prompt, for_generate, for_postprocess = await self._call(self.sanitize_parameters, prompt, **keywords)
+        prompt, for_generate, for_postprocess = await self._call(self.sanitize_parameters, prompt, **_tidy(keywords))
         return prompt, {**kept, **for_generate}, for_postprocess
 
     async def sanitize_chat(
@@ -75,7 +77,7 @@ class RequestHooks(NamedTuple):
     ) -> GenerationStream:
         """Wait for all of an overridden `generate`, so that its refusal too comes before any event."""
         assert self.generate is not None
-        result = await self._call(self.generate, prompt, **keywords)
+        result = await self._call(self.generate, prompt, **_tidy(keywords))
         if isinstance(result, GenerationOutput):
             return self.postprocessed(WholeStream(result), for_postprocess)
         if self.postprocess_generate:
@@ -107,6 +109,15 @@ class RequestHooks(NamedTuple):
             return await in_thread(functools.partial(hook, *args, **kwargs))
         finally:
             self.places.release()
+
+
+def _tidy(keywords: Keywords) -> Keywords:
+    """What is set, under the fields' own names. An alias that a hook passed on would beat the hook's own value."""
+    tidy = {name: value for name, value in keywords.items() if value is not None}
+    for field in fields_of(GenerationConfig).values():
+        for alias in tidy.keys() & field.aliases:
+            tidy[field.name] = tidy.pop(alias)
+    return tidy
 
 
 def _checked_text(text: object, rule: str) -> str:
