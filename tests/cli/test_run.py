@@ -2,11 +2,14 @@
 
 import json
 import re
+import shutil
 
 import pytest
 
+from openllm import LLM
 from tests.support.models import SMOLLM, STORY_GREEDY, STORY_PROMPT, checkpoint
 from tests.support.program import on_terminal, openllm, plain, until_exit
+from tests.support.tiny import tiny_adapter, tiny_checkpoint
 
 CTRL_C, CTRL_D, UP, ALT_ENTER = "\x03", "\x04", "\x1b[A", "\x1b\r"
 
@@ -33,6 +36,17 @@ def test_a_piped_prompt_follows_the_system_message(run):
 def test_piped_text_follows_the_prompt(run):
     reply = json.loads(openllm(*run, "--max-tokens", 2, "-o", "json", "Once", stdin=b"upon").ok)
     assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (4, 2)
+
+
+def test_the_adapter_answers_and_a_second_is_refused(tmp_path):
+    model = tiny_checkpoint(tmp_path / "model", "llama", tokenizer=SMOLLM)
+    adapter = tiny_adapter(tmp_path / "pirate", model)
+    with LLM(model, adapter_map={str(adapter): "pirate"}, temperature=0, max_new_tokens=6) as llm:
+        base, adapted = (llm.chat("Hi", adapter_name=name).text for name in (None, "pirate"))
+    command = ["run", model, "Hi", "--temperature", 0, "--max-tokens", 6, "--adapter-id", adapter]
+    assert openllm(*command, "-o", "porcelain").ok == adapted != base
+    assert json.loads(openllm(*command, "-o", "json").ok)["text"] == adapted
+    assert "one adapter" in openllm(*command, "--adapter-id", shutil.copytree(adapter, tmp_path / "poet")).error
 
 
 def test_a_prompt_where_the_model_belongs_is_explained():
