@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Literal
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, field_validator
 
 from openllm_client import AsyncGrpcClient, AsyncHTTPClient, GrpcClient, HTTPClient
 from openllm_core import AutoConfig
-from openllm_core.exceptions import ContextLengthError, NotFoundError, ValidationError
+from openllm_core.exceptions import ContextLengthError, GenerationError, NotFoundError, ValidationError
 from tests.support.clients import open_client
 from tests.support.models import SMOLLM, STORY_GREEDY, STORY_PROMPT
 
@@ -93,6 +93,21 @@ def test_a_pydantic_class_in_and_an_instance_out(client):
     assert reply.parsed == Choice(**json.loads(reply.text))
     assert Choice.model_validate_json(client.query("JSON: ", response_format=Choice, temperature=0, max_tokens=40))
     assert client.chat(HI, response_format=Choice, max_new_tokens=1).parsed is None
+
+
+class Picky(Choice):
+    @field_validator("colour")
+    @classmethod
+    def refuse(cls, colour):
+        raise ValueError("no colour will do")
+
+
+def test_a_reply_that_a_stop_cuts_is_not_parsed_and_a_validators_refusal_is_our_error(client):
+    for response_format in (Choice, {"type": "json_object"}):
+        cut = client.chat(HI, response_format=response_format, stop=['"', "}"], temperature=0)
+        assert (cut.text.strip(), cut.parsed) == ("{", None)
+    with pytest.raises(GenerationError, match="no colour will do"):
+        client.chat(HI, response_format=Picky, temperature=0, max_new_tokens=40)
 
 
 def test_a_tool_call(client):

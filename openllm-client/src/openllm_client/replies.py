@@ -7,10 +7,12 @@ from typing import Any, TypeVar
 
 from openllm_client.bodies import ResponseFormat
 from openllm_core import ChatOutput, ToolCall, Usage
-from openllm_core.exceptions import OpenLLMException, ValidationError
+from openllm_core.exceptions import GenerationError, OpenLLMException, ValidationError
 from openllm_core.schemas import Schema
 
 SchemaT = TypeVar("SchemaT", bound=Schema)
+
+_JSON_FORMATS = ("json_schema", "json_object")
 
 
 def read(reply: Any, schema: type[SchemaT]) -> SchemaT:
@@ -63,11 +65,16 @@ def _usage(usage: Mapping[str, Any]) -> Usage:
 
 
 def _parse(text: str, response_format: ResponseFormat | None) -> Any:
-    if isinstance(response_format, type):
-        return response_format.model_validate_json(text)
-    if response_format and response_format.get("type") in ("json_schema", "json_object"):
-        return json.loads(text)
-    return None
+    if not isinstance(response_format, type) and (response_format or {}).get("type") not in _JSON_FORMATS:
+        return None
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError:  # A stop string has cut it, which OpenAI's reply does not tell.
+        return None
+    try:
+        return response_format.model_validate_json(text) if isinstance(response_format, type) else value
+    except ValueError as error:  # A validator can ask for more than the schema says.
+        raise GenerationError(f"The reply does not fit response_format: {' '.join(str(error).split())}") from error
 
 
 @contextmanager
