@@ -74,6 +74,12 @@ def test_token_ids_come_from_either_file(tmp_path):
     assert config.generation_config == GenerationConfig(eos_token_id=[5, 6], bos_token_id=0)
 
 
+def test_a_dumped_config_does_not_erase_the_checkpoints_end_tokens(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENLLM_CONFIG", AutoConfig.from_id("some/model", top_k=5).model_dump_json())
+    config = AutoConfig.from_id("some/model").with_checkpoint(checkpoint(tmp_path, {"eos_token_id": [5, 6]}))
+    assert config.generation_config == GenerationConfig(top_k=5, eos_token_id=[5, 6])
+
+
 def test_a_checkpoints_bad_value_is_dropped_but_a_broken_file_is_an_error(tmp_path, caplog):
     config = AutoConfig.from_id("some/model").with_checkpoint(checkpoint(tmp_path, {"temperature": 9, "top_k": 4}))
     assert config.generation_config == GenerationConfig(top_k=4)

@@ -196,7 +196,10 @@ class LLMConfig:
         nested = nested.model_dump() if isinstance(nested, GenerationConfig) else _NESTED.convert(nested)
         own = {name: field.convert(flat.pop(name, None)) for name, field in cls.own_fields.items()}
         own = {name: value for name, value in own.items() if value is not None}
-        return GenerationConfig.checked(nested or {}) | GenerationConfig.checked(flat) | own
+        generation = GenerationConfig.checked(nested or {}) | GenerationConfig.checked(flat)
+        if generation.get("eos_token_id") == ():  # How a dump says "unset". The checkpoint's must show through.
+            del generation["eos_token_id"]
+        return generation | own
 
     @classmethod
     def _read_environment(cls, *, skip: frozenset[str]) -> dict[str, Any]:
