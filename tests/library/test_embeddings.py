@@ -25,6 +25,18 @@ def test_an_embedding_model_alone(embedder):
         embedder.chat("Hi")
 
 
+@pytest.mark.parametrize("model", [MINILM, RERANKER])
+@pytest.mark.parametrize(
+    "setting", [{"quantize": "int8"}, {"dtype": "bfloat16"}, {"max_model_len": 64}, {"adapter_map": ["./pirate"]}]
+)
+def test_a_model_that_only_encodes_refuses_the_settings_of_generation(model, setting):
+    llm = LLM(checkpoint(model), **setting)
+    for use in (llm.load, lambda: llm.embeddings(QUERY) if model == MINILM else llm.rerank(QUERY, DOCUMENTS)):
+        with pytest.raises(UnsupportedError) as caught:
+            use()
+        assert [caught.value.param] == list(setting)
+
+
 def test_a_chat_model_loads_the_default_embedder_on_first_use(tiny, embedder):
     expected = embedder.embeddings(QUERY)
     assert tiny.embedding_model_id == MINILM

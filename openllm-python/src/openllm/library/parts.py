@@ -13,7 +13,7 @@ from openllm.library.pipeline import Pipeline
 from openllm.text.chat_format import ChatFormat
 from openllm.text.tokenizer import Tokenizer
 from openllm.text.transformers_tokenizer import TransformersTokenizer, load_transformers_tokenizer
-from openllm_core.backend import ModelSpec
+from openllm_core.backend import ModelFiles, ModelSpec
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import GenerationError, GpuNotAvailableError, UnsupportedError, ValidationError
 from openllm_core.resources import local_resource
@@ -22,6 +22,10 @@ if TYPE_CHECKING:
     from openllm.embedding import Embedder, Reranker
 
 Hook = Callable[..., Any]
+
+_ONLY_FOR_GENERATION = frozenset(
+    ["dtype", "quantize", "runner", "max_model_len", "adapter_map", "draft_model", "chat_template"]
+)
 
 
 class Parts:
@@ -173,7 +177,7 @@ class Parts:
         from openllm.embedding import Embedder
 
         self._refuse_if_closed()
-        files = self.files.of(self.files.embedding_model_id())
+        files = self._encoder_files(self.files.embedding_model_id())
         return Embedder(files, self._settings.trust_remote_code, self.engine)
 
     def _load_reranker(self) -> "Reranker":
@@ -186,7 +190,15 @@ class Parts:
                 "cross-encoder/ms-marco-MiniLM-L6-v2.",
                 param="model",
             )
-        return Reranker(self.files.of(model_id), self._settings.trust_remote_code, self.engine)
+        return Reranker(self._encoder_files(model_id), self._settings.trust_remote_code, self.engine)
+
+    def _encoder_files(self, model_id: str) -> ModelFiles:
+        """Beside a chat model, those settings are the chat model's. Alone, nothing would honour them."""
+        given = _ONLY_FOR_GENERATION & (self.engine.changed_fields() | self._settings.changed_fields())
+        if given and model_id == self._setup.model_id and not self.files.generates():
+            message = f"{model_id} embeds or ranks text, and {min(given)} applies only to generation: leave it out."
+            raise UnsupportedError(message, param=min(given))
+        return self.files.of(model_id)
 
     def _check_hardware(self) -> None:
         if self._setup.config.family.requires_gpu and local_resource() == "cpu":
