@@ -6,7 +6,15 @@ import transformers
 
 import openllm
 import openllm_core
-from openllm import LLM, AutoConfig, AutoLLM, ForbiddenAttributeError, GpuNotAvailableError, ValidationError
+from openllm import (
+    LLM,
+    AutoConfig,
+    AutoLLM,
+    ForbiddenAttributeError,
+    GpuNotAvailableError,
+    UnsupportedError,
+    ValidationError,
+)
 from tests.support.library import run_python
 from tests.support.models import SMOLLM
 
@@ -54,6 +62,13 @@ def test_what_cannot_be_assigned(tiny, name):
 def test_an_unknown_keyword_is_an_error(typo, meant):
     with pytest.raises(ValidationError, match=f"Did you mean '{meant}'"):
         LLM(SMOLLM, **{typo: 1})
+
+
+@pytest.mark.parametrize("name", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_splitting_a_model_on_a_cpu_is_refused(tiny_folder, name):
+    with pytest.raises(UnsupportedError) as caught:
+        LLM(tiny_folder, device="cpu", **{name: 2}).load()
+    assert caught.value.param == name
 
 
 def test_aliases_and_loader_keywords_arrive(tiny_folder):

@@ -64,8 +64,9 @@ def _load_fused(spec: ModelSpec, adapters: Mapping[str, Adapter]) -> Runner:
         raise UnsupportedError("load_model is overridden")
     if spec.loader_kwargs:
         raise UnsupportedError(f"{min(spec.loader_kwargs)} is an option of transformers")
-    if spec.engine.tensor_parallel_size not in (None, 1):
-        raise UnsupportedError("tensor_parallel_size asks for GPUs")
+    for name in ("tensor_parallel_size", "pipeline_parallel_size"):
+        if getattr(spec.engine, name) not in (None, 1):
+            raise UnsupportedError(f"{name} asks for GPUs")
     if _wants_gpu(spec):
         raise UnsupportedError("it is for the CPU, and a GPU is chosen")
     return load_fused(spec.files, spec.engine, adapters)

@@ -146,6 +146,9 @@ def _loader_options(spec: ModelSpec, gpus: list[int], config: PreTrainedConfig |
     if engine.tensor_parallel_size not in (None, 1):
         message = "The pt backend splits a model over GPUs by layers. For --tensor-parallel-size, use --backend vllm."
         raise UnsupportedError(message, param="tensor_parallel_size")
+    if (num_stages := engine.pipeline_parallel_size) > max(1, len(gpus)):
+        message = f"--pipeline-parallel-size {num_stages} needs as many GPUs, and {len(gpus)} are in use. Omit it."
+        raise UnsupportedError(message, param="pipeline_parallel_size")
     stored = cast("torch.dtype | None", config.dtype) if config else None
     # Weights that are about to be quantised are not widened first.
     dtype = choose_dtype(engine.dtype, stored, as_stored=bool(gpus) or engine.quantize in _QUANTIZED_BYTES)
