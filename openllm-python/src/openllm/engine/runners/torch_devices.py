@@ -1,17 +1,15 @@
 """Where a transformers model lies, in which type, and whether it fits there."""
 
 from collections.abc import Mapping
-from pathlib import Path
 
 import attrs
-import psutil
 import torch
 
+from openllm.engine.memory import available_memory
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import GpuNotAvailableError, ModelLoadError, UnsupportedError
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
-_CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 _ACTIVATION_BYTES = 2**30
 """Left free on each GPU for a step's activations and logits."""
 
@@ -78,14 +76,9 @@ def gpu_kv_budget(model: torch.nn.Module, config: EngineConfig) -> int | None:
     return max(least, int(least * len(gpus) / 1.5))
 
 
-def host_allowance() -> int:
-    limits = [path.read_text().strip() for path in _CGROUP_LIMITS if path.exists()]
-    return min([psutil.virtual_memory().available, *(int(limit) for limit in limits if limit.isdigit())])
-
-
 def check_memory(num_bytes: float, gpus: Mapping[int, int]) -> None:
     """Refuse weights that cannot fit, before the kernel kills the process for them."""
-    available = sum(gpus.values()) if gpus else host_allowance()
+    available = sum(gpus.values()) if gpus else available_memory()
     if num_bytes > available:
         raise ModelLoadError(
             f"The model's weights need {num_bytes / 2**30:.1f} GiB of {'GPU ' if gpus else ''}memory, and "
