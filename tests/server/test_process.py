@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import httpx
 import psutil
@@ -84,6 +85,12 @@ def test_a_taken_port_is_named_before_any_loading():
 def test_a_bad_setting_is_named(settings, words):
     with pytest.raises(ValidationError, match=words):
         start("./no-such-model", port=0, **settings)
+
+
+def test_windows_is_pointed_to_wsl(monkeypatch):
+    monkeypatch.setattr("openllm.server.supervisor.sys", SimpleNamespace(platform="win32"))
+    with pytest.raises(ValidationError, match="WSL"):
+        start("./no-such-model", port=0)
 
 
 def test_a_model_that_cannot_load_is_one_line_and_no_loop(tmp_path):

@@ -47,6 +47,8 @@ class _Worker:
 
 class Supervisor:
     def __init__(self, settings: ServiceSettings, listener: socket.socket, on_ready: Callable[[Loaded], None]) -> None:
+        if sys.platform == "win32":  # Workers inherit their sockets as file descriptors, and are stopped by signals.
+            raise exceptions.UnsupportedError("The server does not run on Windows itself: start it in WSL.")
         self._settings = settings
         self._listener = listener
         self._on_ready: Callable[[Loaded], None] | None = on_ready
