@@ -165,5 +165,5 @@ def test_backends_are_found_by_name(tmp_path, monkeypatch):
     assert {"echo", "pt"} <= set(backend_names())
     assert load_backend("echo", spec) == repr(spec)
     assert [default_backend(tmp_path, name) for name in ("echo", "absent", None)] == ["echo", "pt", "pt"]
-    with pytest.raises(NotFoundError, match="Did you mean echo"):
+    with pytest.raises(NotFoundError, match="Did you mean 'echo'"):
         load_backend("ecko", spec)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,12 @@ def read_checkpoint_defaults(path: Path) -> dict[str, Any]:
         if source.get(name) not in (None, -1)  # some checkpoints say -1 for "none"
     }
     values |= {name: generation.get(name) for name in _RECOMMENDATIONS} | {"stop": generation.get("stop_strings")}
+    return checked_defaults(values, path)
+
+
+def checked_defaults(values: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """A bad value is left out with a warning: it should not keep the model from running."""
+    values = dict(values)
     while True:
         try:
             return GenerationConfig.checked(values)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from openllm_core import exports, fields
-from openllm_core.checkpoint_defaults import read_checkpoint_defaults
+from openllm_core.checkpoint_defaults import checked_defaults, read_checkpoint_defaults
 from openllm_core.exceptions import ForbiddenAttributeError, ValidationError
 from openllm_core.family import Family
 from openllm_core.fine_tune import FineTuneConfig
@@ -98,9 +98,10 @@ class LLMConfig:
         """A copy with `overrides` above all other layers. They may be flat or under `generation_config`."""
         return copy.copy(self)._settle(self._user_values | self._checked(overrides), self._checkpoint_defaults)
 
-    def with_checkpoint(self, path: Path) -> Self:
-        """A copy with that checkpoint's `generation_config.json` below all other layers."""
-        return copy.copy(self)._settle(self._user_values, read_checkpoint_defaults(path))
+    def with_checkpoint(self, path: Path, defaults: Mapping[str, Any] | None = None) -> Self:
+        """A copy with that checkpoint's `generation_config.json`, or its `defaults`, below all other layers."""
+        values = read_checkpoint_defaults(path) if defaults is None else checked_defaults(defaults, path)
+        return copy.copy(self)._settle(self._user_values, values)
 
     def for_model_id(self, model_id: str) -> Self:
         """This config, but without the family's template and generation defaults if it does not list that model."""

@@ -34,7 +34,7 @@ class EngineConfig(Settings):
     )
     quantize: str | None = setting(
         None,
-        "Quantise the weights at load (int8, int4), or name a quantised checkpoint's method (gptq, awq).",
+        "Quantise the weights at load: int8 or int4.",
         aliases=("quantise",),
         flags=("--quantize", "--quantise"),
     )

@@ -1,10 +1,17 @@
-"""What a backend checks before a request reaches a model, whose kernels may not check their indices."""
+"""What backends check of their settings, and of a request before it reaches kernels that check no index."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from itertools import chain
 
+from openllm.devices import detect_machine, select_gpus
 from openllm_core.backend import Request
 from openllm_core.exceptions import ContextLengthError, ValidationError
+
+
+def gpu_indices(device: Sequence[str]) -> list[int]:
+    """The places, among the visible GPUs, of those that `device` names."""
+    visible = () if list(device) == ["cpu"] else detect_machine().gpus
+    return [visible.index(gpu) for gpu in select_gpus(visible, device)]
 
 
 def check_token_ids(request: Request, vocab_size: int) -> None:

@@ -8,14 +8,14 @@ from typing import Any
 from openllm.engine.blocks import BlockPool
 from openllm.engine.checkpoint import weight_files
 from openllm.engine.engine import Engine
-from openllm.engine.memory import plan_pool
+from openllm.engine.memory import asked_length, fit_context, plan_pool
 from openllm.engine.runners.choose import Chosen, choose_runner
 from openllm.engine.speculation.draft import Drafter
 from openllm.engine.speculation.speculator import Speculator
 from openllm.engine.step import BLOCK_SIZE
 from openllm_core.backend import ModelFiles, ModelSpec
 from openllm_core.engine_config import EngineConfig
-from openllm_core.exceptions import UnsupportedError, ValidationError
+from openllm_core.exceptions import UnsupportedError
 
 logger = logging.getLogger("openllm")
 
@@ -31,10 +31,7 @@ def assemble(spec: ModelSpec, target: Chosen, *, is_encoder_decoder: bool) -> tu
     pool = _plan_pool(spec, target, sum(runner.block_bytes for runner in runners), num_contexts * full_length)
     for runner in runners:
         runner.allocate(pool.num_blocks)
-    context_length = min(full_length, pool.num_blocks * BLOCK_SIZE // num_contexts)
-    if context_length < full_length:
-        message = "The context is %d tokens and not %d, as the KV cache holds no more. For more, raise kv_cache_size."
-        logger.warning(message, context_length, full_length)
+    context_length = fit_context(full_length, pool.num_blocks * BLOCK_SIZE // num_contexts)
     speculator = Speculator(prompt_lookup=spec.engine.prompt_lookup, drafter=drafter)
     return Engine(target.runner, pool, spec.engine.max_num_seqs, speculator), context_length
 
@@ -42,10 +39,7 @@ def assemble(spec: ModelSpec, target: Chosen, *, is_encoder_decoder: bool) -> tu
 def _asked_length(asked: int | None, target: Chosen) -> int:
     limit = target.runner.context_length
     # The torch runners have checked this, and may since have set positions aside for an adapter's own tokens.
-    if asked is not None and asked > limit and target.model is None:
-        message = f"--max-model-len {asked} is more than the model's {limit} positions. Use at most {limit}."
-        raise ValidationError(message, param="max_model_len")
-    return min(asked or limit, limit)
+    return asked_length(asked, limit) if target.model is None else min(asked or limit, limit)
 
 
 def _plan_pool(spec: ModelSpec, target: Chosen, block_bytes: int, max_tokens: int) -> BlockPool:

@@ -56,7 +56,7 @@ class Engine:
         try:
             chunks, logits = self._run(plan)
         except Exception as error:
-            failure = _as_failure(error)
+            failure = as_failure(error)
             errors = dict.fromkeys(jobs, failure)
         else:
             errors = self._record(plan, chunks, logits)
@@ -91,7 +91,7 @@ class Engine:
                 try:
                     num_accepted = self._jobs[sequence.group].stage.consume(sequence, logits[start:end], work.guesses)
                 except Exception as error:
-                    errors[sequence.group] = _as_failure(error)
+                    errors[sequence.group] = as_failure(error)
                     continue
             self.scheduler.advance(sequence, work.end + num_accepted)
             self.speculator.record(work, num_accepted)
@@ -103,7 +103,7 @@ class Engine:
             try:
                 events = job.end_step()
             except Exception as error:
-                failure = _as_failure(error)
+                failure = as_failure(error)
         if failure is not None:
             job.stop()
         self._sync(job)
@@ -119,7 +119,7 @@ class Engine:
         self.speculator.release(sequence_id)
 
 
-def _as_failure(error: Exception) -> OpenLLMException:
+def as_failure(error: Exception) -> OpenLLMException:
     """Describe an error without its traceback, which would keep the step's arrays alive."""
     if isinstance(error, OpenLLMException):
         return GenerationError(str(error))

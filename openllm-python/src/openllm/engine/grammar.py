@@ -1,5 +1,6 @@
 """Keeps an output inside a JSON schema, a regular expression or a grammar, with llguidance."""
 
+import asyncio
 import threading
 from collections.abc import Callable, Collection
 from typing import Any
@@ -61,11 +62,14 @@ class Grammar:
 class GrammarCompiler:
     """Compiles constraints for one vocabulary. That can take a second, so call it on a thread of its own."""
 
-    def __init__(self, tokenizer_json: Callable[[], str], vocab_size: int) -> None:
-        self._tokenizer_json = tokenizer_json
-        self._vocab_size = vocab_size
+    def __init__(self, make_tokenizer: Callable[[], llguidance.LLTokenizer]) -> None:
+        self._make_tokenizer = make_tokenizer
         self._tokenizer: llguidance.LLTokenizer | None = None
         self._lock = threading.Lock()
+
+    @classmethod
+    def from_json(cls, tokenizer_json: Callable[[], str] | None, vocab_size: int) -> "GrammarCompiler | None":
+        return None if tokenizer_json is None else cls(lambda: llguidance.LLTokenizer(tokenizer_json(), vocab_size))
 
     def compile(self, constraint: Constraint) -> Grammar:
         tokenizer = self._load_tokenizer()
@@ -83,15 +87,24 @@ class GrammarCompiler:
     def _load_tokenizer(self) -> llguidance.LLTokenizer:
         with self._lock:
             if self._tokenizer is None:
-                source = self._tokenizer_json()
                 try:
-                    self._tokenizer = llguidance.LLTokenizer(source, self._vocab_size)
+                    self._tokenizer = self._make_tokenizer()
+                except UnsupportedError:
+                    raise
                 except ValueError as error:
                     raise UnsupportedError(
                         f"This model's tokenizer does not allow structured output: {_one_line(str(error))}",
                         param="response_format",
                     ) from None
             return self._tokenizer
+
+
+async def compile_constraint(compiler: GrammarCompiler | None, constraint: Constraint | None) -> Grammar | None:
+    if constraint is None:
+        return None
+    if compiler is None:
+        raise UnsupportedError("Structured output needs the model's tokenizer.json.", param="response_format")
+    return await asyncio.to_thread(compiler.compile, constraint)
 
 
 def _translate(constraint: Constraint) -> str:

@@ -1,5 +1,6 @@
-"""How large the KV cache may grow."""
+"""How large the KV cache may grow, and the context that fits it."""
 
+import logging
 from pathlib import Path
 
 import psutil
@@ -7,7 +8,9 @@ import psutil
 from openllm.engine.blocks import BlockPool
 from openllm.engine.sequence import blocks_for
 from openllm_core.engine_config import EngineConfig
-from openllm_core.exceptions import ModelLoadError
+from openllm_core.exceptions import ModelLoadError, ValidationError
+
+logger = logging.getLogger("openllm")
 
 _HOST_SHARE = 0.5
 _MAX_IDLE_BYTES = 512 * 2**20
@@ -37,6 +40,20 @@ def plan_pool(
         )
     num_usable = config.max_num_seqs * blocks_for(max_tokens) + max_idle
     return BlockPool(min(budget // block_bytes, num_usable), max_cached)
+
+
+def asked_length(max_model_len: int | None, limit: int) -> int:
+    if max_model_len is not None and max_model_len > limit:
+        message = f"--max-model-len {max_model_len} is more than the model's {limit} positions. Use at most {limit}."
+        raise ValidationError(message, param="max_model_len")
+    return max_model_len or limit
+
+
+def fit_context(full_length: int, num_cache_tokens: int) -> int:
+    if num_cache_tokens < full_length:
+        message = "The context is %d tokens and not %d, as the KV cache holds no more. For more, raise kv_cache_size."
+        logger.warning(message, num_cache_tokens, full_length)
+    return min(full_length, num_cache_tokens)
 
 
 def available_memory(cgroup_root: Path = _CGROUP_ROOT, membership: Path = Path("/proc/self/cgroup")) -> int:

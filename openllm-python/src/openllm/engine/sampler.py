@@ -47,11 +47,11 @@ class Sampler:
 
     def __init__(self, config: GenerationConfig, index: int) -> None:
         self._config = config
-        self._greedy = config.temperature < _GREEDY_BELOW
+        self.is_greedy = config.temperature < _GREEDY_BELOW
         self._random = random.Random(None if config.seed is None else f"{config.seed}/{index}")
 
     def sample(self, logits: Floats) -> int:
-        if self._greedy:
+        if self.is_greedy:
             token_id = int(logits.argmax())
             _check_best(logits[token_id])
             return token_id

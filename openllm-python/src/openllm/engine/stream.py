@@ -56,7 +56,7 @@ class Stream:
                 continue
             item = self._mailbox.items.popleft()
             if isinstance(item, OpenLLMException):
-                self._open.clear()
+                self._abort()  # its other choices may be running elsewhere
                 raise type(item)(*item.args)  # a copy, since the requests of a failed step share one error
             if item.index in self._open:
                 if item.finish_reason:

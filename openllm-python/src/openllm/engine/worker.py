@@ -16,6 +16,18 @@ logger = logging.getLogger("openllm")
 
 MAX_UNREAD_EVENTS = 2048
 """How far, for each choice, a reader may fall behind before its request is ended."""
+UNREAD_MESSAGE = "The request was ended because its output was not being read."
+
+
+def check_capacity(width: int, num_accepted: int, capacity: int) -> None:
+    if width > capacity:
+        raise ValidationError(
+            f"The request needs {width} sequences, and max_num_seqs and max_queue allow {capacity}: "
+            "lower n or num_beams.",
+            param="n",
+        )
+    if num_accepted + width > capacity:
+        raise OverloadedError(f"The queue is full, with {num_accepted} sequences: try again shortly.")
 
 
 class Worker:
@@ -37,14 +49,7 @@ class Worker:
         """Raise unless a request of this many sequences would be accepted now."""
         if self._end_reason is not None:
             raise GenerationError(self._end_reason)
-        if width > self._capacity:
-            raise ValidationError(
-                f"The request needs {width} sequences, and max_num_seqs and max_queue allow {self._capacity}: "
-                "lower n or num_beams.",
-                param="n",
-            )
-        if self._num_accepted + width > self._capacity:
-            raise OverloadedError(f"The queue is full, with {self._num_accepted} sequences: try again shortly.")
+        check_capacity(width, self._num_accepted, self._capacity)
 
     def submit(self, job: Job, keep_alive: object = None) -> Stream:
         """The stream holds on to `keep_alive`, an owner that would close this worker if it were dropped."""
@@ -117,7 +122,7 @@ class Worker:
             mailbox = self._mailboxes[job]
             if not job.is_done and len(mailbox.items) >= MAX_UNREAD_EVENTS * job.width:
                 self._engine.stop(job)
-                error = GenerationError("The request was ended because its output was not being read.")
+                error = GenerationError(UNREAD_MESSAGE)
             if job.is_done:
                 self._forget(job)  # first, so that a reader who has seen the end finds its place free
             if events or error:

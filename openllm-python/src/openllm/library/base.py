@@ -30,7 +30,8 @@ class LoadableModel:
     def __init__(self, llm_config: LLMConfig | None, keywords: Mapping[str, Any]) -> None:
         setup = Setup.read(keywords, llm_config, self.config_class, self.import_kwargs)
         hooks = [self._override(name, LoadableModel) for name in ("import_model", "load_model", "load_tokenizer")]
-        self._parts = Parts(Files(setup, hooks[0], variant=type(self).__name__), *hooks[1:])
+        files = Files(setup, hooks[0], variant=type(self).__name__, has_own_loader=hooks[1] is not None)
+        self._parts = Parts(files, *hooks[1:])
 
     def import_model(self, model_id: str, tag: str, **kwargs: Any) -> Any:
         """Hook: put the model in the store under `tag` and return the entry. It runs while that tag is missing."""
@@ -82,7 +83,7 @@ class LoadableModel:
 
     @property
     def backend(self) -> str:
-        return self._parts.backend_name()
+        return self._parts.files.backend_name()
 
     @property
     def model(self) -> Any:

@@ -3,20 +3,28 @@
 import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from openllm import store
+from openllm.backends import require_backend
+from openllm.backends.preflight import is_gguf
+from openllm.library.backend_choice import BackendChoice
 from openllm.library.once import Once
 from openllm.library.setup import Setup
 from openllm.text.files import read_json
 from openllm_core.backend import ModelFiles
 from openllm_core.configuration import LLMConfig
 
+if TYPE_CHECKING:
+    from openllm.backends.ggml.tokenizer import GgufTokenizer
+
 DEFAULT_EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 class Files:
-    def __init__(self, setup: Setup, import_model: Callable[..., Any] | None, *, variant: str) -> None:
+    def __init__(
+        self, setup: Setup, import_model: Callable[..., Any] | None, *, variant: str, has_own_loader: bool
+    ) -> None:
         """What a subclass's own `import_model` stores is tagged with its `variant`, apart from the original."""
         self.setup = setup
         self._import_model = import_model
@@ -26,6 +34,8 @@ class Files:
             "serialisation": setup.model.serialisation,
             "trust_remote_code": setup.model.trust_remote_code,
         }
+        self._backend = BackendChoice(setup, has_own_loader)
+        self._gguf_tokenizer: Once[GgufTokenizer] = Once()
         self._stored = Once[store.StoredModel]()
         self._config = Once[LLMConfig]()
         self._adapter_paths = Once[Mapping[str, Path]]()
@@ -37,6 +47,18 @@ class Files:
 
     def stored(self) -> store.StoredModel:
         return self._stored.get(self._find)
+
+    def backend_name(self) -> str:
+        stored = self._stored.value
+        return self._backend.name(stored.path if stored else None)
+
+    def gguf_tokenizer(self) -> "GgufTokenizer | None":
+        if not is_gguf(path := self.stored().path):
+            return None
+        require_backend("ggml")
+        from openllm.backends.ggml.tokenizer import GgufTokenizer
+
+        return self._gguf_tokenizer.get(lambda: GgufTokenizer(path))
 
     def store_as(self, model_id: str, tag: str) -> store.StoredModel:
         return store.import_model(model_id, tag, **self._wanted)
@@ -51,7 +73,7 @@ class Files:
         """With the checkpoint's defaults once its files are here: looking at a config starts no download."""
         if self._stored.value is None and (self._import_model or not Path(self.setup.model_id).is_dir()):
             return self.setup.config
-        return self._config.get(lambda: self.setup.config.with_checkpoint(self.stored().path))
+        return self._config.get(self._read_config)
 
     def adapter_paths(self) -> Mapping[str, Path]:
         named = self.setup.model.adapter_map.items()
@@ -90,8 +112,17 @@ class Files:
 
         return not self._is_cross_encoder and is_embedding_model(self.stored().path)
 
+    def _read_config(self) -> LLMConfig:
+        gguf = self.gguf_tokenizer()
+        return self.setup.config.with_checkpoint(self.stored().path, gguf.generation_defaults() if gguf else None)
+
     def _find(self) -> store.StoredModel:
+        self._backend.check()
+        model_id = self.setup.model_id
         if self._import_model is None:
-            return store.resolve(self.setup.model_id, **self._wanted)
-        keywords = {"trust_remote_code": self.setup.model.trust_remote_code, **self.setup.loader_kwargs}
-        return store.import_with(functools.partial(self._import_model, **keywords), self.setup.model_id, self.tag())
+            stored = store.resolve(model_id, vet=self._backend.check, **self._wanted)
+        else:
+            keywords = {"trust_remote_code": self.setup.model.trust_remote_code, **self.setup.loader_kwargs}
+            stored = store.import_with(functools.partial(self._import_model, **keywords), model_id, self.tag())
+        self._backend.check(stored.path)
+        return stored

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
+from openllm.backends import load_backend
+from openllm.backends.preflight import is_gguf
 from openllm.library.files import Files
 from openllm.library.once import Once
 from openllm.library.pipeline import Pipeline
@@ -82,14 +84,6 @@ class Parts:
         self.loaded_embedder.take()
         self.loaded_reranker.take()
 
-    def backend_name(self) -> str:
-        from openllm.backends import default_backend
-
-        if self._settings.backend:
-            return self._settings.backend
-        preferred = "pt" if self._own_model else self._setup.config.default_implementation()
-        return default_backend(Path(self._setup.model_id), preferred)
-
     def context_length(self) -> int:
         if self.files.generates():
             return self.pipeline().backend.context_length
@@ -109,7 +103,9 @@ class Parts:
 
     def load_transformers_tokenizer(self, **options: Any) -> Any:
         options = {"trust_remote_code": self._settings.trust_remote_code, **options}
-        return load_transformers_tokenizer(self.files.stored().path, self._setup.config.family.tokenizer_class, options)
+        if is_gguf(path := self.files.stored().path):
+            path, options = path.parent, {"gguf_file": path.name, **options}
+        return load_transformers_tokenizer(path, self._setup.config.family.tokenizer_class, options)
 
     def load_transformers_model(self, options: Mapping[str, Any]) -> Any:
         """As stored: the backend quantises what a `load_model` hook gives it."""
@@ -143,6 +139,8 @@ class Parts:
         from openllm.text.light_tokenizer import load_light_tokenizer
 
         is_custom = self._own_tokenizer or self._setup.tokenizer_kwargs or self._setup.config.family.tokenizer_class
+        if not is_custom and (gguf := self.files.gguf_tokenizer()):
+            return gguf
         light = None if is_custom else load_light_tokenizer(self.files.stored().path)
         return light or TransformersTokenizer(self.transformers_tokenizer())
 
@@ -155,8 +153,6 @@ class Parts:
         return ChatFormat(tokenizer.chat_templates, tokenizer.special_tokens)
 
     def _load_pipeline(self) -> Pipeline:
-        from openllm.backends import load_backend
-
         self._refuse_if_closed()
         self._check_hardware()
         model_id, draft_model = self._setup.model_id, self._settings.draft_model
@@ -169,7 +165,7 @@ class Parts:
             adapters=self.files.adapter_paths(),
             tokenizer_json=tokenizer.to_json,
         )
-        backend = load_backend(self.backend_name(), spec)
+        backend = load_backend(self.files.backend_name(), spec)
         is_encoder_decoder = bool(self.files.model_config.get("is_encoder_decoder"))
         return Pipeline(backend, tokenizer, config, adapters=spec.adapters, is_encoder_decoder=is_encoder_decoder)
 

@@ -34,6 +34,10 @@ class Commit:
     sha: str
     selection: Selection
 
+    def download_config(self) -> Path:
+        with _explained(self.reference):
+            return _fetch(self.reference.repo_id, self.sha, "config.json")
+
     def download(self) -> dict[str, Path]:
         """The weights come last, so a snapshot in the cache that has them has all the rest."""
         repo_id = self.reference.repo_id

@@ -75,13 +75,25 @@ def resolve(
     model_version: str | None = None,
     serialisation: str | None = None,
     trust_remote_code: bool = False,
+    vet: Callable[[Path], None] | None = None,
 ) -> StoredModel:
-    """A model's files, downloaded if need be. A folder or a `.gguf` file is served where it lies."""
+    """A model's files, downloaded if need be. A folder or a `.gguf` file is served where it lies.
+
+    `vet` may refuse a download. It gets the name of the `.gguf` file, or a folder that holds `config.json`.
+    """
     request = _Request.of(model_id, model_version, serialisation, trust_remote_code)
     if not trust_remote_code and AutoConfig.infer_class_from_id(request.model_id).family.trust_remote_code:
         raise ModelLoadError(f"{request.model_id} runs code of its own: if you trust it, pass --trust-remote-code.")
     with _explained(request.model_id):
-        return _resolve(request)
+        return _resolve(request, vet)
+
+
+def names_gguf(model_id: str) -> bool:
+    """Whether the id itself says GGUF: a file, `repo:quant` or such a tag."""
+    if tags.is_tag(model_id):
+        return model_id.startswith("gguf-")
+    source = parse_reference(model_id)
+    return bool(source.quant) if isinstance(source, HubReference) else source.suffix == ".gguf" and not source.is_dir()
 
 
 def resolve_adapter(adapter_id: ModelId) -> Path:
@@ -171,7 +183,7 @@ def _adopt(result: Any, model_id: str, tag: str) -> Entry:
     return entries.publish(tag, folder.files, marker)
 
 
-def _resolve(request: _Request) -> StoredModel:
+def _resolve(request: _Request, vet: Callable[[Path], None] | None = None) -> StoredModel:
     source = request.locate()
     if isinstance(source, Folder):
         # The version is always the fingerprint, so that files derived from older weights are never used.
@@ -180,6 +192,8 @@ def _resolve(request: _Request) -> StoredModel:
         return StoredModel(tag=tag, model_id=str(source.path), path=source.path, size=0)
     version = request.version_of(source)
     try:
+        if vet and (preview := version.preview()):
+            vet(preview)
         return version.store().model
     except (ModelLoadError, NotFoundError, OSError) as error:
         wanted = attrs.evolve(request.wanted, quant=getattr(source, "quant", None))

@@ -42,11 +42,21 @@ class Version:
     marker: Marker
     names: frozenset[str]
     fetch: Callable[[], Mapping[str, Path]]
+    fetch_config: Callable[[], Path] | None = None
+    """Downloads `config.json` alone. It is set where the rest may be a long download."""
 
     @classmethod
     def of_entry(cls, entry: Entry) -> "Version":
         files = {name: entry.root / name for name in entry.marker.sizes}
         return cls(entry.tag, entry.marker, frozenset(files), lambda: files)
+
+    def preview(self) -> Path | None:
+        """What can be judged without the weights: the name of the `.gguf` file, or a folder with `config.json`."""
+        if self.fetch_config is None or entries.find(self.tag):
+            return None
+        if self.marker.main_file:
+            return Path(self.marker.main_file)
+        return self.fetch_config().parent if "config.json" in self.names else None
 
     def store(self) -> Entry:
         """The entry. Nothing is written if it is complete, so a store may be read-only."""
@@ -69,14 +79,15 @@ def find_version(reference: HubReference, wanted: Wanted) -> Version:
         from openllm.store import hub
 
         commit = hub.look_up(reference, wanted, _TIMEOUT_WITH_STORED_COPY if stored else _TIMEOUT)
-        return _hub_version(reference, wanted, commit.sha, commit.selection, commit.download)
+        version = _hub_version(reference, wanted, commit.sha, commit.selection, commit.download)
+        return attrs.evolve(version, fetch_config=commit.download_config)
     except (ModelLoadError, NotFoundError) as error:
-        version = Version.of_entry(stored) if stored else _cached_version(reference, wanted)
-        if version is None:
+        on_disk = Version.of_entry(stored) if stored else _cached_version(reference, wanted)
+        if on_disk is None:
             raise type(error)(f"{error}{_near_miss(reference.repo_id)}") from error.__cause__
         if not _is_offline():
-            logger.warning("Using %s, which is on disk. %s", version.tag, error)
-        return version
+            logger.warning("Using %s, which is on disk. %s", on_disk.tag, error)
+        return on_disk
 
 
 def find_stored(reference: HubReference, wanted: Wanted) -> Entry | None:

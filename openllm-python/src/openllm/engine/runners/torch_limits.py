@@ -17,13 +17,17 @@ def context_length(config: PreTrainedConfig, max_model_len: int | None, num_rese
     Dynamic RoPE rescales only past `max_position_embeddings`, and then leaks between requests. This keeps it at rest.
     """
     text = config.get_text_config()
-    limit = _first_set(text, _HARD_LIMITS)
+    limit = position_limit(config)
     if limit is None:  # Relative positions, ALiBi or a recurrence: any length runs.
         return max_model_len or _first_set(text, _TRAINED_LENGTHS) or _DEFAULT_LENGTH
     if max_model_len is not None and max_model_len > limit:
         message = f"--max-model-len {max_model_len} is more than the model's {limit} positions. Use at most {limit}."
         raise ValidationError(message, param="max_model_len")
     return min(max_model_len or limit, limit - num_reserved)
+
+
+def position_limit(config: PreTrainedConfig) -> int | None:
+    return _first_set(config.get_text_config(), _HARD_LIMITS)
 
 
 def rope_switch(config: PreTrainedConfig) -> int | None:

@@ -144,7 +144,7 @@ def _auto_class(config: PreTrainedConfig, trust_remote_code: bool) -> Any:
 def _loader_options(spec: ModelSpec, gpus: list[int], config: PreTrainedConfig | None) -> dict[str, Any]:
     engine = spec.engine
     if engine.tensor_parallel_size not in (None, 1):
-        message = "The pt backend splits a model over GPUs by layers. For --tensor-parallel-size, use --backend vllm."
+        message = "The pt backend splits a model over GPUs by layers only. Omit --tensor-parallel-size."
         raise UnsupportedError(message, param="tensor_parallel_size")
     if (num_stages := engine.pipeline_parallel_size) > max(1, len(gpus)):
         message = f"--pipeline-parallel-size {num_stages} needs as many GPUs, and {len(gpus)} are in use. Omit it."

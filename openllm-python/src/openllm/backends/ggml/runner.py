@@ -1,0 +1,96 @@
+"""llama.cpp as a runner of our engine."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import llama_cpp
+import numpy as np
+from numpy.typing import NDArray
+
+from openllm.backends.checks import gpu_indices
+from openllm.backends.ggml.context import Context, Token
+from openllm.backends.ggml.model import Model
+from openllm.backends.ggml.slots import Slots
+from openllm.engine.step import BLOCK_SIZE, Chunk
+from openllm_core.engine_config import EngineConfig
+from openllm_core.exceptions import GpuNotAvailableError, UnsupportedError
+
+_NUM_SPARE_SLOTS = 64
+"""They keep finished sequences for the prefix cache. Each costs a row of logits."""
+
+
+class GgmlRunner:
+    def __init__(self, path: Path, config: EngineConfig) -> None:
+        self._config = config
+        self._max_slots: int = llama_cpp.llama_max_parallel_sequences()
+        if config.max_num_seqs > self._max_slots:
+            message = f"llama.cpp runs at most {self._max_slots} sequences at once: lower --max-num-seqs."
+            raise UnsupportedError(message, param="max_num_seqs")
+        self.gpus = _usable_gpus(config.device)
+        model = self._model = Model(path, gpus=self.gpus)
+        _refuse_unless_decoder(model, path)
+        self.vocab_size = model.vocab_size
+        self.context_length: int = llama_cpp.llama_model_n_ctx_train(model.pointer)
+        self.block_bytes = BLOCK_SIZE * _cached_values(model) * (4 if config.kv_cache_dtype == "float32" else 2)
+        # A recurrent state cannot be cut, and llama.cpp overwrites the cells that have left a window.
+        tests = (llama_cpp.llama_model_is_recurrent, llama_cpp.llama_model_is_hybrid, llama_cpp.llama_model_n_swa)
+        self._keeps_every_position = not any(test(model.pointer) for test in tests)
+
+    def is_paged(self, adapter: str | None) -> bool:
+        return self._keeps_every_position
+
+    def allocate(self, num_blocks: int) -> None:
+        """llama.cpp touches all of its cache at once."""
+        num_spare = _NUM_SPARE_SLOTS if self._keeps_every_position else 0
+        num_slots = min(self._config.max_num_seqs + num_spare, self._max_slots)
+        num_cells = max(num_blocks * BLOCK_SIZE, num_slots)  # With fewer cells than slots, llama.cpp aborts.
+        self._context = Context(
+            self._model, self._config, num_cells=num_cells, num_slots=num_slots, on_gpu=bool(self.gpus)
+        )
+        self._slots = Slots(self._context, num_slots, keeps_finished=self._keeps_every_position)
+
+    def run(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
+        tokens = []
+        for chunk in chunks:
+            slot = self._slots.prepare(chunk)
+            first_wanted = chunk.start + len(chunk.token_ids) - chunk.num_logits
+            for position, token_id in enumerate(chunk.token_ids, chunk.start):
+                tokens.append(Token(slot, token_id, position, position >= first_wanted))
+        return self._context.run(tokens)
+
+    def release(self, sequence_id: int) -> None:
+        self._slots.release(sequence_id)
+
+    def close(self) -> None:
+        self._context.close()
+        del self._slots, self._context, self._model
+
+
+def _usable_gpus(device: Sequence[str]) -> list[int]:
+    gpus = gpu_indices(device)
+    if not gpus or llama_cpp.llama_supports_gpu_offload():
+        return gpus
+    # The server says `all` for whichever GPUs it found, so that is no sign of the user's wish.
+    if list(device) not in ([], ["all"]):
+        raise GpuNotAvailableError("llama-cpp-python was built without GPU support: rebuild it, or pass --device cpu.")
+    return []
+
+
+def _refuse_unless_decoder(model: Model, path: Path) -> None:
+    name = model.architecture
+    embeds = model.metadata.get(f"{name}.attention.causal") == "false" or f"{name}.pooling_type" in model.metadata
+    if embeds or llama_cpp.llama_model_has_encoder(model.pointer) or llama_cpp.llama_model_is_diffusion(model.pointer):
+        raise UnsupportedError(
+            f"The ggml backend runs only decoders that generate text, and {path.name} ({name}) is not one: "
+            "give its Hugging Face checkpoint instead.",
+            param="model",
+        )
+
+
+def _cached_values(model: Model) -> int:
+    """How many numbers one position takes in the cache. It is an estimate for a model whose layers differ."""
+    pointer = model.pointer
+    head_size = llama_cpp.llama_model_n_embd(pointer) // max(llama_cpp.llama_model_n_head(pointer), 1)
+    keys = [f"{model.architecture}.attention.{kind}_length" for kind in ("key", "value")]
+    width = sum(int(model.metadata.get(key, head_size)) for key in keys)
+    return int(llama_cpp.llama_model_n_layer(pointer) * max(llama_cpp.llama_model_n_head_kv(pointer), 1) * width)

@@ -1,0 +1,119 @@
+"""The tokenizer, the templates and the generation defaults that a GGUF file holds."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import llama_cpp
+import llguidance
+
+from openllm.backends.ggml.model import Model, read_bytes
+from openllm_core.exceptions import UnsupportedError
+
+_TEMPLATE_KEY = "tokenizer.chat_template"
+_SAMPLING_KEYS = {
+    "general.sampling.temp": "temperature",
+    "general.sampling.top_k": "top_k",
+    "general.sampling.top_p": "top_p",
+    "general.sampling.min_p": "min_p",
+    "general.sampling.penalty_repeat": "repetition_penalty",
+}
+_SPECIAL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+
+
+class GgufTokenizer:
+    """The text layer's `Tokenizer`. It reads no weights."""
+
+    def __init__(self, path: Path) -> None:
+        model = self._model = Model(path, vocabulary_only=True)
+        vocabulary = self._vocabulary = model.vocabulary
+        if llama_cpp.llama_vocab_type(vocabulary) == llama_cpp.LLAMA_VOCAB_TYPE_NONE:
+            raise UnsupportedError(f"{path} holds no tokenizer: give the model's main .gguf file.", param="model")
+        self._pieces: dict[int, bytes] = {}
+        self.vocab_size = model.vocab_size
+        self.special_ids = frozenset(
+            id_ for id_ in range(self.vocab_size) if llama_cpp.llama_vocab_get_attr(vocabulary, id_) & _SPECIAL
+        )
+        named = {
+            "bos_token": llama_cpp.llama_vocab_bos(vocabulary),
+            "eos_token": llama_cpp.llama_vocab_eos(vocabulary),
+            "pad_token": llama_cpp.llama_vocab_pad(vocabulary),
+        }
+        self._named_ids = {name: token_id for name, token_id in named.items() if token_id >= 0}
+        self.special_tokens = {name: self._text_of([token_id]) for name, token_id in self._named_ids.items()}
+        self.chat_templates = {
+            key.removeprefix(_TEMPLATE_KEY).removeprefix(".") or "default": source
+            for key, source in model.metadata.items()
+            if f"{key}.".startswith(f"{_TEMPLATE_KEY}.")
+        }
+        self.drops_first_space = self._text_of(self.encode("a", add_special_tokens=False)) == " a"
+
+    def token_id(self, token: str) -> int | None:
+        token_ids = self.encode(token, add_special_tokens=False)
+        return token_ids[0] if len(token_ids) == 1 else None
+
+    def encode(self, text: str, *, add_special_tokens: bool, parse_special: bool = True) -> list[int]:
+        data = text.encode()
+        size = len(data) + 4  # A token for each byte, BOS, EOS and a first space. Only a normaliser can make more.
+        while True:
+            buffer = (llama_cpp.llama_token * size)()
+            count = llama_cpp.llama_tokenize(
+                self._vocabulary, data, len(data), buffer, size, add_special_tokens, parse_special
+            )
+            if count >= 0:
+                return list(buffer[:count])
+            size = -count
+
+    def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool) -> str:
+        text = self._text_of([id_ for id_ in token_ids if not (skip_special_tokens and id_ in self.special_ids)])
+        return text.removeprefix(" ") if self.drops_first_space else text
+
+    def token_bytes(self, token_id: int) -> bytes:
+        if not 0 <= token_id < self.vocab_size:  # llama.cpp would abort
+            return b""
+        if token_id not in self._pieces:
+            self._pieces[token_id] = read_bytes(
+                lambda buffer, size: llama_cpp.llama_token_to_piece(self._vocabulary, token_id, buffer, size, 0, True)
+            )
+        return self._pieces[token_id]
+
+    def to_json(self) -> str:
+        raise UnsupportedError("A GGUF file holds no tokenizer.json: use --backend ggml.", param="response_format")
+
+    def generation_defaults(self) -> dict[str, Any]:
+        """What a checkpoint would have in its `generation_config.json`."""
+        metadata = self._model.metadata
+        end_ids = [id_ for id_ in range(self.vocab_size) if llama_cpp.llama_vocab_is_eog(self._vocabulary, id_)]
+        return (
+            {field: metadata[key] for key, field in _SAMPLING_KEYS.items() if key in metadata}
+            | {f"{name}_id": token_id for name, token_id in self._named_ids.items()}
+            | {"eos_token_id": end_ids}
+        )
+
+    def for_grammars(self) -> llguidance.LLTokenizer:
+        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_GrammarVocabulary(self)))
+
+    def _text_of(self, token_ids: Sequence[int]) -> str:
+        return b"".join(map(self.token_bytes, token_ids)).decode(errors="replace")
+
+
+class _GrammarVocabulary:
+    """What `llguidance.TokenizerWrapper` asks for."""
+
+    def __init__(self, tokenizer: GgufTokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.tokens = list(map(tokenizer.token_bytes, range(tokenizer.vocab_size)))
+        self.special_token_ids = sorted(tokenizer.special_ids)
+        self._byte_ids = {piece[0]: token_id for token_id, piece in enumerate(self.tokens) if len(piece) == 1}
+        self.bos_token_id = None
+        self.eos_token_id = tokenizer.token_id(tokenizer.special_tokens.get("eos_token", "")) or 0
+
+    def __call__(self, text: bytes) -> list[int]:
+        """Spell a fixed part of an output exactly: with no special token, and with no space put before it."""
+        lead = "\n" if self._tokenizer.drops_first_space else ""
+        source = lead + text.decode(errors="replace")
+        token_ids = self._tokenizer.encode(source, add_special_tokens=False, parse_special=False)
+        for start in range(3):  # The lead is a space and a newline.
+            if b"".join(self.tokens[token_id] for token_id in token_ids[start:]) == text:
+                return token_ids[start:]
+        return [self._byte_ids[byte] for byte in text if byte in self._byte_ids]

@@ -1,0 +1,66 @@
+"""What the backends share that run on our own engine."""
+
+import weakref
+from collections.abc import Mapping
+
+import attrs
+
+from openllm.backends.checks import check_length, check_token_ids
+from openllm.engine.engine import Engine
+from openllm.engine.grammar import GrammarCompiler, compile_constraint
+from openllm.engine.job import Job, width_of
+from openllm.engine.worker import Worker
+from openllm_core.backend import BackendStats, Request, TokenStream
+from openllm_core.engine_config import EngineConfig
+from openllm_core.exceptions import NotFoundError, UnsupportedError
+from openllm_core.generation import GenerationConfig
+
+_FIELDS = frozenset(attrs.fields_dict(GenerationConfig))
+"""All of them. The few that concern text or whole choices are honoured above any backend."""
+
+
+class OwnEngineBackend:
+    def __init__(
+        self,
+        engine: Engine,
+        config: EngineConfig,
+        *,
+        vocab_size: int,
+        context_length: int,
+        salts: Mapping[str | None, bytes | None],
+        grammars: GrammarCompiler | None,
+        decoder_opening: tuple[int, ...] = (),
+    ) -> None:
+        """`salts` has the root of the hash chain for each adapter, and under None for the base model."""
+        self.vocab_size = vocab_size
+        self.context_length = context_length
+        self.capabilities = _FIELDS | {"adapter"} | ({"constraint"} if grammars else set())
+        if decoder_opening:
+            self.capabilities -= {"prompt_logprobs"}
+        self._salts = salts
+        self._grammars = grammars
+        self._decoder_opening = decoder_opening
+        self._worker = Worker(engine, capacity=config.max_num_seqs + config.max_queue)
+        # Also when the backend is dropped, and at exit, when a thread still inside a kernel could crash.
+        self._close_worker = weakref.finalize(self, self._worker.close)
+
+    async def submit(self, request: Request) -> TokenStream:
+        self._check(request)
+        self._worker.check_room(width_of(request.config))  # so that a refusal costs no compiling
+        grammar = await compile_constraint(self._grammars, request.constraint)
+        job = Job(request, salt=self._salts[request.adapter], grammar=grammar, decoder_opening=self._decoder_opening)
+        return self._worker.submit(job, keep_alive=self)
+
+    def stats(self) -> BackendStats:
+        return self._worker.stats()
+
+    def close(self) -> None:
+        self._close_worker()
+
+    def _check(self, request: Request) -> None:
+        if request.adapter not in self._salts:
+            raise NotFoundError(f"There is no adapter named {request.adapter!r}.")
+        if self._decoder_opening and request.config.prompt_logprobs is not None:
+            raise UnsupportedError("An encoder-decoder gives no prompt_logprobs: omit them.", param="prompt_logprobs")
+        check_length(request, self.context_length, is_encoder_decoder=bool(self._decoder_opening))
+        check_token_ids(request, self.vocab_size)

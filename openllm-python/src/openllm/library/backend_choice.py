@@ -1,0 +1,37 @@
+"""Which backend runs a model, and its refusals, before any weights are downloaded."""
+
+from pathlib import Path
+
+import attrs
+
+from openllm import store
+from openllm.backends import default_backend, require_backend
+from openllm.backends.preflight import check_checkpoint, check_options
+from openllm.library.setup import Setup
+
+
+@attrs.frozen
+class BackendChoice:
+    _setup: Setup
+    _has_own_loader: bool
+
+    def name(self, path: Path | None) -> str:
+        """`path` is the model's, if that is known yet."""
+        if self._setup.model.backend:
+            return self._setup.model.backend
+        if path is None and store.names_gguf(self._setup.model_id):
+            return "ggml"
+        return default_backend(path, "pt" if self._has_own_loader else self._setup.config.default_implementation())
+
+    def check(self, path: Path | None = None) -> None:
+        setup, name = self._setup, self.name(path)
+        others = {
+            "draft_model": setup.model.draft_model,
+            "adapter_map": setup.model.adapter_map,
+            "load_model": self._has_own_loader,
+            "device_map" if "device_map" in setup.loader_kwargs else "import_kwargs": setup.loader_kwargs,
+        }
+        check_options(name, setup.engine, [option for option, value in others.items() if value])
+        if path is not None:
+            check_checkpoint(name, path, setup.engine, has_own_loader=self._has_own_loader)
+        require_backend(name)  # Last: nobody should compile a package only to hear that it will not do.

@@ -1,0 +1,106 @@
+"""What cannot run is refused in one line, before any weights are downloaded."""
+
+import json
+import sys
+
+import pytest
+
+import openllm
+from openllm import LLM
+from openllm.backends import backend_names, default_backend
+from openllm_core.exceptions import MissingDependencyError, NotFoundError, UnsupportedError
+from tests.store.conftest import home, hub  # noqa: F401
+from tests.support.checkout import project
+
+EXTRAS = {"ggml": ("llama_cpp", "org/gguf:Q8_0"), "ctranslate": ("ctranslate2", "org/llama")}
+CONFIGS = {
+    "llama": {"model_type": "llama"},
+    "biased": {"model_type": "llama", "attention_bias": True},
+    "mamba": {"model_type": "mamba"},
+    "unheard-of": {"model_type": "unheard_of"},
+    "awq": {"model_type": "llama", "quantization_config": {"quant_method": "awq"}},
+}
+
+
+@pytest.fixture
+def refusal(hub, monkeypatch, tmp_path):  # noqa: F811
+    for name, config in CONFIGS.items():
+        hub.add(f"org/{name}", {"config.json": json.dumps(config).encode(), "model.safetensors": b"weights"})
+    hub.add("org/gguf", {"model-Q8_0.gguf": b"weights"})
+    # Only its presence is looked at before a download.
+    (tmp_path / "ctranslate2.py").touch()
+    (tmp_path / "llama_cpp.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def refuse(llm, kind=UnsupportedError):
+        with pytest.raises(kind) as caught:
+            llm.load()
+        assert {name for name, _ in hub.downloads} <= {"config.json"}
+        assert "\n" not in str(caught.value)
+        return caught.value
+
+    return refuse
+
+
+@pytest.mark.parametrize(
+    ("model_id", "settings", "param", "words"),
+    [
+        ("org/llama", {"backend": "mlc"}, "backend", "nearest is ggml"),
+        ("org/llama", {"backend": "vllm"}, "backend", "no vllm backend"),
+        ("org/llama", {"backend": "flax"}, "backend", "no flax backend"),
+        ("org/llama", {"backend": "tf"}, "backend", "no tf backend"),
+        ("org/llama", {"quantize": "squeezellm"}, "quantize", "no maintained runtime"),
+        ("org/llama", {"quantize": "gptq"}, "quantize", "does not run GPTQ"),
+        ("org/llama", {"quantize": "int3"}, "quantize", "int8 or int4"),
+        ("org/llama", {"dtype": "int8_float32"}, "dtype", "no dtype"),
+        ("org/awq", {}, "model", "does not run AWQ"),
+        ("org/unheard-of", {}, None, "'unheard_of'"),
+        ("org/gguf", {"backend": "pt"}, "backend", "cannot read a GGUF"),
+        ("org/gguf", {"backend": "ctranslate"}, "backend", "cannot read a GGUF"),
+        ("org/llama", {"backend": "ggml"}, "backend", "reads only GGUF"),
+        ("org/gguf", {"quantize": "int8"}, "quantize", "choose the file"),
+        ("org/gguf:Q8_0", {"dtype": "float16"}, "dtype", "choose the file"),
+        ("org/gguf:Q8_0", {"draft_model": "org/llama"}, "draft_model", "draft_model"),
+        ("org/gguf:Q8_0", {"device_map": "auto"}, "device_map", "device_map"),
+        ("org/mamba", {"backend": "ctranslate"}, "backend", "'mamba'"),
+        ("org/biased", {"backend": "ctranslate"}, "backend", "attention_bias"),
+        ("org/awq", {"backend": "ctranslate"}, "backend", "awq"),
+        ("org/llama", {"backend": "ctranslate", "quantize": "int4"}, "quantize", "use int8"),
+        ("org/llama", {"backend": "ctranslate", "adapter_map": {"org/lora": "a"}}, "adapter_map", "adapter_map"),
+        ("org/llama", {"backend": "ctranslate", "kv_cache_size": "1GiB"}, "kv_cache_size", "kv_cache_size"),
+    ],
+    ids=str,
+)
+def test_it_is_refused_by_name(refusal, model_id, settings, param, words):
+    error = refusal(LLM(model_id, **settings))
+    assert error.param == param
+    assert words in str(error)
+
+
+def test_an_auto_class_of_an_absent_backend_says_so(refusal):
+    assert "no vllm backend" in str(refusal(openllm.AutoVLLM.for_model("llama", "org/llama")))
+
+
+def test_a_near_miss_gets_a_suggestion(refusal):
+    assert "Did you mean 'ctranslate'?" in str(refusal(LLM("org/llama", backend="ctranslate2"), NotFoundError))
+
+
+@pytest.mark.parametrize("backend", EXTRAS)
+def test_a_missing_extra_gives_a_command_that_installs_nothing_called_openllm(refusal, monkeypatch, backend):
+    module, model_id = EXTRAS[backend]
+    monkeypatch.setitem(sys.modules, module, None)
+    message = str(refusal(LLM(model_id, backend=backend), MissingDependencyError))
+    (requirement,) = project("openllm-python")["optional-dependencies"][backend]
+    assert f'pip install "{requirement}"' in message
+    assert "openllm" not in message
+
+
+def test_the_default_is_never_a_backend_that_cannot_run(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "ctranslate2", None)
+    assert backend_names() == ["ctranslate", "ggml", "pt"]
+    assert {default_backend(tmp_path, name) for name in ("vllm", "flax", "tf", "ggml", "ctranslate")} == {"pt"}
+
+
+@pytest.mark.parametrize("model_id", ["org/model:Q4_K_M", "./model.gguf", "gguf-model:1"])
+def test_gguf_picks_ggml_without_a_download(model_id):
+    assert LLM(model_id).backend == "ggml"
