@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from tools.bench import servers
 from tools.bench.chat import QUESTIONS, ask
-from tools.bench.laps import Round, lead, run_rounds
+from tools.bench.costs import kept, with_variants
+from tools.bench.laps import Round, lead
 from tools.bench.options import Options
 from tools.bench.report import Row
 from tools.race import Lap
@@ -33,6 +34,8 @@ EDITS = [
     f"Rewrite this letter with Monday changed to Friday. Change nothing else.\n\n{LETTER}",
     f"Rewrite this code with the function renamed to price_summary. Change nothing else.\n\n```python\n{CODE}\n```",
 ]
+TOO_HOT_TO_REPEAT = {"temperature": 2.0}
+"""At the race's own temperature a small model repeats itself, and lookup would gain."""
 
 
 def draft(options: Options) -> Iterator[Row]:
@@ -50,9 +53,8 @@ def lookup(options: Options) -> Iterator[Row]:
         with servers.ours(options, mode) as on, servers.ours(options, mode, "--no-prompt-lookup") as off:
             name = f"{options.model_name}, {mode}, editing: gain from prompt lookup"
             yield from gain(name, {"with": on, "without": off}, EDITS, 112, options, at_least=2)
-            for load in options.loads:
-                rounds = run_rounds({"with": on.lap, "without": off.lap}, load, options)
-                yield lead(f"{mode}, {load}: speed kept with prompt lookup", rounds, "with", ["without"], 0.97)
+            hot = [with_variants(server, [TOO_HOT_TO_REPEAT]) for server in (on, off)]
+            yield from kept(f"prompt lookup, where nothing repeats ({mode})", hot[0], hot[1], options, at_least=0.97)
 
 
 def gain(
