@@ -16,6 +16,8 @@ export class Conversation {
   constructor(actions) {
     this.#actions = actions;
     for (const turn of savedTurns.read() ?? []) this.#add({ ...turn, end: turn.end ?? "stopped" });
+    // Or the browser ends the request itself, which looks like a lost connection.
+    window.addEventListener("beforeunload", () => this.stop());
     // A phone may discard a hidden tab with no further event.
     document.addEventListener("visibilitychange", () => this.#save());
   }

@@ -1,0 +1,81 @@
+"""The chat page, worked as a user works it."""
+
+import json
+
+from playwright.sync_api import expect
+
+KEY = "clé secrète"
+COMPLETIONS = "**/v1/chat/completions"
+ENDLESS = {"ignore_eos": True, "max_tokens": 7000}
+PHONE = {"viewport": {"width": 360, "height": 700}, "is_mobile": True, "has_touch": True}
+
+
+class ChatPage:
+    def __init__(self, page, address):
+        self.page = page
+        self.box = page.get_by_role("textbox", name="Message")
+        self.turns = page.locator(".turn")
+        self.answer = self.turns.last.locator(".answer")
+        self.facts = self.turns.last.locator(".facts")
+        self.error = self.turns.last.get_by_role("alert")
+        self.requests = []
+        """The body of each chat request, as the page sent it."""
+        self.extra_fields = {}
+        """Added to each of them on its way, to make a small model say what a test needs."""
+        self.faults = []
+        self._address = address
+        page.route(COMPLETIONS, self._pass_on)
+        page.on("pageerror", lambda error: self.faults.append(error.message))
+        page.on("console", self._note_violation)
+        page.on("request", self._note_stray)
+        page.goto(address)
+
+    def _pass_on(self, route):
+        self.requests.append(route.request.post_data_json)
+        route.continue_(post_data=json.dumps(self.requests[-1] | self.extra_fields))
+
+    def _note_violation(self, message):
+        if "Content Security Policy" in message.text:
+            self.faults.append(message.text)
+
+    def _note_stray(self, request):
+        if not request.url.startswith(self._address):
+            self.faults.append(f"a request for {request.url}")
+
+    def connected(self):
+        expect(self.page.locator("#model-name")).not_to_be_empty()
+        return self
+
+    def button(self, name):
+        return self.page.get_by_role("button", name=name, exact=True)
+
+    def give_key(self, key):
+        self.page.get_by_role("textbox", name="API key").fill(key)
+        self.page.keyboard.press("Enter")
+        return self
+
+    def set(self, settings):
+        self.button("Settings").click()
+        for label, value in settings.items():
+            self.page.get_by_label(label).fill(str(value))
+        self.button("Done").click()
+
+    def send(self, text, **extra_fields):
+        self.extra_fields = extra_fields
+        self.box.fill(text)
+        self.button("Send").click()
+
+    def wait(self):
+        expect(self.turns.last).to_have_attribute("aria-busy", "false")
+
+    def ask(self, text, **extra_fields):
+        self.send(text, **extra_fields)
+        self.wait()
+
+    def hear(self, reply):
+        """Have the model stream exactly this."""
+        self.ask("Say it.", structured_outputs={"choice": [reply]})
+        expect(self.error).to_be_hidden()
+
+    def clipboard(self):
+        return self.page.evaluate("navigator.clipboard.readText()")
