@@ -28,6 +28,7 @@ _USE_INT4 = "use --quantize int4 on the unquantised model, or a GGUF file"
 
 _USUAL_ROPE = {"rope_theta": 10000, "rope_type": "default"}
 _USUAL_SCALES = {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "layer_norm_epsilon": 1e-5}
+_SILU: Mapping[str, Any] = {"hidden_act": "silu"}
 CTRANSLATE_ARCHITECTURES: Mapping[str, Mapping[str, Any]] = {
     "bart": {},
     "bloom": {"apply_residual_connection_post_layernorm": False},
@@ -40,14 +41,14 @@ CTRANSLATE_ARCHITECTURES: Mapping[str, Mapping[str, Any]] = {
     "gpt_bigcode": {"scale_attn_weights": True, "multi_query": True},
     "gpt_neox": _USUAL_ROPE | {"rotary_emb_base": 10000},
     "gptj": {},
-    "llama": {"attention_bias": False, "mlp_bias": False},
-    "mistral": {},
+    "llama": {**_SILU, "head_dim": None, "attention_bias": False, "mlp_bias": False},
+    "mistral": {**_SILU, "sliding_window": None},
     "mt5": {},
     "opt": {},
     "pegasus": {},
-    "phi3": {},
-    "qwen2": {"use_sliding_window": False},
-    "qwen3": {"use_sliding_window": False, "attention_bias": False},
+    "phi3": {**_SILU, "head_dim": None, "sliding_window": None},
+    "qwen2": {**_SILU, "head_dim": None, "use_sliding_window": False},
+    "qwen3": {**_SILU, "use_sliding_window": False, "attention_bias": False},
     "t5": {},
     "umt5": {},
 }
@@ -112,11 +113,22 @@ def _check_for_ctranslate(config: Mapping[str, Any]) -> None:
         _refuse("backend", f"The ctranslate backend does not run the architecture {model_type!r}: use --backend pt.")
     if method := _quantization_method(config):
         _refuse("backend", f"The ctranslate backend cannot read a {method} checkpoint: give the unquantised model.")
-    rope = config.get("rope_parameters") or config.get("rope_scaling")
-    settings = {**config, **(rope if isinstance(rope, dict) else {})}
+    settings = _settings_that_matter(config)
     for key, assumed in CTRANSLATE_ARCHITECTURES[model_type].items():
         if settings.get(key, assumed) != assumed:
-            _refuse("backend", f"CTranslate2 would ignore {key} in this {model_type} model: use --backend pt.")
+            _refuse("backend", f"CTranslate2 cannot honour this {model_type} model's {key}: use --backend pt.")
+
+
+def _settings_that_matter(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """With RoPE's among them, and without those that only spell out what would hold anyway."""
+    rope = config.get("rope_parameters") or config.get("rope_scaling")
+    settings = {**config, **(rope if isinstance(rope, dict) else {})}
+    sizes = {key: value for key, value in config.items() if isinstance(value, int)}
+    if sizes.get("head_dim", 0) * sizes.get("num_attention_heads", 0) == sizes.get("hidden_size"):
+        settings["head_dim"] = None
+    if sizes.get("sliding_window", 0) >= sizes.get("max_position_embeddings", 1):
+        settings["sliding_window"] = None
+    return settings
 
 
 def _quantization_method(config: Mapping[str, Any]) -> str:

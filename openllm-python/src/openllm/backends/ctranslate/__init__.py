@@ -1,0 +1,1 @@
+"""The ctranslate backend: a Hugging Face checkpoint, converted once and run by CTranslate2."""
