@@ -108,6 +108,8 @@ def test_settings_show_the_defaults_reach_the_server_and_last(chat, smol):
 
 def test_a_setting_out_of_range_is_pointed_out_and_the_message_is_kept(chat):
     chat.set({"Temperature": 3})
+    expect(chat.page.get_by_label("Temperature")).to_be_focused()
+    chat.page.keyboard.press("Escape")
     chat.send("Hello")
     expect(chat.page.get_by_label("Temperature")).to_be_focused()
     expect(chat.page.locator("#composer textarea")).to_have_value("Hello")
