@@ -31,9 +31,12 @@ BENCHMARKS = {
     "race": Benchmark("peers:race", "against llama-server and vLLM, over HTTP", ALL_MODES, ",".join(LOADS)),
     "transformers": Benchmark("libraries:against_transformers", "against transformers' generate", loads="solo"),
     "openvino": Benchmark("libraries:against_openvino", "against OpenVINO GenAI", "default,int8", "solo,crowd,long"),
+    "ggml": Benchmark("backends:ggml", "the ggml backend against llama-server"),
+    "ctranslate": Benchmark("backends:ctranslate", "the ctranslate backend against its library", "default,int8"),
     "draft": Benchmark("speculation:draft", "the gain from a draft model", model=LARGE_MODEL),
     "lookup": Benchmark("speculation:lookup", "prompt lookup's gain on editing, and its cost elsewhere"),
     "quality": Benchmark("quality:quality", "perplexity and KL divergence against float32", ALL_MODES),
+    "limits": Benchmark("limits:limits", "the share of the memory's and the processor's speed that a step reaches"),
     "start": Benchmark("operation:start", "the time from a second start to the first answer"),
     "idle": Benchmark("operation:idle", "an idle server's memory and CPU (Linux only)"),
     "turns": Benchmark("operation:turns", "tokens computed again in a ten-turn chat"),
@@ -77,8 +80,8 @@ def add_flags(parser: argparse.ArgumentParser, benchmark: Benchmark) -> None:
     add("--seed", default=str(time.time_ns()), help="picks the prompts")
     add("--max-requests", type=positive, help="shorten each load to so many requests")
     add("--max-tokens", type=positive, help="shorten each reply to so many tokens")
-    add("--llama-bin", type=existing, help="race, quality: the folder of llama-server and llama-perplexity")
-    add("--gguf-dir", type=existing, help="race, quality, openvino: the folder of MODEL-F16.gguf and its kin")
+    add("--llama-bin", type=existing, help="race, quality, ggml: the folder of llama-server and llama-perplexity")
+    add("--gguf-dir", type=existing, help="race, quality, openvino, ggml: the folder of MODEL-F16.gguf and kin")
     add("--vllm-python", type=existing, help="race: the interpreter of vLLM's environment")
     add("--openvino-python", type=existing, help="openvino: the interpreter of OpenVINO GenAI's environment")
     add("--draft-model", default=SMALL_MODEL, help="draft: the model that guesses")
