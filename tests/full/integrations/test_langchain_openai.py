@@ -19,7 +19,10 @@ def keywords(remote):
 
 @pytest.fixture(params=["chat completions", "responses"])
 def chat(request, keywords):
-    return ChatOpenAI(**keywords, temperature=0, stream_usage=True, use_responses_api=request.param == "responses")
+    # The default async client is shared, and would keep a connection past its event loop.
+    http = openai.DefaultAsyncHttpxClient()
+    responses = request.param == "responses"
+    return ChatOpenAI(**keywords, temperature=0, stream_usage=True, use_responses_api=responses, http_async_client=http)
 
 
 def joined(chunks):
@@ -32,6 +35,7 @@ async def test_chat_plain_and_streamed(chat, llm):
     for reply in (chat.invoke(QUESTION), await chat.ainvoke(QUESTION), joined(chat.stream(QUESTION))):
         assert reply.text == expected.text
         assert reply.usage_metadata["total_tokens"] == expected.usage.total_tokens
+    await chat.http_async_client.aclose()
 
 
 def test_tools(chat):
@@ -43,6 +47,7 @@ def test_tools(chat):
     assert "rain" in chat.bind_tools([Weather], tool_choice="none").invoke([asked, reply, result]).text.lower()
 
 
+@pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")  # On the `parsed` field of openai's own class.
 @pytest.mark.parametrize("method", ["json_schema", "function_calling"])
 def test_structured_output(chat, method):
     model = chat.with_structured_output(Weather, method=method)
@@ -50,6 +55,7 @@ def test_structured_output(chat, method):
     assert list(model.stream("Is it raining in Oslo?"))[-1] == Weather(city="Oslo")
 
 
+@pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # openai says so of the whole route.
 def test_completions(keywords, llm):
     model = OpenAI(**keywords, temperature=0, max_tokens=8)
     expected = llm(STORY_PROMPT, temperature=0, max_tokens=8)
