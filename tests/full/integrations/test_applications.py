@@ -1,6 +1,8 @@
 """Adapters, keys, an agent and the RAG example."""
 
 import re
+import subprocess
+import sys
 
 import pytest
 from langchain.agents import create_agent
@@ -10,7 +12,6 @@ from openllm.integrations import langchain, llama_index
 from openllm_client import AuthenticationError
 from tests.support.checkout import ROOT
 from tests.support.frameworks import NOTES_QUESTION, QUESTION, Weather, write_notes
-from tests.support.library import run_python
 from tests.support.models import STORY_PROMPT
 
 
@@ -46,7 +47,9 @@ def test_an_agent_gives_a_structured_response(place, strategy):
 
 def test_the_rag_example_with_its_defaults(tmp_path, monkeypatch):
     monkeypatch.setenv("OPENLLM_PROMPT_LOOKUP", "false")  # So that every drafted token is the draft model's.
-    source = (ROOT / "examples" / "rag.py").read_text()
-    answer, _, report = run_python(source, write_notes(tmp_path), NOTES_QUESTION).partition("Sources: ")
+    command = [sys.executable, ROOT / "examples" / "rag.py", write_notes(tmp_path), NOTES_QUESTION]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    answer, _, report = done.stdout.partition("Sources: ")
     assert "pier 9" in answer.lower()
     assert re.fullmatch(r"ferry.txt, .*\nDrafted tokens: [1-9]\d*, accepted: \d+\n", report)
