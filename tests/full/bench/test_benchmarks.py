@@ -13,7 +13,9 @@ from tools.bench.__main__ import BENCHMARKS
 SMALLEST = ["--rounds=1", "--max-requests=2", "--max-tokens=4", "--windows=1", "--modes=default", f"--model={SMOLLM}"]
 
 
-@pytest.mark.parametrize("name", [name for name in BENCHMARKS if name not in {"race", "openvino", "ggml", "ctranslate"}])
+@pytest.mark.parametrize(
+    "name", [name for name in BENCHMARKS if name not in {"race", "openvino", "ggml", "ctranslate"}]
+)
 def test_it_prints_and_saves_its_rows(name, tmp_path):
     command = [sys.executable, "-m", "tools.bench", name, *SMALLEST, "--text=LICENSE", f"--out={tmp_path}"]
     printed = run(*command, cwd=ROOT).stdout
