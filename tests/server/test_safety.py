@@ -120,7 +120,11 @@ def test_a_pickle_is_only_ever_bad_json(server):
     assert server.http.get("/schema.json").json()["routes"] == []
     headers = {"Content-Type": "application/vnd.bentoml+pickle"}
     for path in [route.path for route in ROUTES if "POST" in route.methods]:
-        assert refusal(server.http.post(path, content=pickle.dumps(SHORT), headers=headers)).code == "invalid_json"
+        response = server.http.post(path, content=pickle.dumps(SHORT), headers=headers)
+        if path.startswith("/v1/messages"):  # Anthropic's errors have no code.
+            assert (response.status_code, "JSON" in response.json()["error"]["message"]) == (400, True)
+        else:
+            assert refusal(response).code == "invalid_json"
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from openllm.text.light_tokenizer import has_own_splits, read_backend
 from openllm.text.pieces import Pieces
 from openllm_core.exceptions import ModelLoadError, UnsupportedError
 
@@ -54,6 +53,8 @@ class TransformersTokenizer:
 
 def load_transformers_tokenizer(folder: Path, class_name: str | None, options: Mapping[str, Any]) -> Any:
     import transformers
+
+    from openllm.text.light_tokenizer import has_own_splits, read_backend
 
     try:
         tokenizer = getattr(transformers, class_name or "AutoTokenizer").from_pretrained(folder, **options)
