@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import tempfile
 
 import pytest
@@ -16,5 +17,7 @@ def pytest_configure(config):
     environment.setenv("BENTOML_HOME", home)
     environment.setenv("BENTOML_DO_NOT_TRACK", "true")
     environment.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    # A shell's background job ignores SIGINT, and would pass that on to the programs whose Ctrl-C is tested.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     config.add_cleanup(environment.undo)
     config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
