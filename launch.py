@@ -45,6 +45,8 @@ class Environment:
         # Naming all three folders in one command is what keeps pip from looking for our names on PyPI.
         requirements = [f"--editable={package}" for package in PACKAGES]
         files = [package / "pyproject.toml" for package in PACKAGES]
+        if purpose == "gpu":
+            requirements[-1] += "[vllm]"
         if purpose == "test":
             requirements += ["-r", str(TEST_REQUIREMENTS)]
             files.append(TEST_REQUIREMENTS)

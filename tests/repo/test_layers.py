@@ -9,13 +9,14 @@ from tests.support.checkout import FOLDERS, ROOT, imported_names, imports_of
 LAYERS = [
     ["openllm.__main__", "openllm.cli", "openllm.integrations"],
     ["openllm"],
+    ["openllm.bundle"],
     ["openllm.server", "openllm.testing"],
     ["openllm.auto", "openllm.llm", "openllm.runner"],
     ["openllm.library"],
     ["openllm.text"],
     ["openllm.backends", "openllm.embedding", "openllm.training", "openllm.devices"],
     ["openllm.engine"],
-    ["openllm.store", "openllm.settings"],
+    ["openllm.store", "openllm.settings", "openllm.extras"],
     ["openllm.client", "openllm_client"],
     ["openllm_core"],
 ]

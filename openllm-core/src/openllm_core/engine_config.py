@@ -34,7 +34,7 @@ class EngineConfig(Settings):
     )
     quantize: str | None = setting(
         None,
-        "Quantise the weights at load: int8 or int4.",
+        "int8 or int4 quantises the weights at load. gptq or awq insists on such a checkpoint.",
         aliases=("quantise",),
         flags=("--quantize", "--quantise"),
     )
@@ -57,6 +57,9 @@ class EngineConfig(Settings):
     prompt_lookup: bool = setting(True, "Guess tokens from the prompt and check them. The output stays the same.")
     gpu_memory_utilization: float = setting(0.9, "The share of each GPU's memory to use.", above=0, maximum=1)
     tensor_parallel_size: int | None = setting(
-        None, "Split each layer over this many GPUs. No built-in backend does so yet.", minimum=1
+        None, "Split each layer over this many GPUs, with vllm. Unset, all of a worker's.", minimum=1
     )
     pipeline_parallel_size: int = setting(1, "Split the layers into this many stages.", minimum=1)
+    ray_address: str | None = setting(
+        None, "A running Ray cluster, for --replicas or for vllm over several machines.", metavar="HOST:PORT"
+    )

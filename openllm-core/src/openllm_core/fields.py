@@ -62,7 +62,7 @@ class Field:
     @property
     def is_repeatable(self) -> bool:
         """Whether its flag may be given several times. Pass all the strings to `convert` together."""
-        return get_origin(self.type) is tuple or (get_origin(self.type) is dict and self.prepare is not None)
+        return Ellipsis in get_args(self.type) or (get_origin(self.type) is dict and self.prepare is not None)
 
     @property
     def accepts(self) -> str:

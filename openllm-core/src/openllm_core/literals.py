@@ -3,7 +3,7 @@
 from typing import Literal
 
 LiteralBackend = Literal["pt", "vllm", "ggml", "ctranslate", "flax", "tf"]
-"""The names kept for built-in backends: `openllm.backends.backend_names()` says which exist. A package may add more."""
+"""The built-in backends. A package may add more."""
 
 LiteralSerialisation = Literal["safetensors", "legacy"]
 

@@ -62,6 +62,14 @@ def _workers_per_resource(value: object) -> float | str:
     return number
 
 
+def _replica_range(value: object) -> tuple[int, int]:
+    bounds = value if isinstance(value, list | tuple) else str(value).split(":")
+    least, most = structure([*bounds, *bounds] if len(bounds) == 1 else bounds, tuple[int, int])
+    if not 1 <= least <= most:
+        raise ValueError(value)
+    return least, most
+
+
 @attrs.frozen(init=False)
 class ModelSettings(Settings):
     """Which files to load, and with what."""
@@ -73,7 +81,7 @@ class ModelSettings(Settings):
         None, "The version in the model store, or a revision on the hub.", aliases=("openllm_model_version",)
     )
     backend: str | None = setting(
-        None, "pt, ggml or ctranslate. Unset, ggml for a GGUF file, else the family's choice or pt."
+        None, "pt, vllm, ggml, ctranslate, flax or tf. Unset, it follows the model and the hardware."
     )
     serialisation: LiteralSerialisation | None = setting(
         None,
@@ -126,6 +134,13 @@ class ServerSettings(Settings):
         above=0,
         prepare=_workers_per_resource,
         expects="a positive number, round_robin or conserved",
+    )
+    replicas: tuple[int, int] | None = setting(
+        None,
+        "Serve from this many replicas on Ray Serve. MIN:MAX scales them with the load.",
+        metavar="N|MIN:MAX",
+        prepare=_replica_range,
+        expects="a positive number, or MIN:MAX with MIN at least 1 and at most MAX",
     )
     served_model_name: tuple[str, ...] = setting((), "A further name by which requests may ask for the model.")
     llm_class: str | None = setting(None, "A subclass of openllm.LLM to serve.", metavar="MODULE:CLASS")

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from openllm.backends.preflight import check_checkpoint, check_options, is_gguf
+from openllm.extras import install_command
 from openllm_core.backend import Backend, BackendFactory, ModelSpec
 from openllm_core.exceptions import MissingDependencyError, NotFoundError, UnsupportedError
 from openllm_core.suggestions import did_you_mean
@@ -14,17 +15,20 @@ __all__ = ["backend_names", "default_backend", "load_backend", "require_backend"
 _GROUP = "openllm.backends"
 _BUILT_IN = {
     "pt": "openllm.backends.pt:PtBackend",
+    "vllm": "openllm.backends.vllm.backend:VllmBackend",
     "ggml": "openllm.backends.ggml.backend:GgmlBackend",
     "ctranslate": "openllm.backends.ctranslate.backend:CTranslateBackend",
+    "flax": "openllm.backends.keras.backend:FlaxBackend",
+    "tf": "openllm.backends.keras.backend:TfBackend",
 }
-_EXTRAS = {"ggml": ("llama_cpp", "llama-cpp-python>=0.3.38,<0.4"), "ctranslate": ("ctranslate2", "ctranslate2>=4.9,<5")}
-"""Each extra's module and requirement. The cure is not `openllm[extra]`, which on PyPI is another project's."""
-_ABSENT = {
-    "mlc": "MLC has no usable release on PyPI, so there is no mlc backend: the nearest is ggml, with a GGUF file.",
-    "vllm": "OpenLLM has no vllm backend yet: use --backend pt, which batches requests and takes a GPU too.",
-    "flax": "OpenLLM has no flax backend yet: use --backend pt, which reads the same checkpoints.",
-    "tf": "OpenLLM has no tf backend yet: use --backend pt, which reads the same checkpoints.",
+_EXTRA_MODULES = {
+    "vllm": ("vllm",),
+    "ggml": ("llama_cpp",),
+    "ctranslate": ("ctranslate2",),
+    "flax": ("keras_hub", "jax"),
+    "tf": ("keras_hub", "tensorflow"),
 }
+_NO_MLC = "MLC has no usable release on PyPI, so there is no mlc backend: the nearest is ggml, with a GGUF file."
 
 
 def backend_names() -> list[str]:
@@ -37,19 +41,19 @@ def default_backend(path: Path | None = None, preferred: str | None = None) -> s
         return "ggml"
     if preferred is None or preferred in ("pt", "ggml") or preferred not in _entry_points():
         return "pt"
-    return "pt" if _missing_requirement(preferred) else preferred
+    return preferred if _is_installed(preferred) else "pt"
 
 
 def require_backend(name: str) -> EntryPoint:
     """Raise unless there is such a backend and its extra is installed."""
     known = _entry_points()
     if name not in known:
-        if name in _ABSENT:
-            raise UnsupportedError(_ABSENT[name], param="backend")
+        if name == "mlc":
+            raise UnsupportedError(_NO_MLC, param="backend")
         hint = did_you_mean(name, known) or f" Choose from {', '.join(sorted(known))}."
         raise NotFoundError(f"There is no backend named {name!r}.{hint}")
-    if requirement := _missing_requirement(name):
-        raise MissingDependencyError(f'The {name} backend is not installed: run `pip install "{requirement}"`.')
+    if not _is_installed(name):
+        raise MissingDependencyError(f"The {name} backend is not installed: run `{install_command(name)}`.")
     return known[name]
 
 
@@ -71,9 +75,8 @@ def load_backend(name: str | None, spec: ModelSpec) -> Backend:
     return factory(spec)
 
 
-def _missing_requirement(name: str) -> str | None:
-    module, requirement = _EXTRAS.get(name, ("", None))
-    return requirement if module and find_spec(module) is None else None
+def _is_installed(name: str) -> bool:
+    return all(map(find_spec, _EXTRA_MODULES.get(name, ())))
 
 
 def _entry_points() -> dict[str, EntryPoint]:

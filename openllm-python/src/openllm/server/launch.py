@@ -25,7 +25,13 @@ Welcome = Callable[[Loaded, str, ServerSettings], str]
 
 def start(model_id: str | None = None, **settings: Any) -> None:
     """Serve a model until SIGINT or SIGTERM. The keywords are the flags of `openllm start`."""
-    serve(ServiceSettings.of(model_id=model_id, **settings))
+    checked = ServiceSettings.of(model_id=model_id, **settings)
+    if checked.server.replicas is None:
+        serve(checked)
+    else:
+        from openllm.server.ray.launch import serve_replicas
+
+        serve_replicas(checked)
 
 
 def serve(settings: ServiceSettings, kind: type[Supervisor] = Supervisor, welcome: Welcome | None = None) -> None:
