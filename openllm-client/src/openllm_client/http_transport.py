@@ -6,7 +6,7 @@ import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager, closing
 from typing import Any
 
 import httpx
@@ -44,13 +44,10 @@ class _HTTPTransport(ABC):
         self.address = options.address
 
     @abstractmethod
-    async def _send(self, request: httpx.Request) -> httpx.Response: ...
+    def _open(self, request: httpx.Request) -> AbstractAsyncContextManager[httpx.Response]: ...
 
     @abstractmethod
     def _read(self, response: httpx.Response) -> AsyncIterator[bytes]: ...
-
-    @abstractmethod
-    async def _release(self, response: httpx.Response) -> None: ...
 
     async def call(self, operation: Operation, body: Any = None, timeout: float | None = None) -> Any:
         async with self._exchange(_PATHS[operation], body, timeout or self._options.timeout) as response:
@@ -74,15 +71,13 @@ class _HTTPTransport(ABC):
     async def _exchange(self, path: str, body: Any, timeout: float) -> AsyncIterator[httpx.Response]:
         """A successful response whose body is still to be read."""
         request = self._build_request(path, body, timeout)
-        with network_errors(self.address, timeout, has_begun=False):
-            response = await self._send(request)
-        try:
+        async with AsyncExitStack() as stack:
+            with network_errors(self.address, timeout, has_begun=False):
+                response = await stack.enter_async_context(self._open(request))
             with network_errors(self.address, timeout, has_begun=True):
                 if not response.is_success:
                     raise refusal(response, await self._read_all(response))
                 yield response
-        finally:
-            await self._release(response)
 
     def _build_request(self, path: str, body: Any, timeout: float) -> httpx.Request:
         if self._http.is_closed:
@@ -122,15 +117,14 @@ class BlockingHTTPTransport(_HTTPTransport):
         )
         weakref.finalize(self, self._http.close)
 
-    async def _send(self, request: httpx.Request) -> httpx.Response:
-        return self._http.send(request, stream=True)
+    @asynccontextmanager
+    async def _open(self, request: httpx.Request) -> AsyncIterator[httpx.Response]:
+        with closing(self._http.send(request, stream=True)) as response:
+            yield response
 
     async def _read(self, response: httpx.Response) -> AsyncIterator[bytes]:
         for chunk in response.iter_bytes():
             yield chunk
-
-    async def _release(self, response: httpx.Response) -> None:
-        response.close()
 
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
@@ -140,25 +134,39 @@ class BlockingHTTPTransport(_HTTPTransport):
 
 
 class AsyncHTTPTransport(_HTTPTransport):
+    """Each request has a connection pool of its own.
+
+    An idle connection belongs to one event loop, so with none kept the client outlives `asyncio.run`. And a shared
+    pool holds on to the socket of a request that is cancelled just as it connects or closes.
+    """
+
     _http: httpx.AsyncClient
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        # An idle connection belongs to one event loop. With none kept, the client outlives `asyncio.run`.
-        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        self._http = httpx.AsyncClient(base_url=options.url.geturl(), mounts=_NO_PROXY, limits=limits)
+        self._tls = httpx.create_ssl_context()
+        self._http = self._new_pool()
+        self._pools: set[httpx.AsyncClient] = set()
 
-    async def _send(self, request: httpx.Request) -> httpx.Response:
-        return await self._http.send(request, stream=True)
+    def _new_pool(self) -> httpx.AsyncClient:
+        return httpx.AsyncClient(base_url=self._options.url.geturl(), mounts=_NO_PROXY, verify=self._tls)
+
+    @asynccontextmanager
+    async def _open(self, request: httpx.Request) -> AsyncIterator[httpx.Response]:
+        async with self._new_pool() as pool:
+            self._pools.add(pool)
+            try:
+                async with aclosing(await pool.send(request, stream=True)) as response:
+                    yield response
+            finally:
+                self._pools.remove(pool)
 
     def _read(self, response: httpx.Response) -> AsyncIterator[bytes]:
         return response.aiter_bytes()
-
-    async def _release(self, response: httpx.Response) -> None:
-        await response.aclose()
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
 
     async def aclose(self) -> None:
-        await self._http.aclose()
+        for pool in [self._http, *self._pools]:
+            await pool.aclose()
