@@ -2,6 +2,8 @@
 
 import asyncio
 import inspect
+import itertools
+import json
 import ssl
 import subprocess
 import sys
@@ -123,6 +125,40 @@ def test_an_async_client_outlives_its_event_loop():
         client = AsyncHTTPClient(server.address)
         assert [asyncio.run(client.query("p")) for _ in range(3)] == ["hello"] * 3
     assert len(server.requests) == 3
+
+
+def test_a_call_cancelled_at_any_moment_leaves_no_connection():
+    connections = set()
+
+    class Answering(asyncio.Protocol):
+        def connection_made(self, transport):
+            self.transport = transport
+            connections.add(self)
+
+        def data_received(self, data):
+            if data.endswith(b"}"):
+                body = json.dumps(generation("hello")).encode()
+                self.transport.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
+
+        def connection_lost(self, error):
+            connections.remove(self)
+
+    async def cancel_ever_later():
+        async with await asyncio.get_running_loop().create_server(Answering, "127.0.0.1", 0) as server:
+            client = AsyncHTTPClient(f"127.0.0.1:{server.sockets[0].getsockname()[1]}")
+            for num_turns in itertools.count():
+                call = asyncio.create_task(client.query("p"))
+                for _ in range(num_turns):
+                    await asyncio.sleep(0)
+                if not call.cancel():
+                    break
+                await asyncio.wait([call])
+            assert (call.result(), num_turns > 5) == ("hello", True)
+            async with asyncio.timeout(30):
+                while connections:
+                    await asyncio.sleep(0.01)
+
+    asyncio.run(cancel_ever_later())
 
 
 def test_a_sync_client_works_inside_an_event_loop():
