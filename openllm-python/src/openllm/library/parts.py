@@ -147,7 +147,7 @@ class Parts:
     def _load_chat_format(self) -> ChatFormat:
         tokenizer, config = self.tokenizer(), self._setup.config
         if file := self._settings.chat_template:
-            return ChatFormat({"default": _read_template(file)}, tokenizer.special_tokens)
+            return ChatFormat({"default": read_template(file)}, tokenizer.special_tokens)
         if config.template and not tokenizer.chat_templates:
             return ChatFormat.for_instructions(config.template, config.system_message)
         return ChatFormat(tokenizer.chat_templates, tokenizer.special_tokens)
@@ -207,7 +207,7 @@ class Parts:
             raise GenerationError("This LLM is closed: make a new one.")
 
 
-def _read_template(file: str) -> str:
+def read_template(file: str) -> str:
     try:
         source = Path(file).expanduser().read_text("utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:

@@ -13,12 +13,12 @@ from openllm_core.exceptions import ValidationError
 def load_llm(settings: ServiceSettings, placement: Placement) -> LLM:
     """Confine this process to its share of the machine, then download and load the model."""
     placement.apply()
-    llm = _find_class(settings.server.llm_class)(**settings.llm_keywords(placement))
+    llm = find_class(settings.server.llm_class)(**settings.llm_keywords(placement))
     llm.load()
     return llm
 
 
-def _find_class(name: str | None) -> type[LLM]:
+def find_class(name: str | None) -> type[LLM]:
     if name is None:
         return LLM
     # Last, so that a file in the working folder cannot stand in for an installed package.
