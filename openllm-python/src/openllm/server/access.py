@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from openllm.server import metrics
 from openllm.server.errors import Failure
 from openllm.server.job import Job
+from openllm_core.schemas import Usage
 
 logger = logging.getLogger("openllm.access")
 
@@ -27,6 +28,13 @@ class Record:
     status: int = 500
     job: Job | None = None
     failure: Failure | None = None
+    relayed_usage: Usage | None = None
+    """That of a job in another process."""
+
+
+def new_record(scope: Scope, request_id: str) -> Record:
+    record = scope[_SCOPE_KEY] = Record(request_id)
+    return record
 
 
 def record_of(scope: Scope) -> Record:
@@ -42,7 +50,7 @@ class AccessLog:
         self._route_name = route_name
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        record = scope[_SCOPE_KEY] = Record(uuid.uuid4().hex)
+        record = new_record(scope, uuid.uuid4().hex)
         start = time.monotonic()
 
         async def send_with_id(message: Message) -> None:
@@ -64,7 +72,8 @@ def report(record: Record, method: str, path: str, route: str, seconds: float) -
     status = record.status if record.failure is None else record.failure.status
     metrics.count_request(route, status, seconds)
     details = f"id={record.id}"
-    if record.job is not None and (usage := record.job.usage).prompt_tokens:
+    usage = record.relayed_usage if record.job is None else record.job.usage
+    if usage is not None and usage.prompt_tokens:
         details += f" prompt_tokens={usage.prompt_tokens} cached_tokens={usage.cached_tokens}"
         details += f" completion_tokens={usage.completion_tokens}"
     if record.failure is not None:

@@ -57,8 +57,7 @@ class Body(pydantic.BaseModel):
         return given
 
 
-async def read_json(request: Request) -> object:
-    """Parse the body as JSON whatever its content type says, as `curl -d` needs. Nothing else is ever decoded."""
+async def read_body(request: Request) -> bytearray:
     too_large = Failure(413, "body_too_large", f"The body is over this server's limit of {MAX_BODY_BYTES} bytes.")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
@@ -73,6 +72,12 @@ async def read_json(request: Request) -> object:
         raise hung_up() from None
     except TimeoutError:
         raise late_body() from None
+    return body
+
+
+async def read_json(request: Request) -> object:
+    """Parse the body as JSON whatever its content type says, as `curl -d` needs. Nothing else is ever decoded."""
+    body = await read_body(request)
     if has_too_many_nodes(body):
         message = f"The body is over this server's limit of {MAX_JSON_NODES} strings, arrays and objects."
         raise Failure(413, "body_too_large", message)

@@ -60,11 +60,15 @@ def count_tokens(usage: Usage) -> None:
 
 
 def render() -> bytes:
+    return generate_latest(all_workers())
+
+
+def all_workers() -> CollectorRegistry:
     if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
-        return generate_latest(_REGISTRY)
+        return _REGISTRY
     registry = CollectorRegistry()
     MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
-    return generate_latest(registry)
+    return registry
 
 
 class EngineSampler:
