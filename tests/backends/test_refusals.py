@@ -18,7 +18,7 @@ CONFIGS = {
     "biased": {"model_type": "llama", "attention_bias": True},
     "mamba": {"model_type": "mamba"},
     "unheard-of": {"model_type": "unheard_of"},
-    "awq": {"model_type": "llama", "quantization_config": {"quant_method": "awq"}},
+    "awq": {"model_type": "llama", "quantization_config": {"quant_method": "awq", "version": "gemv"}},
 }
 
 
@@ -26,6 +26,8 @@ CONFIGS = {
 def refusal(hub, monkeypatch, tmp_path):  # noqa: F811
     for name, config in CONFIGS.items():
         hub.add(f"org/{name}", {"config.json": json.dumps(config).encode(), "model.safetensors": b"weights"})
+    old_gptq = {"config.json": b"{}", "quantize_config.json": b'{"bits": 3}', "model.safetensors": b"weights"}
+    hub.add("org/old-gptq", old_gptq)
     hub.add("org/gguf", {"model-Q8_0.gguf": b"weights"})
     # Only its presence is looked at before a download.
     (tmp_path / "ctranslate2.py").touch()
@@ -35,7 +37,7 @@ def refusal(hub, monkeypatch, tmp_path):  # noqa: F811
     def refuse(llm, kind=UnsupportedError):
         with pytest.raises(kind) as caught:
             llm.load()
-        assert {name for name, _ in hub.downloads} <= {"config.json"}
+        assert {name for name, _ in hub.downloads} <= {"config.json", "quantize_config.json"}
         assert "\n" not in str(caught.value)
         return caught.value
 
@@ -50,10 +52,13 @@ def refusal(hub, monkeypatch, tmp_path):  # noqa: F811
         ("org/llama", {"backend": "flax"}, "backend", "no flax backend"),
         ("org/llama", {"backend": "tf"}, "backend", "no tf backend"),
         ("org/llama", {"quantize": "squeezellm"}, "quantize", "no maintained runtime"),
-        ("org/llama", {"quantize": "gptq"}, "quantize", "does not run GPTQ"),
-        ("org/llama", {"quantize": "int3"}, "quantize", "int8 or int4"),
+        ("org/llama", {"quantize": "gptq"}, "quantize", "make one with GPTQModel"),
+        ("org/llama", {"quantize": "int3"}, "quantize", "int8, int4"),
         ("org/llama", {"dtype": "int8_float32"}, "dtype", "no dtype"),
-        ("org/awq", {}, "model", "does not run AWQ"),
+        ("org/awq", {}, "model", "the gemv format"),
+        ("org/awq", {"quantize": "int8"}, "quantize", "already quantised"),
+        ("org/awq", {"backend": "pt", "device": "0"}, "backend", "--backend vllm"),
+        ("org/old-gptq", {"quantize": "gptq"}, "model", "3 bits"),
         ("org/unheard-of", {}, None, "'unheard_of'"),
         ("org/gguf", {"backend": "pt"}, "backend", "cannot read a GGUF"),
         ("org/gguf", {"backend": "ctranslate"}, "backend", "cannot read a GGUF"),

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from openllm_core.exceptions import ValidationError
+from openllm_core.exceptions import UnsupportedError, ValidationError
 from openllm_core.fine_tune import FineTuneConfig
 
 
@@ -12,8 +12,11 @@ def prepare_for_training(model: Any, tokenizer: Any, fine_tune_config: FineTuneC
 
     import peft
 
+    from openllm.engine.runners.quantized_linear import has_quantized_linears
     from openllm.engine.runners.torch_model import one_line
 
+    if has_quantized_linears(model):
+        raise UnsupportedError("No gradient passes through GPTQ or AWQ weights: train on the unquantised model.")
     if getattr(model, "is_loaded_in_8bit", False) or getattr(model, "is_loaded_in_4bit", False):
         # Prefix tuning is a cache, which gradient checkpointing would switch off.
         model = peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=not config.is_prompt_learning)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
+from openllm.engine.quantized_config import check_quantize, checkpoint_method
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import UnsupportedError
 
@@ -23,7 +24,6 @@ _DTYPES = {
 }
 _WITHOUT_TORCH = ("llama", "mistral", "phi3", "qwen2", "qwen3", "smollm3")
 """The fused runner's architectures, for which transformers is not imported only to hear that it knows them."""
-_UNWRITTEN_METHODS = ("gptq", "awq")
 _USE_INT4 = "use --quantize int4 on the unquantised model, or a GGUF file"
 
 _USUAL_ROPE = {"rope_theta": 10000, "rope_type": "default"}
@@ -71,8 +71,6 @@ def check_options(backend: str, engine: EngineConfig, others: Collection[str] = 
         _refuse("dtype", f"The {backend} backend has no dtype {engine.dtype!r}: use {', '.join(_DTYPES[backend])}.")
     if backend == "ctranslate" and engine.quantize not in (None, "int8"):
         _refuse("quantize", f"The ctranslate backend cannot quantize to {engine.quantize}: use int8, or --backend pt.")
-    if backend == "pt" and engine.quantize in _UNWRITTEN_METHODS:
-        _refuse("quantize", f"OpenLLM does not run {engine.quantize.upper()} checkpoints yet: {_USE_INT4}.")
 
 
 def check_checkpoint(backend: str, path: Path, engine: EngineConfig, *, has_own_loader: bool = False) -> None:
@@ -83,7 +81,7 @@ def check_checkpoint(backend: str, path: Path, engine: EngineConfig, *, has_own_
     elif backend == "ggml":
         _refuse("backend", "The ggml backend reads only GGUF: give a .gguf file or repo:quant, or use --backend pt.")
     elif backend == "ctranslate":
-        _check_for_ctranslate(_read_config(path))
+        _check_for_ctranslate(path)
     elif backend == "pt" and not has_own_loader:
         _check_for_pt(path, engine)
 
@@ -94,11 +92,7 @@ def is_gguf(path: Path) -> bool:
 
 def _check_for_pt(folder: Path, engine: EngineConfig) -> None:
     config = _read_config(folder)
-    method = _quantization_method(config)
-    if method in _UNWRITTEN_METHODS:
-        _refuse("model", f"OpenLLM does not run {method.upper()} checkpoints yet: {_USE_INT4}.")
-    if engine.quantize not in (None, "int8", "int4", method):
-        _refuse("quantize", f"--quantize takes int8 or int4, not {engine.quantize!r}.")
+    check_quantize(folder, engine.quantize, on_gpu=engine.device not in ((), ("cpu",)))
     is_downloaded = any(file.suffix in (".safetensors", ".bin") for file in folder.glob("*"))
     if not is_downloaded and "auto_map" not in config and config.get("model_type") not in (None, *_WITHOUT_TORCH):
         from openllm.engine.runners.torch_model import loading, read_config
@@ -107,11 +101,12 @@ def _check_for_pt(folder: Path, engine: EngineConfig) -> None:
             read_config(folder, trust_remote_code=False)
 
 
-def _check_for_ctranslate(config: Mapping[str, Any]) -> None:
+def _check_for_ctranslate(folder: Path) -> None:
+    config = _read_config(folder)
     model_type = config.get("model_type")
     if not isinstance(model_type, str) or model_type not in CTRANSLATE_ARCHITECTURES:
         _refuse("backend", f"The ctranslate backend does not run the architecture {model_type!r}: use --backend pt.")
-    if method := _quantization_method(config):
+    if method := checkpoint_method(folder):
         _refuse("backend", f"The ctranslate backend cannot read a {method} checkpoint: give the unquantised model.")
     settings = _settings_that_matter(config)
     for key, assumed in CTRANSLATE_ARCHITECTURES[model_type].items():
@@ -129,11 +124,6 @@ def _settings_that_matter(config: Mapping[str, Any]) -> Mapping[str, Any]:
     if sizes.get("sliding_window", 0) >= sizes.get("max_position_embeddings", 1):
         settings["sliding_window"] = None
     return settings
-
-
-def _quantization_method(config: Mapping[str, Any]) -> str:
-    settings = config.get("quantization_config")
-    return str(settings.get("quant_method", "")) if isinstance(settings, dict) else ""
 
 
 def _read_config(folder: Path) -> Mapping[str, Any]:

@@ -9,6 +9,7 @@ from openllm.engine.blocks import BlockPool
 from openllm.engine.checkpoint import weight_files
 from openllm.engine.engine import Engine
 from openllm.engine.memory import asked_length, fit_context, plan_pool
+from openllm.engine.quantized_config import AT_LOAD, checkpoint_method
 from openllm.engine.runners.choose import Chosen, choose_runner
 from openllm.engine.speculation.draft import Drafter
 from openllm.engine.speculation.speculator import Speculator
@@ -61,8 +62,8 @@ def _load_drafter(spec: ModelSpec, files: ModelFiles, target: Chosen) -> Drafter
     ours, theirs = _vocabulary(spec.files.path), _vocabulary(files.path)
     if ours and theirs and not (ours.items() <= theirs.items() or theirs.items() <= ours.items()):
         raise _draft_refusal("The draft model has another vocabulary: choose one with the model's own tokenizer.")
-    # The target's checkpoint may be GPTQ or AWQ when the draft's is not. Each is recognised from its own config.
-    quantize = spec.engine.quantize if spec.engine.quantize in ("int8", "int4") else None
+    # Either checkpoint may be GPTQ or AWQ when the other is not. Each is recognised from its own config.
+    quantize = spec.engine.quantize if spec.engine.quantize in AT_LOAD and not checkpoint_method(files.path) else None
     engine = EngineConfig(**spec.engine.changed_values() | {"quantize": quantize, "max_model_len": None})
     draft_spec = ModelSpec(files=files, engine=engine, trust_remote_code=spec.trust_remote_code)
     runner = choose_runner(draft_spec, {}, role="draft model").runner

@@ -36,6 +36,9 @@ class Commit:
 
     def download_config(self) -> Path:
         with _explained(self.reference):
+            # Older GPTQ and AWQ checkpoints say only in these what they are.
+            for name in {"quantize_config.json", "quant_config.json"}.intersection(self.selection.support):
+                _fetch(self.reference.repo_id, self.sha, name)
             return _fetch(self.reference.repo_id, self.sha, "config.json")
 
     def download(self) -> dict[str, Path]:
