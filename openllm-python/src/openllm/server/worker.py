@@ -5,6 +5,9 @@ Its arguments are two sockets: a channel to the supervisor, and the one to liste
 
 import socket
 import sys
+from typing import cast
+
+from starlette.applications import Starlette
 
 from openllm.server.http_server import HttpServer
 from openllm.server.loading import load_llm
@@ -18,11 +21,19 @@ def main(channel: socket.socket, listener: socket.socket) -> int:
     try:
         llm = load_llm(orders.settings, orders.placement)
         app = create_service(orders.settings, llm).to_asgi()
+        _drop_later_timeouts(cast(Starlette, app), orders.settings.server.server_timeout)
         server = HttpServer(app, orders.settings.server, on_ready=lambda: orders.report_ready(llm))
     except Exception as error:
         return orders.report_failure(error)
     server.run(sockets=[listener])
     return 0
+
+
+def _drop_later_timeouts(app: Starlette, timeout: float) -> None:
+    """BentoML's cannot be switched off, and holds memory for each request, even a refused one, until it runs out."""
+    app.user_middleware = [
+        middleware for middleware in app.user_middleware if cast(float, middleware.kwargs.get("timeout", 0)) <= timeout
+    ]
 
 
 if __name__ == "__main__":
