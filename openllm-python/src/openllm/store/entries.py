@@ -14,7 +14,7 @@ from types import ModuleType
 import attrs
 import cattrs
 
-from openllm.store import layout
+from openllm.store import layout, tags
 from openllm.store.stored_model import StoredModel
 from openllm_core.exceptions import ModelLoadError
 
@@ -70,8 +70,8 @@ class Entry:
         return status.st_size == self.marker.sizes[name] and (status.st_ino != inode or status.st_mtime_ns == modified)
 
 
-def find(tag: str) -> Entry | None:
-    root = layout.tag_path(layout.models_dir(), tag)
+def find(tag: str, models_dir: Path | None = None) -> Entry | None:
+    root = layout.tag_path(models_dir or layout.models_dir(), tag)
     try:
         data = json.loads((root / MARKER).read_bytes())
         if data["format_version"] != FORMAT_VERSION:
@@ -111,9 +111,10 @@ def publish(tag: str, files: Mapping[str, Path], marker: Marker) -> Entry:
             return seal(tag, entry.root, attrs.evolve(entry.marker, revisions=revisions, with_code=with_code))
         remove(tag)
         # BentoML copies whatever it is given, so the entry is made empty and filled afterwards.
-        with _bentoml_models().create(tag, labels={_LABEL: str(FORMAT_VERSION)}, metadata={"id": marker.model_id}):
+        models = import_bentoml().models
+        with models.create(tag, labels={_LABEL: str(FORMAT_VERSION)}, metadata={"id": marker.model_id}):
             pass
-        root = Path(_bentoml_models().get(tag).path)
+        root = Path(models.get(tag).path)
         try:
             for name, file in files.items():
                 _place(file, root / name)
@@ -147,16 +148,26 @@ def remove(tag: str) -> None:
             if not _is_ours(tag, root):
                 raise ModelLoadError(f"{tag} is in BentoML's store but not OpenLLM's: `bentoml models delete {tag}`.")
             (root / MARKER).unlink(missing_ok=True)
-            _bentoml_models().delete(tag)
+            import_bentoml().models.delete(tag)
             shutil.rmtree(layout.tag_path(layout.derived_dir(), tag), ignore_errors=True)
+
+
+def find_unfinished() -> list[str]:
+    """The tags of imports that were killed, or are running."""
+    names = [f"{folder.parent.name}:{folder.name}" for folder in layout.models_dir().glob("*/*/")]
+    return [tag for tag in names if tags.is_tag(tag) and _is_unfinished(tag)]
 
 
 def remove_unfinished(tag: str) -> None:
     """Delete what a killed import left. A running import holds the lock, and has finished by the time we get it."""
     with locked(tag):
-        root = layout.tag_path(layout.models_dir(), tag)
-        if root.exists() and not (root / MARKER).exists() and (not _is_registered(root) or _is_ours(tag, root)):
+        if _is_unfinished(tag):
             remove(tag)
+
+
+def _is_unfinished(tag: str) -> bool:
+    root = layout.tag_path(layout.models_dir(), tag)
+    return root.exists() and not (root / MARKER).exists() and (not _is_registered(root) or _is_ours(tag, root))
 
 
 def _is_registered(root: Path) -> bool:
@@ -165,7 +176,9 @@ def _is_registered(root: Path) -> bool:
 
 def _is_ours(tag: str, root: Path) -> bool:
     # A hook makes its entry itself, without our label.
-    return (root / MARKER).exists() or tag.startswith("custom-") or _LABEL in _bentoml_models().get(tag).info.labels
+    if (root / MARKER).exists() or tag.startswith("custom-"):
+        return True
+    return _LABEL in import_bentoml().models.get(tag).info.labels
 
 
 def _place(file: Path, target: Path) -> None:
@@ -181,8 +194,9 @@ def _place(file: Path, target: Path) -> None:
     shutil.copyfile(file, target)
 
 
-def _bentoml_models() -> ModuleType:
+def import_bentoml() -> ModuleType:
+    """BentoML, with its usage reports off."""
     os.environ.setdefault("BENTOML_DO_NOT_TRACK", "true")
-    import bentoml.models
+    import bentoml
 
-    return bentoml.models
+    return bentoml

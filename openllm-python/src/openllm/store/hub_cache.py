@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections.abc import Collection
 from pathlib import Path
 
 from openllm.store import layout
@@ -41,15 +42,22 @@ def record_download(repo_id: str, blob: Path) -> None:
     draft.replace(draft.with_suffix(".json"))
 
 
-def free_downloads(repo_ids: set[str] | None) -> int:
-    """Delete our blobs, of those repositories or of all, that no entry links to. Return the bytes freed."""
-    num_bytes = 0
+def unused_downloads(repo_ids: Collection[str] | None) -> dict[Path, Path]:
+    """Our blobs, of those repositories or of all, that are unfinished or that no entry links to, by their records."""
+    unused = {}
     for record in layout.downloads_dir().glob("*.json"):
         data = json.loads(record.read_bytes())
         blob = Path(data["blob"])
         is_asked_for = repo_ids is None or data["repo_id"].lower() in repo_ids
-        if not is_asked_for or (blob.exists() and blob.stat().st_nlink > 1):
-            continue
+        if is_asked_for and not (blob.exists() and blob.stat().st_nlink > 1):
+            unused[record] = blob
+    return unused
+
+
+def free_downloads(repo_ids: Collection[str] | None) -> int:
+    """Delete the unused downloads, and return the bytes freed."""
+    num_bytes = 0
+    for record, blob in unused_downloads(repo_ids).items():
         for link in layout.files_under(blob.parent.parent / "snapshots"):
             if link.resolve() == blob.resolve():
                 link.unlink()

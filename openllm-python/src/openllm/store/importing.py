@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 
 from openllm.settings import ModelSettings
-from openllm.store import entries, inventory, layout, tags
+from openllm.store import bentos, entries, inventory, layout, pins, tags
 from openllm.store.entries import Entry, Marker
 from openllm.store.folders import Folder, read_folder
 from openllm.store.references import HubReference, parse_reference
@@ -38,6 +38,8 @@ class _Request:
         return cls(AutoConfig.resolve_id(text), version or None, Wanted(serialisation=serialisation, with_code=code))
 
     def locate(self) -> Entry | Folder | HubReference:
+        if bentos.find(self.model_id):
+            raise ValidationError(f"{self.model_id} is a Bento, not a model: serve it with `bentoml serve`.")
         if tags.is_tag(self.model_id):
             entry = entries.find(self.model_id)
             if entry is None:
@@ -102,6 +104,13 @@ def resolve_adapter(adapter_id: ModelId) -> Path:
         return _resolve(_Request(os.fspath(adapter_id), None, Wanted(is_adapter=True))).path
 
 
+def import_adapter(adapter_id: ModelId) -> StoredModel:
+    """Put a PEFT adapter in the store, a folder too."""
+    request = _Request(os.fspath(adapter_id), None, Wanted(is_adapter=True))
+    with _explained(request.model_id):
+        return request.version_of(request.locate()).store().model
+
+
 def import_model(
     model_id: ModelId | None,
     tag: str | None = None,
@@ -134,6 +143,8 @@ def make_tag(
     one that neither the hub nor the disk has.
     """
     request = _Request.of(model_id, model_version, serialisation, trust_remote_code)
+    if pinned := pins.find(request.model_id):
+        return pinned.tag
     with _explained(request.model_id):
         if variant is None:
             return request.version_of(request.locate()).tag
@@ -157,7 +168,7 @@ def import_with(hook: Callable[[str, str], Any], model_id: str, tag: str) -> Sto
     The hook returns a `StoredModel`, a `bentoml.Model` or a folder.
     """
     with _explained(model_id):
-        if (entry := entries.find(_checked_tag(tag))) and entry.is_intact:
+        if (entry := pins.find(model_id) or entries.find(_checked_tag(tag))) and entry.is_intact:
             return entry.model
         with entries.locked(tag):
             if (entry := entries.find(tag)) and entry.is_intact:
@@ -184,6 +195,8 @@ def _adopt(result: Any, model_id: str, tag: str) -> Entry:
 
 
 def _resolve(request: _Request, vet: Callable[[Path], None] | None = None) -> StoredModel:
+    if pinned := pins.find(request.model_id, is_adapter=request.wanted.is_adapter):
+        return pinned.model
     source = request.locate()
     if isinstance(source, Folder):
         # The version is always the fingerprint, so that files derived from older weights are never used.

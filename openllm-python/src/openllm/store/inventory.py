@@ -1,11 +1,10 @@
-"""List what OpenLLM keeps on disk, and free it."""
+"""List what OpenLLM keeps on disk."""
 
 import contextlib
 import os
-import shutil
 from pathlib import Path
 
-from openllm.store import entries, hub_cache, layout, tags
+from openllm.store import bentos, entries, layout
 from openllm.store.references import HubReference, parse_reference
 from openllm.store.selection import is_quant
 from openllm.store.stored_model import StoredModel
@@ -24,35 +23,15 @@ def note_source(tag: str, path: Path) -> None:
 
 
 def list_models(model_id: str | os.PathLike[str] | None = None) -> list[StoredModel]:
-    """The store's models, newest first, then the folders that have derived files. An id, path or tag narrows it."""
+    """The store's models, newest first, then the folders that have derived files.
+
+    An id, a path or a tag narrows it. A Bento's tag gives the models that the Bento needs.
+    """
     stored = [entry.model for entry in entries.find_all()]
+    if model_id is not None and (bento := bentos.find(os.fspath(model_id))):
+        return [model for model in stored if bento.needs(model.tag)]
     models = stored + _derived_only({model.tag for model in stored})
     return [model for model in models if model_id is None or _is_meant(model, os.fspath(model_id))]
-
-
-def prune(model_id: str | os.PathLike[str] | None = None, *, derived_only: bool = False) -> int:
-    """Delete what `list_models(model_id)` lists, or only its derived files, and return the bytes freed.
-
-    Users' folders, other BentoML models and what other programs put in the hub's cache stay.
-    """
-    models = list_models(model_id)
-    num_bytes = sum(model.derived_size for model in models)
-    for model in models:
-        shutil.rmtree(model.files.cache_dir, ignore_errors=True)
-    if derived_only:
-        return num_bytes
-    for model in models:
-        if model.in_store:
-            files = layout.files_under(layout.tag_path(layout.models_dir(), model.tag))
-            num_bytes += sum(status.st_size for status in map(os.stat, files) if status.st_nlink == 1)
-            entries.remove(model.tag)
-    for folder in list(layout.models_dir().glob("*/*/")) if model_id is None else []:
-        if tags.is_tag(tag := f"{folder.parent.name}:{folder.name}"):
-            entries.remove_unfinished(tag)
-    if model_id is None:
-        return num_bytes + hub_cache.free_downloads(None)
-    repo_ids = {AutoConfig.resolve_id(os.fspath(model_id)).partition(":")[0], *(model.model_id for model in models)}
-    return num_bytes + hub_cache.free_downloads({repo_id.lower() for repo_id in repo_ids})
 
 
 def _derived_only(stored_tags: set[str]) -> list[StoredModel]:

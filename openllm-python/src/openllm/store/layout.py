@@ -4,25 +4,34 @@ import os
 from pathlib import Path
 
 
-def _home() -> Path:
+def home() -> Path:
     return Path(os.environ.get("BENTOML_HOME") or "~/bentoml").expanduser().absolute()
 
 
 def models_dir() -> Path:
     """BentoML's model store. It is written through BentoML, but read directly, which spares a slow import."""
-    return _home() / "models"
+    return home() / "models"
+
+
+def bentos_dir() -> Path:
+    return home() / "bentos"
+
+
+def builds_dir() -> Path:
+    """For Bentos in the making, on the file system of the finished ones."""
+    return home() / "openllm" / "builds"
 
 
 def derived_dir() -> Path:
-    return _home() / "openllm" / "derived-v1"
+    return home() / "openllm" / "derived-v1"
 
 
 def downloads_dir() -> Path:
-    return _home() / "openllm" / "downloads-v1"
+    return home() / "openllm" / "downloads-v1"
 
 
 def locks_dir() -> Path:
-    return _home() / "openllm" / "locks"
+    return home() / "openllm" / "locks"
 
 
 def tag_path(root: Path, tag: str) -> Path:

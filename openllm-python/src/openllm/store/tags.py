@@ -24,10 +24,8 @@ def tag_name(*words: str, identity: str = "") -> str:
     return f"{readable[: _MAX_LENGTH - len(digest) - 1]}-{digest}"
 
 
-def checked_version(version: str) -> str:
+def checked_version(version: str, owner: str = "model") -> str:
     if not re.fullmatch(_PART, version.lower()) or version.lower() == "latest":
-        raise ValidationError(
-            f"{version!r} cannot be a model's version: use up to 63 letters, digits and inner . _ -, and not 'latest'.",
-            param="model_version",
-        )
+        rule = "use up to 63 letters, digits and inner . _ -, and not 'latest'"
+        raise ValidationError(f"{version!r} cannot be a {owner}'s version: {rule}.", param=f"{owner.lower()}_version")
     return version.lower()
