@@ -50,6 +50,8 @@ from openllm_core import (
 )
 
 if TYPE_CHECKING:
+    import bentoml
+
     from openllm import testing
 
 __all__ = [
@@ -93,6 +95,7 @@ __all__ = [
     "UnsupportedError",
     "Usage",
     "ValidationError",
+    "build",
     "client",
     "import_model",
     "import_model_protocol",
@@ -118,6 +121,28 @@ def start_grpc(model_id: str | None = None, **settings: Any) -> None:
     from openllm.server.grpc import launch
 
     launch.start_grpc(model_id, **settings)
+
+
+def build(
+    model_id: str | None = None,
+    *,
+    bento_version: str | None = None,
+    overwrite: bool = False,
+    containerize: bool = False,
+    push: bool = False,
+    **settings: Any,
+) -> "bentoml.Bento":
+    """Pack a model and its settings as a Bento. The keywords are the flags of `openllm build`."""
+    from openllm.bundle import building, handover
+    from openllm.store.entries import import_bentoml
+
+    tag = building.build({"model_id": model_id, **settings}, bento_version=bento_version, overwrite=overwrite)
+    if containerize:
+        handover.containerize(tag)
+    if push:
+        handover.push(tag)
+    bento: bentoml.Bento = import_bentoml().get(tag)
+    return bento
 
 
 def __getattr__(name: str) -> Any:

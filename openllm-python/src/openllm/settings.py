@@ -153,6 +153,12 @@ class ServerSettings(Settings):
             raise ValidationError("ssl_keyfile needs its certificate: set ssl_certfile too.", param="ssl_certfile")
 
 
+# Said as what a Bento does hold, so that a new setting, a secret above all, stays out until someone lets it in.
+NOT_IN_A_BENTO = frozenset(fields_of(ServerSettings)) - {
+    *("server_timeout", "cors", "allowed_host", "api_workers", "workers_per_resource"),
+    *("served_model_name", "llm_class"),
+}
+
 # Said as what gRPC does take, so that a new setting is refused there until someone has thought about it.
 HTTP_ONLY_SETTINGS = frozenset(fields_of(ServerSettings)) - {
     *("host", "port", "server_timeout", "api_key", "ssl_certfile", "ssl_keyfile"),

@@ -15,6 +15,7 @@ from openllm.cli.flags import GroupedCommand, Output, output_flag, setting_flags
 from openllm.cli.model_argument import chosen_model, model_argument
 from openllm.cli.tables import readable_size, show_table
 from openllm.settings import ModelSettings
+from openllm.store.pruning import Pruning, plan_pruning
 from openllm_core import CONFIG_MAPPING, AutoConfig
 from openllm_core.exceptions import NotFoundError
 from openllm_core.suggestions import did_you_mean
@@ -60,7 +61,7 @@ def models(model: str | None, families: bool, output: Output) -> None:
     """List the stored models and their sizes, the newest first.
 
     DERIVED is the size of the packed, quantised and converted files that were made from a model.
-    `--output porcelain` gives their tags, which every command takes as MODEL.
+    `--output porcelain` gives their tags, which every command takes as MODEL. A Bento's tag lists what it needs.
     """
     if families:
         _show_families(model, output)
@@ -84,15 +85,16 @@ def models(model: str | None, families: bool, output: Output) -> None:
 def prune(model: str | None, derived_only: bool, yes: bool, output: Output) -> None:
     """Delete a stored model, or all of them.
 
-    Unfinished downloads go too. Your own folders, and what other programs stored, are never touched.
+    Unfinished downloads go too. Your own folders, and what other programs stored, are never touched. A model that a
+    Bento needs stays. Given a Bento's tag, this deletes the Bento and the models that no other one needs.
     """
-    found = store.list_models(model)
-    doomed = [each for each in found if each.derived_size or not derived_only]
-    if doomed and not yes:
-        _confirm(doomed, derived_only)
+    plan = plan_pruning(model, derived_only=derived_only)
+    doomed = plan.doomed
+    if not yes and (question := _question(plan)):
+        _confirm(doomed, question)
     records = [each.model_dump() for each in doomed]  # while their files can still be measured
-    num_bytes = store.prune(model, derived_only=derived_only)
-    if model is not None and not found and not num_bytes:
+    num_bytes = plan.carry_out()
+    if model is not None and not plan.models and not num_bytes:
         raise _not_stored(model)
     if output == "pretty":
         click.echo(f"Freed {readable_size(num_bytes)}." if doomed or num_bytes else "There is nothing to delete.")
@@ -100,12 +102,23 @@ def prune(model: str | None, derived_only: bool, yes: bool, output: Output) -> N
         _show_for_scripts(records, output)
 
 
-def _confirm(doomed: Sequence[store.StoredModel], derived_only: bool) -> None:
-    which = "this model" if len(doomed) == 1 else f"these {len(doomed)} models"
+def _question(plan: Pruning) -> str | None:
+    num_models = len(plan.doomed)
+    things = [f"the Bento {plan.bento.tag}"] if plan.bento else []
+    if num_models:
+        which = "this model" if num_models == 1 else f"these {num_models} models"
+        things.append(f"the derived files of {which}" if plan.derived_only else which)
+    if plan.has_leftovers:
+        things.append("unfinished downloads and cached files")
+    return f"Delete {' and '.join(things)}?" if things else None
+
+
+def _confirm(doomed: Sequence[store.StoredModel], question: str) -> None:
     if not terminal.is_terminal(sys.stdin):
         raise click.UsageError("prune asks before it deletes, and there is no terminal to ask on. Pass --yes.")
-    _show_models(doomed, err=True)
-    if not click.confirm(f"Delete the derived files of {which}?" if derived_only else f"Delete {which}?", err=True):
+    if doomed:
+        _show_models(doomed, err=True)
+    if not click.confirm(question, err=True):
         terminal.show_note("Nothing was deleted.")
         click.get_current_context().exit(1)
 

@@ -2,6 +2,7 @@
 
 import click
 
+from openllm.cli.build import build
 from openllm.cli.completion import completion
 from openllm.cli.models import import_, models, prune
 from openllm.cli.remote import embed, query
@@ -13,6 +14,7 @@ SECTIONS: dict[str, list[click.Command]] = {
     "Use a model": [run, start, start_grpc],
     "Call a server": [query, embed],
     "Manage the store": [import_, models, prune],
+    "Deploy": [build],
     "Set up": [completion],
 }
 
