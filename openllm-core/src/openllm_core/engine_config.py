@@ -54,7 +54,9 @@ class EngineConfig(Settings):
     kv_cache_dtype: Literal["auto", "float16", "float32"] = setting("auto", "The type of cached keys and values.")
     max_num_seqs: int = setting(64, "The most sequences that run at once.", minimum=1)
     max_queue: int = setting(512, "The most sequences that wait. Further requests are refused.", minimum=0)
-    prompt_lookup: bool = setting(True, "Guess tokens from the prompt and check them. The output stays the same.")
+    prompt_lookup: bool | None = setting(
+        None, "Guess tokens from the prompt and check them. The output stays the same. Unset, on, but off with vllm."
+    )
     gpu_memory_utilization: float = setting(0.9, "The share of each GPU's memory to use.", above=0, maximum=1)
     tensor_parallel_size: int | None = setting(
         None, "Split each layer over this many GPUs, with vllm. Unset, all of a worker's.", minimum=1

@@ -33,7 +33,7 @@ def assemble(spec: ModelSpec, target: Chosen, *, is_encoder_decoder: bool) -> tu
     for runner in runners:
         runner.allocate(pool.num_blocks)
     context_length = fit_context(full_length, pool.num_blocks * BLOCK_SIZE // num_contexts)
-    speculator = Speculator(prompt_lookup=spec.engine.prompt_lookup, drafter=drafter)
+    speculator = Speculator(prompt_lookup=spec.engine.prompt_lookup is not False, drafter=drafter)
     return Engine(target.runner, pool, spec.engine.max_num_seqs, speculator), context_length
 
 

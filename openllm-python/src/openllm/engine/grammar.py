@@ -12,7 +12,7 @@ from openllm.engine.sampler import Floats
 from openllm_core.backend import Constraint
 from openllm_core.exceptions import GenerationError, UnsupportedError, ValidationError
 
-_JSON_OPTIONS: Any = {
+JSON_OPTIONS: Any = {
     # Given free whitespace, a small model may write nothing else. One optional space keeps the usual style open.
     "whitespace_flexible": False,
     "item_separator": ", ?",
@@ -111,7 +111,7 @@ def _translate(constraint: Constraint) -> str:
     if constraint.kind != "json_schema":
         return llguidance.grammar_from(constraint.kind, constraint.source)
     schema = "{}" if constraint.source.strip() == "true" else constraint.source  # llguidance takes only objects
-    return llguidance.LLMatcher.grammar_from_json_schema(schema, overrides=_JSON_OPTIONS)
+    return llguidance.LLMatcher.grammar_from_json_schema(schema, overrides=JSON_OPTIONS)
 
 
 def _refusal(constraint: Constraint, reason: str) -> ValidationError:

@@ -8,6 +8,7 @@ from openllm import store
 from openllm.backends import default_backend, require_backend
 from openllm.backends.preflight import check_checkpoint, check_options
 from openllm.library.setup import Setup
+from openllm_core.exceptions import UnsupportedError
 
 
 @attrs.frozen
@@ -21,10 +22,23 @@ class BackendChoice:
             return self._setup.model.backend
         if path is None and store.names_gguf(self._setup.model_id):
             return "ggml"
-        return default_backend(path, "pt" if self._has_own_loader else self._setup.config.default_implementation())
+        name = default_backend(path, "pt" if self._has_own_loader else self._setup.config.default_implementation())
+        return "pt" if name == "vllm" and not self._suits_vllm(path) else name
 
     def check(self, path: Path | None = None) -> None:
-        setup, name = self._setup, self.name(path)
+        self._check(self.name(path), path)
+
+    def _suits_vllm(self, path: Path | None) -> bool:
+        """Keywords for a loader are meant for transformers', unless vllm was asked for by name."""
+        setup = self._setup
+        try:
+            self._check("vllm", path)
+        except UnsupportedError:
+            return False
+        return not (setup.loader_kwargs or setup.engine.device == ("cpu",) or setup.engine.quantize == "int4")
+
+    def _check(self, name: str, path: Path | None) -> None:
+        setup = self._setup
         others = {
             "draft_model": setup.model.draft_model,
             "adapter_map": setup.model.adapter_map,

@@ -35,7 +35,7 @@ class GgmlBackend(OwnEngineBackend):
         message = "The model runs on llama.cpp, on %s. The KV cache holds %d tokens."
         logger.info(message, where, pool.num_blocks * BLOCK_SIZE)
         super().__init__(
-            Engine(runner, pool, config.max_num_seqs, Speculator(prompt_lookup=config.prompt_lookup)),
+            Engine(runner, pool, config.max_num_seqs, Speculator(prompt_lookup=config.prompt_lookup is not False)),
             config,
             vocab_size=runner.vocab_size,
             context_length=fit_context(full_length, pool.num_blocks * BLOCK_SIZE),
