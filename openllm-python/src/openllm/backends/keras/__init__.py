@@ -1,0 +1,1 @@
+"""The `flax` and `tf` backends: keras-hub on JAX and on TensorFlow."""
