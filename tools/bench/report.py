@@ -29,12 +29,17 @@ class Row:
     """For the JSON file only."""
 
     @property
-    def verdict(self) -> str:
+    def is_missed(self) -> bool:
         if self.at_least is not None:
-            return f"≥ {self.at_least:g}: {'met' if self.value >= self.at_least else 'MISSED'}"
-        if self.at_most is not None:
-            return f"≤ {self.at_most:g}: {'met' if self.value <= self.at_most else 'MISSED'}"
-        return ""
+            return not self.value >= self.at_least
+        return self.at_most is not None and not self.value <= self.at_most
+
+    @property
+    def verdict(self) -> str:
+        outcome = "MISSED" if self.is_missed else "met"
+        if self.at_least is not None:
+            return f"≥ {self.at_least:g}: {outcome}"
+        return "" if self.at_most is None else f"≤ {self.at_most:g}: {outcome}"
 
 
 def print_table(rows: Iterable[Row]) -> None:
