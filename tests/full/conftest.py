@@ -1,3 +1,3 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.full.contract")
+pytest.register_assert_rewrite("tests.full.contract", "tests.support.keras_suite")

@@ -33,6 +33,7 @@ BENCHMARKS = {
     "openvino": Benchmark("libraries:against_openvino", "against OpenVINO GenAI", "default,int8", "solo,crowd,long"),
     "ggml": Benchmark("backends:ggml", "the ggml backend against llama-server"),
     "ctranslate": Benchmark("backends:ctranslate", "the ctranslate backend against its library", "default,int8"),
+    "keras": Benchmark("keras:keras", "the flax and tf backends against pt"),
     "draft": Benchmark("speculation:draft", "the gain from a draft model", model=LARGE_MODEL),
     "lookup": Benchmark("speculation:lookup", "prompt lookup's gain on editing, and its cost elsewhere"),
     "quality": Benchmark("quality:quality", "perplexity and KL divergence against float32", ALL_MODES),

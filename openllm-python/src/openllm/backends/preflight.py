@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
+from openllm.backends.keras import architectures as keras_architectures
 from openllm.backends.vllm.preflight import check_for_vllm
 from openllm.engine.quantized_config import check_quantize, checkpoint_method
 from openllm_core.engine_config import EngineConfig
@@ -12,12 +13,15 @@ from openllm_core.exceptions import UnsupportedError
 
 _TORCH_ONLY = {"draft_model", "adapter_map", "load_model", "device_map", "import_kwargs", "runner"}
 _ONE_DEVICE = {"tensor_parallel_size", "pipeline_parallel_size"}
+_KERAS = ("flax", "tf")
 _LACKS = {
+    **dict.fromkeys(_KERAS, _TORCH_ONLY | _ONE_DEVICE | {"quantize", "kv_cache_dtype"}),
     "vllm": {"load_model", "device_map", "runner"},
     "ggml": _TORCH_ONLY | _ONE_DEVICE,
     "ctranslate": _TORCH_ONLY | _ONE_DEVICE | {"kv_cache_size", "kv_cache_dtype"},
 }
 _DTYPES = {
+    **dict.fromkeys(_KERAS, keras_architectures.DTYPES),
     "vllm": ("float32", "float16", "bfloat16"),
     "pt": ("float32", "float16", "bfloat16"),
     "ctranslate": (
@@ -79,10 +83,12 @@ def check_options(backend: str, engine: EngineConfig, others: Collection[str] = 
 def check_checkpoint(backend: str, path: Path, engine: EngineConfig, *, has_own_loader: bool = False) -> None:
     """`path` is a `.gguf` file, which need not be there yet, or a folder that may hold only its `config.json`."""
     if is_gguf(path):
-        if backend in ("pt", "vllm", "ctranslate"):
+        if backend in (*_KERAS, "pt", "vllm", "ctranslate"):
             _refuse("backend", f"The {backend} backend cannot read a GGUF file: leave out --backend, or use ggml.")
     elif backend == "ggml":
         _refuse("backend", "The ggml backend reads only GGUF: give a .gguf file or repo:quant, or use --backend pt.")
+    elif backend in _KERAS:
+        keras_architectures.check_checkpoint(path, _read_config(path), engine.dtype)
     elif backend == "ctranslate":
         _check_for_ctranslate(path)
     elif backend == "vllm":

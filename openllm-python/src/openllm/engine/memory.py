@@ -15,6 +15,7 @@ logger = logging.getLogger("openllm")
 _HOST_SHARE = 0.5
 _MAX_IDLE_BYTES = 512 * 2**20
 _MIN_IDLE_TOKENS = 8192
+_RESIDENT_TOKENS = 16384
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 
@@ -40,6 +41,15 @@ def plan_pool(
         )
     num_usable = config.max_num_seqs * blocks_for(max_tokens) + max_idle
     return BlockPool(min(budget // block_bytes, num_usable), max_cached)
+
+
+def num_resident_blocks(config: EngineConfig, block_bytes: int, max_tokens: int, num_weight_bytes: int = 0) -> int:
+    """For a cache that takes all of its memory at the start, and so is smaller by default."""
+    planned = plan_pool(config, block_bytes, max_tokens, num_weight_bytes=num_weight_bytes).num_blocks
+    if config.kv_cache_size is not None:
+        return planned
+    num_tokens = max(_RESIDENT_TOKENS, config.max_model_len or 0)
+    return min(planned, blocks_for(num_tokens), config.max_num_seqs * blocks_for(max_tokens))
 
 
 def asked_length(max_model_len: int | None, limit: int) -> int:

@@ -12,16 +12,12 @@ from openllm.backends.own_engine import OwnEngineBackend
 from openllm.engine.blocks import BlockPool
 from openllm.engine.engine import Engine
 from openllm.engine.grammar import GrammarCompiler
-from openllm.engine.memory import asked_length, fit_context, plan_pool
-from openllm.engine.sequence import blocks_for
+from openllm.engine.memory import asked_length, fit_context, num_resident_blocks
 from openllm.engine.speculation.speculator import Speculator
 from openllm.engine.step import BLOCK_SIZE
 from openllm_core.backend import ModelSpec
 
 logger = logging.getLogger("openllm")
-
-_DEFAULT_CACHE_TOKENS = 16384
-"""All of the cache is resident from the start, so by default it is smaller than the pt backend's."""
 
 
 class GgmlBackend(OwnEngineBackend):
@@ -29,7 +25,7 @@ class GgmlBackend(OwnEngineBackend):
         path, config = spec.files.path, spec.engine
         runner = GgmlRunner(path, config)
         full_length = asked_length(config.max_model_len, runner.context_length)
-        pool = BlockPool(_num_blocks(spec, runner.block_bytes, full_length))
+        pool = BlockPool(num_resident_blocks(config, runner.block_bytes, full_length, path.stat().st_size))
         runner.allocate(pool.num_blocks)
         where = "the GPU" if runner.gpus else "the CPU"
         message = "The model runs on llama.cpp, on %s. The KV cache holds %d tokens."
@@ -57,12 +53,3 @@ class GgmlBackend(OwnEngineBackend):
     def close(self) -> None:
         super().close()
         self._model = None
-
-
-def _num_blocks(spec: ModelSpec, block_bytes: int, full_length: int) -> int:
-    config = spec.engine
-    planned = plan_pool(config, block_bytes, full_length, num_weight_bytes=spec.files.path.stat().st_size).num_blocks
-    if config.kv_cache_size is not None:
-        return planned
-    num_tokens = max(_DEFAULT_CACHE_TOKENS, config.max_model_len or 0)
-    return min(planned, blocks_for(num_tokens), config.max_num_seqs * blocks_for(full_length))
