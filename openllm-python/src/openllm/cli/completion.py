@@ -6,6 +6,7 @@ import click
 from click.shell_completion import BashComplete, CompletionItem, FishComplete, ZshComplete
 
 from openllm import store
+from openllm.store import bentos
 from openllm_core import CONFIG_MAPPING
 
 _SHELLS = {"bash": BashComplete, "zsh": ZshComplete, "fish": FishComplete}
@@ -17,7 +18,7 @@ _SHELLS = {"bash": BashComplete, "zsh": ZshComplete, "fish": FishComplete}
 def completion(context: click.Context, shell: str) -> None:
     """Print a script for Tab completion.
 
-    It completes commands, flags and models. Put the line for your shell in its start-up file.
+    It completes commands, flags, models and Bentos. Put the line for your shell in its start-up file.
 
     \b
       eval "$(openllm completion bash)"    # ~/.bashrc
@@ -40,7 +41,8 @@ def complete_model(context: click.Context, parameter: click.Parameter, incomplet
 def complete_stored_model(context: click.Context, parameter: click.Parameter, incomplete: str) -> list[CompletionItem]:
     stored = store.list_models()
     tags = {model.tag: model.model_id for model in stored} if incomplete else {}
-    return _matching({model.model_id: "stored" for model in stored} | tags, incomplete)
+    built = {bento.tag: "Bento" for bento in bentos.find_all() if bento.is_ours}
+    return _matching({model.model_id: "stored" for model in stored} | tags | built, incomplete)
 
 
 def _matching(help_by_name: Mapping[str, str], incomplete: str) -> list[CompletionItem]:

@@ -1,21 +1,28 @@
 """The BentoML service. `openllm start` runs it, and so does `bentoml serve` on a module that holds it."""
 
+import logging
 import os
 from typing import Any
 
 import bentoml
+import psutil
+import uvicorn.config
 
 from openllm.devices import detect_machine
 from openllm.llm import LLM
-from openllm.server.addresses import is_address
+from openllm.server.addresses import is_address, is_loopback
 from openllm.server.app import create_router
 from openllm.server.config import NO_USAGE_REPORTS, ServiceSettings
 from openllm.server.dialects import ROUTES
 from openllm.server.gate import Gate
+from openllm.server.http_protocol import BoundedHttpProtocol
+from openllm.server.launch import exposure_warning
 from openllm.server.loading import load_llm
 from openllm.server.logs import configure_logging
 from openllm.server.served import ServedModel
 from openllm.settings import ServerSettings
+
+logger = logging.getLogger("openllm.server")
 
 _TIMEOUT_MARGIN = 90
 """BentoML's timeout must never come before ours, which starts once the body is read."""
@@ -29,6 +36,8 @@ def create_service(settings: ServiceSettings, llm: LLM | None = None) -> "bentom
     os.environ.update(NO_USAGE_REPORTS)
     server, usual = settings.server, ServerSettings()
     placements = settings.placements(detect_machine()) if llm is None else []
+    if llm is None and bentoml.server_context.worker_index:
+        server = _as_bentoml_worker(server)
 
     class OpenLLM:
         served: ServedModel
@@ -60,3 +69,15 @@ def create_service(settings: ServiceSettings, llm: LLM | None = None) -> "bentom
     service.add_asgi_middleware(Gate, settings=server, routes=ROUTES)
     service.mount_asgi_app(create_router(lambda: OpenLLM.served))
     return service
+
+
+def _as_bentoml_worker(server: ServerSettings) -> ServerSettings:
+    """Under `bentoml serve`, BentoML binds the port and makes the HTTP server. Our guards must hold all the same."""
+    uvicorn.config.HTTP_PROTOCOLS["auto"] = BoundedHttpProtocol
+    # Its --host never reaches a service, but the socket that this process was given tells.
+    bound = [each.laddr.ip for each in psutil.Process().net_connections("tcp") if each.status == psutil.CONN_LISTEN]
+    server = server.updated(host=min(bound, key=is_loopback, default=server.host))
+    configure_logging(debug=server.debug)
+    if warning := exposure_warning(server):
+        logger.warning(warning.replace("--api-key", "OPENLLM_API_KEY"))
+    return server

@@ -62,7 +62,7 @@ class Pruning:
         for tag in self.unfinished:
             entries.remove_unfinished(tag)
         for tag, users in self.kept.items():
-            logger.warning("Keeping %s, since the Bento %s needs it.", tag, " and the Bento ".join(users))
+            logger.warning("Keeping %s, which is needed by the Bento %s.", tag, " and the Bento ".join(users))
         return num_bytes + hub_cache.free_downloads(self.repo_ids)
 
 

@@ -1,0 +1,1 @@
+"""Bentos. `building` makes one, and `serving` opens it."""

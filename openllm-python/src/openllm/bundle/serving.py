@@ -1,0 +1,55 @@
+"""From a Bento's files to its service. Every Bento imports `open_service` from here, so neither may ever move."""
+
+import json
+import logging
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import bentoml
+
+from openllm.bundle.manifest import CODE_FOLDER, WHEELS_FOLDER, Manifest
+from openllm.bundle.packing import PACKING_VARIABLE
+from openllm.server.config import ServiceSettings
+from openllm.server.service import create_service
+from openllm.settings import ServerSettings
+from openllm.store import pins
+from openllm_core.engine_config import EngineConfig
+from openllm_core.generation import GenerationConfig
+
+logger = logging.getLogger("openllm.server")
+
+
+def open_service(folder: Path) -> "bentoml.Service[Any]":
+    manifest = Manifest.read(folder)
+    if PACKING_VARIABLE in os.environ:
+        return _service_to_pack(manifest)
+    if os.environ.get("BENTOML_DO_NOT_TRACK", "").lower() != "true":
+        # Its command reads the variable, once, before it imports any service.
+        logger.warning("`bentoml serve` itself sends usage reports. Start it with --do-not-track to stop them.")
+    pins.pin(manifest.models, folder.parent / "models")
+    pins.pin(manifest.adapters, folder.parent / "models", are_adapters=True)
+    sys.path.append(str(folder / CODE_FOLDER))
+    if manifest.config:
+        os.environ.setdefault("OPENLLM_CONFIG", json.dumps(manifest.config))
+    return create_service(settings_to_serve(manifest, folder))
+
+
+def settings_to_serve(manifest: Manifest, folder: Path) -> ServiceSettings:
+    """Variables tune a Bento, which has no flags. They cannot replace a model or a class that it holds."""
+    settings = dict(manifest.settings)
+    for group in (EngineConfig, ServerSettings, GenerationConfig):
+        settings |= group.read_environment(skip=frozenset(["llm_class"]))
+    if "chat_template" in settings:
+        settings["chat_template"] = str(folder / settings["chat_template"])
+    return ServiceSettings.of(**settings)
+
+
+def _service_to_pack(manifest: Manifest) -> "bentoml.Service[Any]":
+    """Without the settings that ask for GPUs or cores, which the machine that builds need not have."""
+    settings = {name: manifest.settings.get(name) for name in ("model_id", "server_timeout")}
+    service = create_service(ServiceSettings.of(**settings, api_workers=1))
+    # The versions are pinned already. Locking them would take the network, and look for our names on an index.
+    service.image = bentoml.images.Image(lock_python_packages=False).build_include(WHEELS_FOLDER)
+    return service
