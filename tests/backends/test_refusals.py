@@ -1,18 +1,19 @@
 """What cannot run is refused in one line, before any weights are downloaded."""
 
 import json
+import shlex
 import sys
 
 import pytest
+from packaging.requirements import Requirement
 
-import openllm
 from openllm import LLM
 from openllm.backends import backend_names, default_backend
 from openllm_core.exceptions import MissingDependencyError, NotFoundError, UnsupportedError
 from tests.store.conftest import home, hub  # noqa: F401
 from tests.support.checkout import project
 
-EXTRAS = {"ggml": ("llama_cpp", "org/gguf:Q8_0"), "ctranslate": ("ctranslate2", "org/llama")}
+EXTRAS = {"vllm": "vllm", "ggml": "llama_cpp", "ctranslate": "ctranslate2", "flax": "jax", "tf": "tensorflow"}
 CONFIGS = {
     "llama": {"model_type": "llama"},
     "biased": {"model_type": "llama", "attention_bias": True},
@@ -30,8 +31,8 @@ def refusal(hub, monkeypatch, tmp_path):  # noqa: F811
     hub.add("org/old-gptq", old_gptq)
     hub.add("org/gguf", {"model-Q8_0.gguf": b"weights"})
     # Only its presence is looked at before a download.
-    (tmp_path / "ctranslate2.py").touch()
-    (tmp_path / "llama_cpp.py").touch()
+    for module in [*EXTRAS.values(), "keras_hub"]:
+        (tmp_path / f"{module}.py").touch()
     monkeypatch.syspath_prepend(tmp_path)
 
     def refuse(llm, kind=UnsupportedError):
@@ -48,7 +49,8 @@ def refusal(hub, monkeypatch, tmp_path):  # noqa: F811
     ("model_id", "settings", "param", "words"),
     [
         ("org/llama", {"backend": "mlc"}, "backend", "nearest is ggml"),
-        ("org/llama", {"backend": "vllm"}, "backend", "no vllm backend"),
+        ("org/llama", {"backend": "vllm", "runner": "paged"}, "runner", "--backend pt"),
+        ("org/gguf", {"backend": "vllm"}, "backend", "cannot read a GGUF"),
         ("org/mamba", {"backend": "flax"}, "backend", "'mamba'"),
         ("org/biased", {"backend": "tf"}, "backend", "attention_bias"),
         ("org/awq", {"backend": "flax"}, "backend", "quantization_config"),
@@ -87,28 +89,42 @@ def test_it_is_refused_by_name(refusal, model_id, settings, param, words):
     assert words in str(error)
 
 
-def test_an_auto_class_of_an_absent_backend_says_so(refusal):
-    assert "no vllm backend" in str(refusal(openllm.AutoVLLM.for_model("llama", "org/llama")))
-
-
 def test_a_near_miss_gets_a_suggestion(refusal):
     assert "Did you mean 'ctranslate'?" in str(refusal(LLM("org/llama", backend="ctranslate2"), NotFoundError))
 
 
 @pytest.mark.parametrize("backend", EXTRAS)
 def test_a_missing_extra_gives_a_command_that_installs_nothing_called_openllm(refusal, monkeypatch, backend):
-    module, model_id = EXTRAS[backend]
-    monkeypatch.setitem(sys.modules, module, None)
+    model_id = "org/gguf:Q8_0" if backend == "ggml" else "org/llama"
+    monkeypatch.setitem(sys.modules, EXTRAS[backend], None)
     message = str(refusal(LLM(model_id, backend=backend), MissingDependencyError))
-    (requirement,) = project("openllm-python")["optional-dependencies"][backend]
-    assert f'pip install "{requirement}"' in message
+    pip, install, *named = shlex.split(message.split("`")[1])
+    declared = project("openllm-python")["optional-dependencies"][backend]
+    assert (pip, install, set(map(Requirement, named))) == ("pip", "install", set(map(Requirement, declared)))
     assert "openllm" not in message
 
 
 def test_the_default_is_never_a_backend_that_cannot_run(monkeypatch, tmp_path):
-    monkeypatch.setitem(sys.modules, "ctranslate2", None)
-    assert backend_names() == ["ctranslate", "ggml", "pt"]
+    for module in EXTRAS.values():
+        monkeypatch.setitem(sys.modules, module, None)
+    assert backend_names() == sorted(["pt", *EXTRAS])
     assert {default_backend(tmp_path, name) for name in ("vllm", "flax", "tf", "ggml", "ctranslate")} == {"pt"}
+
+
+@pytest.mark.parametrize(
+    ("resource", "settings", "backend"),
+    [
+        ("cpu", {}, "pt"),
+        ("nvidia.com/gpu", {}, "vllm"),
+        ("amd.com/gpu", {}, "vllm"),
+        ("nvidia.com/gpu", {"device": "cpu"}, "pt"),
+        ("nvidia.com/gpu", {"runner": "paged"}, "pt"),
+    ],
+    ids=str,
+)
+def test_the_default_follows_the_hardware_and_the_options(refusal, monkeypatch, resource, settings, backend):
+    monkeypatch.setattr("openllm_core.configuration.local_resource", lambda: resource)
+    assert LLM("org/llama", **settings).backend == backend
 
 
 @pytest.mark.parametrize("model_id", ["org/model:Q4_K_M", "./model.gguf", "gguf-model:1"])
