@@ -22,7 +22,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The files that transformers would load."""
+    """The files that transformers would load, or the one that AutoGPTQ named after its settings."""
     for name in ("model.safetensors", "pytorch_model.bin"):
         if (folder / name).is_file():
             return [folder / name]
@@ -31,6 +31,8 @@ def weight_files(folder: Path) -> list[Path]:
             if missing := [shard for shard in shards if not shard.is_file()]:
                 raise ModelLoadError(f"{missing[0]} is missing. Download or save the model again.")
             return shards
+    if len(named := list(folder.glob("*model*bit*.safetensors"))) == 1:
+        return named
     raise UnsupportedError("it has neither model.safetensors nor pytorch_model.bin")
 
 

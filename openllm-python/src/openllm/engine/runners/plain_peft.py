@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 from openllm.engine.adapters import Adapter
 from openllm.engine.runners.paged_lora import can_pack, linear_shapes
 from openllm.engine.runners.plain_model import PlainModel
-from openllm.engine.runners.quantized_linear import QuantizedLinear
+from openllm.engine.runners.quantized_linear import QuantizedLinear, has_quantized_linears
 from openllm.engine.runners.torch_clone import clone_sharing_weights
 from openllm.engine.runners.torch_model import one_line
 from openllm_core.exceptions import UnsupportedError
@@ -46,14 +46,14 @@ def load_adapted(model: PreTrainedModel, adapter: Adapter, *, coarse: bool) -> P
 
 
 def _needs_real_weights(adapter: Adapter) -> UnsupportedError:
-    message = f"Adapter {adapter.name!r} reads or replaces weights that are quantised. Omit --quantize."
+    cure = "Omit --quantize, and give a checkpoint that is not quantised."
+    message = f"Adapter {adapter.name!r} reads or replaces weights that are quantised. {cure}"
     return UnsupportedError(message, param="quantize")
 
 
 def _check_fit(model: PreTrainedModel, adapter: Adapter) -> None:
     """What PEFT would accept, or would refuse at great length."""
-    has_placeholders = any(isinstance(module, QuantizedLinear) for module in model.modules())
-    if has_placeholders and (adapter.rewrites_base or adapter.config.get("use_dora")):
+    if has_quantized_linears(model) and (adapter.rewrites_base or adapter.config.get("use_dora")):
         raise _needs_real_weights(adapter)
     if can_pack(model, adapter):
         adapter.check_fit(linear_shapes(model))

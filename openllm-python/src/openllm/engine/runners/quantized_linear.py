@@ -43,12 +43,17 @@ class Product:
         return torch.from_numpy(out)
 
 
+def placeholder(shape: torch.Size) -> torch.Tensor:
+    """NaNs that take no memory."""
+    return torch.tensor(torch.nan).expand(shape)
+
+
 class QuantizedLinear(torch.nn.Linear):
-    """For inference only. `weight` is a placeholder of NaNs that takes no memory: PEFT reads its shape and type."""
+    """For inference only. `weight` is a placeholder: PEFT reads its shape and type."""
 
     def __init__(self, product: Product, shape: torch.Size, bias: torch.nn.Parameter | None) -> None:
         super().__init__(shape[1], shape[0], bias=False, device="meta")
-        self.weight = torch.nn.Parameter(torch.tensor(torch.nan).expand(shape), requires_grad=False)
+        self.weight = torch.nn.Parameter(placeholder(shape), requires_grad=False)
         self.register_parameter("bias", bias)
         self.product = product
 
@@ -63,6 +68,10 @@ class QuantizedLinear(torch.nn.Linear):
         return out.view(*input.shape[:-1], self.out_features)
 
 
+def has_quantized_linears(model: torch.nn.Module) -> bool:
+    return any(isinstance(module, QuantizedLinear) for module in model.modules())
+
+
 def quantize_linears(model: PreTrainedModel, files: ModelFiles, config: EngineConfig) -> None:
     """Whatever is not quantised becomes float32, so the model may come in its stored type, which takes less memory."""
     bits, head = BITS[str(config.quantize)], model.get_output_embeddings()
@@ -71,7 +80,7 @@ def quantize_linears(model: PreTrainedModel, files: ModelFiles, config: EngineCo
     def entries() -> Iterator[Entry]:
         for name in names:
             module = model.get_submodule(name)
-            weight, own_bits = _weight_of(module), HEAD_BITS if module is head else bits
+            weight, own_bits = weight_of(module), HEAD_BITS if module is head else bits
             slabs = (weight[rows.start : rows.stop] for rows in slabs_of(range(len(weight)), weight.shape[1]))
             yield from matrix_entries(name, (pack_quantized(slab.float().numpy(), own_bits) for slab in slabs))
 
@@ -80,11 +89,11 @@ def quantize_linears(model: PreTrainedModel, files: ModelFiles, config: EngineCo
     team = Team(config.threads or usable_cpus())
     for name in names:
         module = model.get_submodule(name)
-        weight, bias = _weight_of(module), getattr(module, "bias", None)
+        weight, bias = weight_of(module), getattr(module, "bias", None)
         model.set_submodule(name, QuantizedLinear(Product(file.matrix(name), team), weight.shape, bias))
     model.float()
     model.config.dtype = torch.float32
-    if _probe(model).isnan().any():
+    if probe(model).isnan().any():
         message = f"{type(model).__name__} reads its weights directly, so it cannot be quantised. Omit --quantize."
         raise UnsupportedError(message, param="quantize")
 
@@ -95,28 +104,28 @@ def _called_linears(model: PreTrainedModel) -> list[str]:
     hooks = [
         module.register_forward_pre_hook(lambda *_, name=name: called.setdefault(name))
         for name, module in model.named_modules()
-        if _is_plain_linear(module) and name.rpartition(".")[2] not in _ROUTERS
+        if is_plain_linear(module) and name.rpartition(".")[2] not in _ROUTERS
     ]
-    _probe(model)
+    probe(model)
     for hook in hooks:
         hook.remove()
     return list(called)
 
 
-def _is_plain_linear(module: torch.nn.Module) -> bool:
+def is_plain_linear(module: torch.nn.Module) -> bool:
     # Any other subclass may compute something else, as Baichuan's normalised head does.
     return type(module) in (torch.nn.Linear, Conv1D) or type(module).__name__ == "FalconLinear"
 
 
 @torch.inference_mode()
-def _probe(model: PreTrainedModel) -> torch.Tensor:
+def probe(model: PreTrainedModel) -> torch.Tensor:
     tokens = torch.arange(3)[None]
     decoder = {"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}
     logits: torch.Tensor = model.eval()(input_ids=tokens, **decoder).logits
     return logits
 
 
-def _weight_of(module: torch.nn.Module) -> torch.Tensor:
+def weight_of(module: torch.nn.Module) -> torch.Tensor:
     """As [output, input]."""
     weight = module.get_parameter("weight").detach()
     return weight.T if isinstance(module, Conv1D) else weight

@@ -76,11 +76,15 @@ def gpu_kv_budget(model: torch.nn.Module, config: EngineConfig) -> int | None:
     return max(least, int(least * len(gpus) / 1.5))
 
 
-def check_memory(num_bytes: float, gpus: Mapping[int, int]) -> None:
+def check_memory(
+    num_bytes: float,
+    gpus: Mapping[int, int],
+    cure: str = "--quantize int8 or int4, a 16-bit --dtype or a smaller model",
+) -> None:
     """Refuse weights that cannot fit, before the kernel kills the process for them."""
     available = sum(gpus.values()) if gpus else available_memory()
     if num_bytes > available:
         raise ModelLoadError(
             f"The model's weights need {num_bytes / 2**30:.1f} GiB of {'GPU ' if gpus else ''}memory, and "
-            f"{available / 2**30:.1f} GiB is free. Use --quantize int8 or int4, a 16-bit --dtype or a smaller model."
+            f"{available / 2**30:.1f} GiB is free. Use {cure}."
         )

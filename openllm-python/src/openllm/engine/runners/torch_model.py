@@ -14,9 +14,9 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from openllm.engine.cpus import usable_cpus
+from openllm.engine.quantized_config import Quantization, check_quantize
 from openllm.engine.runners.torch_devices import check_memory, choose_dtype, gpu_allowance, select_gpus, visible_gpus
 from openllm_core.backend import ModelSpec
-from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import MissingDependencyError, ModelLoadError, OpenLLMException, UnsupportedError
 from openllm_core.imports import import_optional
 
@@ -28,15 +28,39 @@ def load_transformers_model(spec: ModelSpec) -> PreTrainedModel:
     torch.set_num_threads(spec.engine.threads or usable_cpus())
     gpus = select_gpus(spec.engine.device, visible_gpus())
     if spec.load_model is not None:
+        if spec.engine.quantize not in (None, *_QUANTIZED_BYTES):
+            check_quantize(spec.files.path, spec.engine.quantize)
         custom = spec.load_model(**_loader_options(spec, gpus, None) | dict(spec.loader_kwargs))
         return _finish(custom, spec)
     with loading(spec.files.path):
         config = read_config(spec.files.path, spec.trust_remote_code)
         auto_class = _auto_class(config, spec.trust_remote_code)
         options = _loader_options(spec, gpus, config) | dict(spec.loader_kwargs)
+        on_gpu = bool(gpus) or options.get("device_map") not in (None, "auto", "cpu", {"": "cpu"})
+        if quantization := check_quantize(spec.files.path, spec.engine.quantize, on_gpu=on_gpu):
+            return _load_quantized(spec, quantization, auto_class, config, options)
         if "device_map" not in spec.loader_kwargs:
             check_memory(_weight_bytes(auto_class, config, options["dtype"], spec), gpu_allowance(gpus, spec.engine))
         return _finish(from_pretrained(auto_class, spec.files.path, options), spec)
+
+
+def _load_quantized(
+    spec: ModelSpec, quantization: Quantization, auto_class: Any, config: PreTrainedConfig, options: dict[str, Any]
+) -> PreTrainedModel:
+    from openllm.engine.runners.quantized_model import load_quantized
+
+    path = spec.files.path
+    if hasattr(config, "quantization_config"):
+        del config.quantization_config  # Or transformers and PEFT would look for another library's layers.
+    skeleton = _skeleton(auto_class, config, spec)
+    options = options | {"config": config, "dtype": torch.float32, "device_map": None}
+    if (path / "generation_config.json").is_file():
+        options["generation_config"] = transformers.GenerationConfig.from_pretrained(path)
+
+    def build(tensors: dict[str, torch.Tensor]) -> Any:
+        return from_pretrained(type(skeleton), path, options | {"state_dict": tensors})
+
+    return load_quantized(spec, quantization, skeleton, build).eval()
 
 
 @contextlib.contextmanager
@@ -83,7 +107,7 @@ def from_pretrained(auto_class: Any, path: Path, options: dict[str, Any], option
     """Load with nothing unpickled but tensors, and with no weight left random but those named in `optional`."""
     fixed = {"weights_only": True, "output_loading_info": True, "ignore_mismatched_sizes": True}
     with _quietly():
-        model, report = auto_class.from_pretrained(path, **options | fixed)
+        model, report = auto_class.from_pretrained(None if "state_dict" in options else path, **options | fixed)
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(optional)):
         raise ModelLoadError(
             f"{path} lacks {len(missing)} of {type(model).__name__}'s weights, such as {missing[0]}. "
@@ -159,22 +183,9 @@ def _loader_options(spec: ModelSpec, gpus: list[int], config: PreTrainedConfig |
         options["device_map"] = {"": gpus[0]}
     elif gpus:
         options |= {"device_map": "balanced", "max_memory": gpu_allowance(gpus, engine)}
-    _check_quantize(engine, config)
     if gpus and engine.quantize in _QUANTIZED_BYTES:
         options["quantization_config"] = _bitsandbytes_config(engine.quantize, dtype)
     return options
-
-
-def _check_quantize(engine: EngineConfig, config: PreTrainedConfig | None) -> None:
-    method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
-    if method and engine.quantize not in (None, method):
-        raise UnsupportedError(f"The checkpoint is already quantised by {method}. Omit --quantize.", param="quantize")
-    if engine.quantize not in (None, method, *_QUANTIZED_BYTES):
-        raise UnsupportedError(
-            f"--quantize {engine.quantize} needs a checkpoint that was quantised that way. Give one, "
-            "or use int8 or int4, which apply at load.",
-            param="quantize",
-        )
 
 
 def _bitsandbytes_config(quantize: str, dtype: torch.dtype) -> Any:
@@ -190,10 +201,15 @@ def _weight_bytes(auto_class: Any, config: PreTrainedConfig, dtype: object, spec
     """A lower bound, so that no model that fits is refused."""
     if getattr(config, "quantization_config", None):
         return sum(file.stat().st_size for file in spec.files.path.glob("*.safetensors"))
-    with torch.device("meta"):
-        skeleton = auto_class.from_config(copy.deepcopy(config), trust_remote_code=bool(spec.trust_remote_code))
+    skeleton = _skeleton(auto_class, config, spec)
     itemsize = dtype.itemsize if isinstance(dtype, torch.dtype) else 2
     return float(skeleton.num_parameters() * _QUANTIZED_BYTES.get(spec.engine.quantize or "", itemsize))
+
+
+def _skeleton(auto_class: Any, config: PreTrainedConfig, spec: ModelSpec) -> Any:
+    """The model without its weights."""
+    with torch.device("meta"):
+        return auto_class.from_config(copy.deepcopy(config), trust_remote_code=bool(spec.trust_remote_code))
 
 
 def _finish(model: PreTrainedModel, spec: ModelSpec) -> PreTrainedModel:

@@ -3,6 +3,7 @@
 import torch
 from transformers import PreTrainedModel
 
+from openllm.engine.runners.quantized_linear import has_quantized_linears
 from openllm_core.engine_config import EngineConfig
 
 
@@ -14,7 +15,8 @@ def probe_tokens(model: PreTrainedModel, count: int, seed: int = 0) -> list[int]
 
 def is_coarse(model: PreTrainedModel, config: EngineConfig) -> bool:
     """Whether the arithmetic is 16-bit or quantised, so that the shape of a batch visibly moves the logits."""
-    return config.quantize is not None or getattr(model, "is_quantized", False) or model.dtype != torch.float32
+    is_quantized = config.quantize is not None or getattr(model, "is_quantized", False) or has_quantized_linears(model)
+    return is_quantized or model.dtype != torch.float32
 
 
 def agree(logits: torch.Tensor, expected: torch.Tensor, *, coarse: bool) -> bool:

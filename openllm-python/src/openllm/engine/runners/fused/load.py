@@ -10,6 +10,8 @@ from openllm.engine.kernels.memory import FLOAT16, FLOAT32
 from openllm.engine.kernels.quantize import BITS
 from openllm.engine.memory import available_memory
 from openllm.engine.packed_file import Entry, PackedFile
+from openllm.engine.quantized_config import check_quantize
+from openllm.engine.quantized_weights import quantized_matrices
 from openllm.engine.runners.fused.architecture import Architecture, read_architecture
 from openllm.engine.runners.fused.model import FusedModel
 from openllm.engine.runners.fused.packing import Packer
@@ -27,23 +29,25 @@ _ROUNDINGS = {"auto": None, "float32": None, "float16": "float16", "bfloat16": "
 def load_fused(files: ModelFiles, config: EngineConfig, adapters: Mapping[str, Adapter]) -> FusedRunner:
     if not (files.path / "config.json").is_file():
         raise UnsupportedError("it has no config.json")
-    if config.quantize not in (None, *BITS):
-        raise UnsupportedError(f"it cannot quantise with {config.quantize}", param="quantize")
+    quantization = check_quantize(files.path, config.quantize)
     if config.dtype not in _ROUNDINGS:
         raise UnsupportedError(f"it has no dtype {config.dtype}", param="dtype")
-    architecture = read_architecture(read_json(files.path / "config.json"))
+    understood = {"quantization_config": None} if quantization else {}
+    architecture = read_architecture(read_json(files.path / "config.json") | understood)
     context_length = _context_length(architecture, config.max_model_len)
     for adapter in adapters.values():
         _check_adapter(adapter, architecture)
     bits, rounding = BITS.get(config.quantize or ""), _ROUNDINGS[config.dtype]
-    _check_memory(architecture, bits)
+    _check_memory(architecture, quantization.bits if quantization else bits)
 
     def pack() -> Iterator[Entry]:
         if sum(file.stat().st_size for file in weight_files(files.path)) > 2**30:
             logger.info("Packing the weights for the CPU. This is done once.")
-        return Packer(Checkpoint(files.path), architecture, rounding, bits).entries()
+        checkpoint = Checkpoint(files.path)
+        return Packer(checkpoint, architecture, rounding, bits, quantized_matrices(checkpoint, quantization)).entries()
 
-    file = PackedFile(files.cache_dir, f"fused-{rounding or 'stored'}-{config.quantize or 'whole'}", pack)
+    kind = quantization.format if quantization else config.quantize or "whole"
+    file = PackedFile(files.cache_dir, f"fused-{rounding or 'stored'}-{kind}", pack)
     is_exact = "float32" in (config.kv_cache_dtype, config.dtype) and config.kv_cache_dtype != "float16"
     model = FusedModel(architecture, file, adapters.values(), FLOAT32 if is_exact else FLOAT16)
     return FusedRunner(model, context_length, config.threads or usable_cpus())

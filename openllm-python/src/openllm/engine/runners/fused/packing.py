@@ -1,5 +1,6 @@
 """Turns a checkpoint into the entries of a packed file, a slab at a time."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from openllm.engine.kernels.matrix import FLOAT_FORMATS, Matrix, pack_floats, pa
 from openllm.engine.kernels.quantize import HEAD_BITS, pack_quantized
 from openllm.engine.kernels.tiles import LANES
 from openllm.engine.packed_file import Entry, matrix_entries, slabs_of
+from openllm.engine.quantized_weights import QuantizedMatrix, other_tensors
 from openllm.engine.runners.fused.architecture import Architecture, Part, layer_name
 from openllm_core.exceptions import ModelLoadError, UnsupportedError
 
@@ -35,11 +37,18 @@ class Packer:
     dtype: str | None
     """A 16-bit type to round the weights to."""
     bits: int | None
+    quantized: dict[str, QuantizedMatrix]
+    """The modules that come quantised already."""
 
     def entries(self) -> Iterator[Entry]:
         architecture, vocabulary = self.architecture, range(self.architecture.vocab_size)
-        stored = [module for module in (EMBEDDING, HEAD) if f"{module}.weight" in self.checkpoint.shapes]
-        self._check(stored)
+        found = other_tensors(self.checkpoint, self.quantized)
+        found |= {f"{module}.weight": (matrix.width, matrix.depth) for module, matrix in self.quantized.items()}
+        stored = [module for module in (EMBEDDING, HEAD) if f"{module}.weight" in found]
+        if stored and stored[0] in self.quantized:
+            raise UnsupportedError("its embeddings are quantised")
+        self._check(found, stored)
+        self._check_stacks()
         # Looked up by row, so only the pages of the tokens in use are ever resident.
         for rows in slabs_of(vocabulary, architecture.hidden_size):
             yield EMBEDDING, self._read(f"{stored[0]}.weight", rows)
@@ -53,13 +62,20 @@ class Packer:
         yield from matrix_entries(HEAD, head)
 
     def _slabs(self, parts: list[Part], depth: int, bits: int | None) -> Iterator[Matrix]:
-        dtypes = {self._read(f"{part.module}.weight", range(1)).dtype for part in parts}
+        floats = [part.module for part in parts if part.module not in self.quantized]
+        is_mixed = len({self._read(f"{module}.weight", range(1)).dtype for module in floats}) > 1
+
+        def pack(module: str, rows: range) -> Matrix:
+            weights = self._read(f"{module}.weight", rows)
+            weights = weights.astype(np.float32) if is_mixed else weights
+            return pack_quantized(weights, bits) if bits else pack_floats(weights)
+
         for module, all_rows in parts:
-            for rows in slabs_of(all_rows, depth):
-                weights = self._read(f"{module}.weight", rows)
-                if len(dtypes) > 1:
-                    weights = weights.astype(np.float32)
-                slab = pack_quantized(weights, bits) if bits else pack_floats(weights)
+            runs = slabs_of(all_rows, depth)
+            slabs = (
+                (pack(module, rows) for rows in runs) if module in floats else self.quantized[module].slabs(all_rows)
+            )
+            for rows, slab in zip(runs, slabs, strict=True):
                 if f"{module}.bias" in self.checkpoint.shapes:
                     slab = attrs.evolve(slab, bias=padded(self._read(f"{module}.bias", rows).astype(np.float32), LANES))
                 yield slab
@@ -79,9 +95,17 @@ class Packer:
             for module, size in zip(LAYER_GAINS.values(), sizes, strict=False)
         }
 
-    def _check(self, stored_tables: list[str]) -> None:
+    def _check_stacks(self) -> None:
+        """A product rounds and reorders its input once, for all its modules."""
+        for layer, product in itertools.product(range(self.architecture.num_layers), self.architecture.products):
+            modules = [layer_name(layer, part.module) for part in product.parts]
+            layouts = {self.quantized[module].layout() if module in self.quantized else None for module in modules}
+            if len(layouts) > 1:
+                raise UnsupportedError(f"{modules[0]} and the modules beside it differ in bits, groups or act-order")
+
+    def _check(self, found: dict[str, tuple[int, ...]], stored_tables: list[str]) -> None:
         """Kernels trust their sizes, so every tensor must be just what the config says."""
-        architecture, found = self.architecture, self.checkpoint.shapes
+        architecture = self.architecture
         tables = stored_tables if architecture.is_tied and stored_tables else [EMBEDDING, HEAD]
         linears = architecture.linear_shapes()
         expected: dict[str, tuple[int, ...]] = {f"{module}.weight": shape for module, shape in linears.items()}
