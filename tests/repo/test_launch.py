@@ -44,7 +44,7 @@ def make_wheel(folder, name, version, metadata=""):
 @pytest.fixture
 def index(tmp_path, monkeypatch):
     folder = tmp_path / "index"
-    for name in "openllm", "openllm-core", "openllm-client", "pytest":
+    for name in "openllm", "openllm-core", "openllm-client", "pytest", "vllm":
         make_wheel(folder, name, "99")
     for version in "2.13.0", NEWEST_TORCH:
         make_wheel(folder, "torch", version)
@@ -63,6 +63,7 @@ def checkout(tmp_path, index):
     make_wheel(root / "openllm-core", "openllm-core", "1.0.0")
     make_wheel(root / "openllm-client", "openllm-client", "1.0.0", "Requires-Dist: openllm-core\n")
     metadata = "".join(f"Requires-Dist: {name}\n" for name in ("openllm-core", "openllm-client", "torch"))
+    metadata += "Provides-Extra: vllm\nRequires-Dist: vllm; extra == 'vllm'\n"
     make_wheel(root / "openllm-python", "openllm", "1.0.0", metadata)
     for package in root.iterdir():
         (package / "pyproject.toml").write_text(PYPROJECT)
@@ -116,7 +117,7 @@ def test_a_gpu_gets_the_cuda_build_in_an_environment_of_its_own(checkout, index,
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     seen, _ = launch(checkout, "start")
-    assert (checkout / ".venv-gpu").exists() == ON_LINUX
+    assert (checkout / ".venv-gpu").exists() == ("vllm" in seen) == ON_LINUX
     assert seen["torch"] == NEWEST_TORCH
 
 

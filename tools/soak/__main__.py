@@ -113,7 +113,7 @@ def read_arguments() -> argparse.Namespace:
     parser.add_argument("--seconds", type=positive, default=600, help="how long new requests are sent")
     parser.add_argument("--clients", type=positive, default=64, help="each sends one request at a time")
     parser.add_argument("--cases", type=positive, default=96, help="requests that are first answered alone")
-    parser.add_argument("--kv-cache-size", default="96MiB", help="small enough to force preemption")
+    parser.add_argument("--kv-cache-size", default="64MiB", help="small enough to force preemption")
     parser.add_argument("--seed", default="soak", help="picks the traffic")
     return parser.parse_args()
 
