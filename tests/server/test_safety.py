@@ -200,6 +200,7 @@ def test_a_huge_conversation_is_refused_on_every_route(server, path):
 
 
 def test_an_unknown_route_or_method_has_the_error_shape(server):
-    assert "/docs.json" in refusal(server.http.get("/v1/nothing"), 404).message
+    for path in ("/v1/nothing", "/a%0Ab", "/v1/models%0A"):
+        assert "/docs.json" in refusal(server.http.get(path), 404).message
     wrong_method = server.http.get("/v1/completions")
     assert refusal(wrong_method, 405) and wrong_method.headers["allow"] == "POST"

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp
 from openllm.llm import LLM
 from openllm.server.access import record_of
 from openllm.server.dialects import ROUTES
-from openllm.server.errors import Failure
+from openllm.server.errors import no_such_route
 from openllm.server.gate import Gate
 from openllm.server.route import Endpoint, error_style
 from openllm.server.served import ServedModel
@@ -35,9 +35,8 @@ def create_router(served: Callable[[], ServedModel]) -> ASGIApp:
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:
-    message = f"There is no route {request.method} {request.scope['path'][:200]!r}: /docs.json lists them."
     status, headers = (error.status_code, error.headers) if isinstance(error, HTTPException) else (404, None)
-    failure = record_of(request.scope).failure = Failure(status, "unknown_route", message)
+    failure = record_of(request.scope).failure = no_such_route(request.method, request.scope["path"], status)
     response = error_style(ROUTES, request.scope["path"]).response(failure)
     response.headers.update(headers or {})
     return response

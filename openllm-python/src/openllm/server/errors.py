@@ -48,6 +48,10 @@ class Failure(Exception):
         self.param = param
 
 
+def no_such_route(method: str, path: str, status: int = 404) -> Failure:
+    return Failure(status, "unknown_route", f"There is no route {method} {path[:200]!r}: /docs.json lists them.")
+
+
 def describe(error: Exception, request_id: str) -> Failure:
     """An error that was not raised on purpose is logged, and its text stays on the server."""
     if isinstance(error, Failure):

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from openllm.server.access import AccessLog, record_of
 from openllm.server.addresses import host_name, is_local_name, is_loopback
-from openllm.server.errors import Failure
+from openllm.server.errors import Failure, no_such_route
 from openllm.server.keys import ApiKeys, wrong_key
 from openllm.server.route import Route, error_style
 from openllm.settings import ServerSettings
@@ -64,12 +64,14 @@ class Gate:
     async def _check_key(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope["headers"])
         path = scope["path"].removeprefix(scope.get("root_path", ""))  # What the router sees, under a path prefix.
-        if path in self._public_paths or self._keys.admit(
-            headers.get(b"authorization", b""), headers.get(b"x-api-key", b"")
-        ):
-            await self._app(scope, receive, send)
-        else:
+        offered = headers.get(b"authorization", b""), headers.get(b"x-api-key", b"")
+        if path not in self._public_paths and not self._keys.admit(*offered):
             await self._refuse(wrong_key(), scope, receive, send)
+        # Starlette's patterns overlook a line break at a path's end, and with one elsewhere no mount matches.
+        elif "\n" in path:
+            await self._refuse(no_such_route(scope["method"], scope["path"]), scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
 
     async def _refuse(self, failure: Failure, scope: Scope, receive: Receive, send: Send) -> None:
         record_of(scope).failure = failure
