@@ -19,8 +19,6 @@ DTYPES = ("float32", "float16", "bfloat16")
 class Architecture:
     assumed: Config
     """The values that keras-hub computes with, whatever the config says."""
-    passed: Mapping[str, str] = attrs.Factory(dict)
-    """Keywords of the backbone that the converter leaves out, each with the field that holds its value."""
     rope_types: tuple[str, ...] = ("default",)
     full_attention_period: int = 1
     """In keras-hub every n-th layer sees the whole sequence, and the others a window."""
@@ -34,13 +32,11 @@ _UNTIED: Config = {"tie_word_embeddings": False}
 _QWEN: Config = {**_SILU, **_UNBIASED, "use_sliding_window": False}
 _GEMMA: Config = {**_UNBIASED, "tie_word_embeddings": True, "use_bidirectional_attention": False}
 _GELU = "gelu_pytorch_tanh"
-_EPSILON = {"layer_norm_epsilon": "rms_norm_eps"}
+_ALL_SPARSE: Config = {"decoder_sparse_step": 1, "mlp_only_layers": []}
 
 ARCHITECTURES: Mapping[str, Architecture] = {
-    "gemma": Architecture(assumed={**_GEMMA, "hidden_act": _GELU, "rope_theta": 1e4}, passed=_EPSILON),
-    "gemma2": Architecture(
-        assumed={**_GEMMA, "hidden_activation": _GELU, "rope_theta": 1e4}, passed=_EPSILON, full_attention_period=2
-    ),
+    "gemma": Architecture(assumed={**_GEMMA, "hidden_act": _GELU, "rope_theta": 1e4}),
+    "gemma2": Architecture(assumed={**_GEMMA, "hidden_activation": _GELU, "rope_theta": 1e4}, full_attention_period=2),
     "gemma3_text": Architecture(
         assumed={
             **_GEMMA,
@@ -60,19 +56,14 @@ ARCHITECTURES: Mapping[str, Architecture] = {
             "scale_attn_by_inverse_layer_idx": False,
             "tie_word_embeddings": True,
         },
-        passed={"intermediate_dim": "n_inner"},
     ),
-    "llama": Architecture(
-        assumed={**_SILU, **_UNBIASED}, passed=_EPSILON, rope_types=("default", "llama3"), has_own_head_dim=False
-    ),
+    "llama": Architecture(assumed={**_SILU, **_UNBIASED}, rope_types=("default", "llama3"), has_own_head_dim=False),
     "mistral": Architecture(assumed={**_SILU, **_UNTIED}),
     "mixtral": Architecture(assumed={**_SILU, **_UNTIED}, has_own_head_dim=False),
     "qwen2": Architecture(assumed=_QWEN, has_own_head_dim=False),
-    "qwen2_moe": Architecture(
-        assumed={**_QWEN, **_UNTIED, "qkv_bias": True, "mlp_only_layers": []}, has_own_head_dim=False
-    ),
+    "qwen2_moe": Architecture(assumed={**_QWEN, **_UNTIED, **_ALL_SPARSE, "qkv_bias": True}, has_own_head_dim=False),
     "qwen3": Architecture(assumed=_QWEN),
-    "qwen3_moe": Architecture(assumed={**_QWEN, "mlp_only_layers": []}),
+    "qwen3_moe": Architecture(assumed={**_QWEN, **_ALL_SPARSE}),
     "smollm3": Architecture(
         assumed={**_QWEN, "tie_word_embeddings": True}, has_own_head_dim=False, dtypes=("float32",)
     ),
@@ -137,6 +128,8 @@ def _dropped_fields(config: Config) -> Iterator[str]:
     yield from (name for name, value in architecture.assumed.items() if settings.get(name) not in (None, value))
     if not architecture.has_own_head_dim and head_dim(config) != _width_of_a_head(config):
         yield "head_dim"
+    if config["model_type"] == "mistral" and config.get("dtype") not in ("float16", "bfloat16"):
+        yield "dtype"  # The converter passes every weight through float16.
     if config.get("query_pre_attn_scalar") not in (None, head_dim(config), _width_of_a_head(config)):
         yield "query_pre_attn_scalar"
     period = architecture.full_attention_period

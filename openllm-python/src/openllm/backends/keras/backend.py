@@ -1,0 +1,73 @@
+"""Builds our engine around keras-hub."""
+
+import logging
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from openllm.backends.keras.architectures import read_config
+from openllm.backends.keras.framework import choose_device, start_framework
+from openllm.backends.own_engine import OwnEngineBackend
+from openllm.engine.blocks import BlockPool
+from openllm.engine.engine import Engine
+from openllm.engine.grammar import GrammarCompiler
+from openllm.engine.memory import asked_length, fit_context, num_resident_blocks
+from openllm.engine.speculation.speculator import Speculator
+from openllm.engine.step import BLOCK_SIZE
+from openllm_core.backend import ModelSpec
+from openllm_core.exceptions import UnsupportedError
+
+if TYPE_CHECKING:
+    from openllm.backends.keras.runner import KerasRunner
+
+logger = logging.getLogger("openllm")
+
+
+class KerasBackend(OwnEngineBackend):
+    framework: ClassVar[str]
+
+    def __init__(self, spec: ModelSpec) -> None:
+        config = spec.engine
+        runner = load_runner(self.framework, spec)
+        full_length = asked_length(config.max_model_len, runner.context_length)
+        pool = BlockPool(num_resident_blocks(config, runner.block_bytes, full_length))
+        runner.allocate(pool.num_blocks)
+        message = "The model runs on keras-hub and %s, on %s. The KV cache holds %d tokens."
+        logger.info(message, self.framework, runner.device, pool.num_blocks * BLOCK_SIZE)
+        self._model = runner.backbone
+        super().__init__(
+            Engine(runner, pool, config.max_num_seqs, Speculator(prompt_lookup=config.prompt_lookup)),
+            config,
+            vocab_size=runner.vocab_size,
+            context_length=fit_context(full_length, pool.num_blocks * BLOCK_SIZE),
+            salts={None: b""},
+            grammars=GrammarCompiler.from_json(spec.tokenizer_json, runner.vocab_size),
+        )
+
+    @property
+    def model(self) -> Any:
+        """The keras-hub `Backbone`."""
+        return self._model
+
+    def close(self) -> None:
+        super().close()
+        self._model = None
+
+
+class FlaxBackend(KerasBackend):
+    framework = "jax"
+
+
+class TfBackend(KerasBackend):
+    framework = "tensorflow"
+
+
+def load_runner(framework_name: str, spec: ModelSpec) -> "KerasRunner":
+    folder, engine = spec.files.path, spec.engine
+    config = read_config(folder, engine.dtype)
+    if not any(folder.glob("model*.safetensors")):
+        message = f"keras-hub reads only safetensors, and {folder} has none: use --backend pt."
+        raise UnsupportedError(message, param="backend")
+    framework = start_framework(framework_name, engine.threads)
+    from openllm.backends.keras.runner import KerasRunner  # Only now may Keras be imported.
+
+    dtype = "float32" if engine.dtype == "auto" else engine.dtype
+    return KerasRunner(framework, folder, config, dtype=dtype, device=choose_device(framework, engine.device))
