@@ -1,0 +1,88 @@
+"""What passes between the front and a replica."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import attrs
+from prometheus_client import Metric
+
+from openllm.devices import Placement
+from openllm.server.config import ServiceSettings
+from openllm.server.ray.shares import Reservation
+from openllm_core.engine_config import EngineConfig
+from openllm_core.schemas import Usage
+
+_FOR_THE_FRONT = ("api_key", "ssl_certfile", "ssl_keyfile", "ray_address", "replicas")
+"""Ray stores a replica's arguments, so no key is among them. With no `ray_address`, vLLM keeps to one machine."""
+_OUR_VARIABLES = ("OPENLLM", "TORCH_DTYPE")
+
+
+@attrs.frozen(kw_only=True)
+class Brief:
+    """What a replica is made from. On another machine it must behave as it would here."""
+
+    settings: ServiceSettings
+    variables: Mapping[str, str]
+    working_folder: Path
+    reservation: Reservation
+    seats: Mapping[Path, Placement]
+    """On our own cluster, the machine's shares, each with the file whose lock claims it."""
+
+    @classmethod
+    def of(cls, settings: ServiceSettings, reservation: Reservation, seats: Mapping[Path, Placement]) -> Self:
+        given = {name: value for name, value in settings.given.items() if name not in _FOR_THE_FRONT}
+        if not seats and not reservation.num_gpus:  # Or it would take GPUs that Ray has not given it.
+            given |= EngineConfig.checked({"device": "cpu"})
+        withheld = {"OPENLLM_AUTH_TOKEN", *(f"OPENLLM_{name.upper()}" for name in _FOR_THE_FRONT)}
+        return cls(
+            settings=ServiceSettings(given),
+            variables={name: os.environ[name] for name in _our_variables() - withheld},
+            working_folder=Path.cwd(),
+            reservation=reservation,
+            seats=seats,
+        )
+
+    def adopt(self) -> None:
+        """Give this process the front's variables and, if this machine has it, its working folder."""
+        for name in _our_variables():
+            del os.environ[name]
+        os.environ.update(self.variables)
+        if os.access(self.working_folder, os.X_OK):
+            os.chdir(self.working_folder)
+
+
+@attrs.frozen
+class Call:
+    """A request that has passed the gate."""
+
+    id: str
+    scope: Mapping[str, Any]
+    body: bytes
+
+
+@attrs.frozen
+class Report:
+    """A replica's state, and its metrics since it started."""
+
+    replica: str
+    healthy: bool
+    metrics: Sequence[Metric]
+
+
+@attrs.frozen(kw_only=True)
+class Ending:
+    """The last of a reply: all of a plain one, or what closes a stream, whose events came before as bytes."""
+
+    status: int
+    headers: Sequence[tuple[bytes, bytes]]
+    body: bytes
+    failure: tuple[int, str, str] | None
+    """The arguments of a `Failure`."""
+    usage: Usage | None
+    report: Report
+
+
+def _our_variables() -> set[str]:
+    return {name for name in os.environ if name.startswith(_OUR_VARIABLES)}

@@ -1,0 +1,140 @@
+"""The front's ASGI application. It answers for health and metrics, and hands all else to Ray Serve's router."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+from ray.exceptions import RayActorError
+from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
+from ray.serve.handle import DeploymentHandle
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Router
+from starlette.types import Receive, Scope, Send
+
+from openllm.server import metrics
+from openllm.server.access import record_of
+from openllm.server.body import read_body
+from openllm.server.dialects import ROUTES
+from openllm.server.errors import Failure, describe
+from openllm.server.ray.ledger import Ledger
+from openllm.server.ray.messages import Call, Ending, Report
+from openllm.server.route import LAST_WORDS_SECONDS, error_style
+from openllm.server.sse import EventWriter
+from openllm.server.watch import STALL_SECONDS, timed_out, watch
+
+_TIMEOUT_MARGIN = 5
+"""A replica's own timeout comes first, as it knows how to end a stream of each dialect."""
+_SURVEY_SECONDS = 10
+_SCOPE_KEYS = ("type", "method", "scheme", "path", "root_path", "query_string")
+_KEY_HEADERS = (b"authorization", b"x-api-key")
+
+
+class Relay:
+    """It stands behind a `Gate`."""
+
+    def __init__(self, replicas: DeploymentHandle, timeout: float) -> None:
+        self._replicas = replicas
+        self._answers = replicas.options(method_name="answer", stream=True)
+        self._timeout = timeout
+        self._ledger = Ledger()
+        self._open_replies: set[Any] = set()
+        self._survey: asyncio.Task[list[Report]] | None = None
+        self._own_routes = {"/livez": _live, "/healthz": _live, "/readyz": self._ready, "/metrics": self._scrape}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await Router().lifespan(scope, receive, send)
+            return
+        record, writer = record_of(scope), EventWriter(send)
+        style = error_style(ROUTES, scope["path"])
+        try:
+            if scope["method"] in ("GET", "HEAD") and scope["path"] in self._own_routes:
+                reply = await self._own_routes[scope["path"]]()
+            else:
+                reply = await self._forward(Request(scope, receive), writer)
+        except Exception as error:
+            record.failure = self._describe(error, record.id)
+            reply = Response(style.event(record.failure)) if writer.started else style.response(record.failure)
+        if not writer.started:
+            await reply(scope, receive, send)
+            return
+        # If the client does not read, the response is left unfinished, and the server drops the connection.
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(STALL_SECONDS if record.failure is None else LAST_WORDS_SECONDS):
+                await writer.write(bytes(reply.body), last=True)
+
+    def abandon(self) -> None:
+        """Cancel every request, from any thread."""
+        for reply in self._open_replies.copy():
+            reply.cancel()
+
+    async def _forward(self, request: Request, writer: EventWriter) -> Response:
+        record = record_of(request.scope)
+        scope = {key: request.scope[key] for key in _SCOPE_KEYS}
+        scope["headers"] = [header for header in request.scope["headers"] if header[0] not in _KEY_HEADERS]
+        call = Call(record.id, scope, bytes(await read_body(request)))
+        async with watch(request.receive, writer, self._timeout + _TIMEOUT_MARGIN), self._ask(call) as parts:
+            while not isinstance(part := await anext(parts), Ending):
+                if not writer.started:
+                    await writer.start()
+                await writer.write(part)
+            await anext(parts, None)
+        self._ledger.enter(part.report)
+        record.relayed_usage = part.usage
+        record.failure = None if part.failure is None else Failure(*part.failure)
+        response = Response(part.body, part.status)
+        response.raw_headers = list(part.headers)
+        return response
+
+    @contextlib.asynccontextmanager
+    async def _ask(self, call: Call) -> AsyncIterator[AsyncIterator[bytes | Ending]]:
+        reply = self._answers.remote(call)
+        self._open_replies.add(reply)
+        try:
+            yield reply
+        except BaseException:
+            reply.cancel()
+            raise
+        finally:
+            self._open_replies.remove(reply)
+
+    def _describe(self, error: Exception, request_id: str) -> Failure:
+        if isinstance(error, BackPressureError):
+            return Failure(429, "overloaded", "Too many requests are waiting for a replica: try again shortly.")
+        if isinstance(error, RayActorError | DeploymentUnavailableError):
+            return Failure(503, "not_ready", "The replica that had this request has ended: send it again.")
+        failure = describe(error, request_id)
+        return timed_out(self._timeout) if failure.code == "timeout" else failure
+
+    async def _ready(self) -> Response:
+        if not any(report.healthy for report in await self._reports()):
+            raise Failure(503, "not_ready", "No replica is ready: Ray is starting others.")
+        return PlainTextResponse("\n")
+
+    async def _scrape(self) -> Response:
+        return Response(self._ledger.render(await self._reports()), media_type=metrics.CONTENT_TYPE)
+
+    async def _reports(self) -> list[Report]:
+        """Callers share a survey: /readyz needs no key, and nothing else limits these calls."""
+        if self._survey is None or self._survey.done():
+            self._survey = asyncio.create_task(self._survey_replicas())
+        return await asyncio.shield(self._survey)
+
+    async def _survey_replicas(self) -> list[Report]:
+        try:
+            answers = self._replicas.broadcast("report")
+            results = await answers.results_async(timeout_s=_SURVEY_SECONDS, return_exceptions=True)
+        except DeploymentUnavailableError:
+            return []
+        except TimeoutError:
+            raise Failure(503, "not_ready", f"A replica has not answered for {_SURVEY_SECONDS} s.") from None
+        reports = [result for result in results if isinstance(result, Report)]
+        for report in reports:
+            self._ledger.enter(report)
+        return reports
+
+
+async def _live() -> Response:
+    return PlainTextResponse("\n")

@@ -1,0 +1,172 @@
+"""A replica: one copy of the model in a Ray actor, which runs the routes for the front."""
+
+import asyncio
+import contextlib
+import gc
+import itertools
+import json
+import logging
+import os
+import re
+import time
+import uuid
+from collections.abc import AsyncIterator, Sequence
+
+import psutil
+import ray
+from filelock import FileLock, Timeout
+from starlette.types import Message
+
+from openllm.devices import Placement, detect_machine
+from openllm.llm import LLM
+from openllm.server import metrics
+from openllm.server.access import new_record
+from openllm.server.addresses import is_loopback
+from openllm.server.app import create_router
+from openllm.server.loading import load_llm
+from openllm.server.logs import configure_logging
+from openllm.server.orders import one_line
+from openllm.server.ray.messages import Brief, Call, Ending, Report
+from openllm.server.served import ServedModel
+from openllm.server.supervisor import Loaded
+from openllm_core import exceptions
+
+logger = logging.getLogger("openllm.server")
+
+_LOAD_FAILURE = re.compile(r'\{"kind": .*\}')
+
+
+class Replica:
+    _served: ServedModel
+
+    async def __init__(self, brief: Brief) -> None:  # type: ignore[misc]  # Ray awaits it.
+        self._id = uuid.uuid4().hex
+        try:
+            _keep_to_loopback()
+            brief.adopt()
+            configure_logging(debug=brief.settings.server.debug)
+            # On another thread, so that Ray can stop a replica that is still loading.
+            llm = await asyncio.to_thread(self._load, brief)
+        except Exception as error:
+            logger.debug("The model did not load.", exc_info=error)
+            raise RuntimeError(json.dumps({"kind": type(error).__name__, "error": one_line(error)})) from None
+        self._served = ServedModel(llm, brief.settings.server)
+        self._app = create_router(lambda: self._served)
+        gc.freeze()
+
+    async def __del__(self) -> None:
+        """Ray awaits this once the replica's requests have ended."""
+        if served := vars(self).pop("_served", None):
+            await asyncio.to_thread(served.llm.close)
+
+    async def check_health(self) -> None:
+        """Ray replaces a replica that fails this."""
+        if not self._served.llm.stats().healthy:
+            raise RuntimeError("The engine has failed.")
+
+    async def describe(self) -> Loaded:
+        return Loaded(self._served.names[0], self._served.llm.supports_generation)
+
+    async def report(self) -> Report:
+        return Report(self._id, self._served.sampler.sample().healthy, list(metrics.all_workers().collect()))
+
+    async def answer(self, call: Call) -> AsyncIterator[bytes | Ending]:
+        """Cancelling this ends the work."""
+        scope, exchange = dict(call.scope), _Exchange(call.body)
+        record = new_record(scope, call.id)
+        work = asyncio.ensure_future(self._app(scope, exchange.receive, exchange.send))
+        work.add_done_callback(lambda _: exchange.has_news.set())
+        try:
+            while not work.done():
+                await exchange.has_news.wait()
+                exchange.has_news.clear()
+                # Each item costs a call between processes, so events that have piled up go as one.
+                if exchange.is_stream and not work.done():
+                    yield exchange.take_output()
+            await work
+        finally:
+            work.cancel()
+        failure = record.failure
+        yield Ending(
+            status=exchange.status,
+            headers=exchange.headers,
+            body=exchange.take_output(),
+            failure=None if failure is None else (failure.status, failure.code, failure.message),
+            usage=None if record.job is None else record.job.usage,
+            report=await self.report(),
+        )
+
+    def _load(self, brief: Brief) -> LLM:
+        placement = self._take_seat(brief) if brief.seats else _placement_by_ray(brief)
+        if placement.cores and hasattr(os, "sched_setaffinity"):
+            for thread in psutil.Process().threads():  # Ray's have started already, and will start others.
+                with contextlib.suppress(ProcessLookupError):
+                    os.sched_setaffinity(thread.id, placement.cores)
+        return load_llm(brief.settings, placement)
+
+    def _take_seat(self, brief: Brief) -> Placement:
+        """The lock lasts as long as the process, so a replacement gets the share of the replica that died."""
+        for path in itertools.cycle(brief.seats):
+            self._seat = FileLock(path, thread_local=False)
+            with contextlib.suppress(Timeout):
+                self._seat.acquire(blocking=False)
+                break
+            time.sleep(0.05)
+        return brief.seats[path]
+
+
+def load_failure_in(text: str) -> Exception | None:
+    """What a replica raised as it loaded. Ray hands it on only within the text of a traceback."""
+    if (found := _LOAD_FAILURE.search(text)) is None:
+        return None
+    report = json.loads(found[0])
+    error: Exception = getattr(exceptions, report["kind"], exceptions.ModelLoadError)(report["error"])
+    return error
+
+
+class _Exchange:
+    """The server's end of one ASGI request."""
+
+    def __init__(self, body: bytes) -> None:
+        self._input: asyncio.Queue[Message] = asyncio.Queue()
+        self._input.put_nowait({"type": "http.request", "body": body})
+        self._output: list[bytes] = []
+        self.has_news = asyncio.Event()
+        self.status = 500
+        self.headers: Sequence[tuple[bytes, bytes]] = ()
+        self.is_stream = False
+
+    async def receive(self) -> Message:
+        return await self._input.get()
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.status, self.headers = message["status"], message["headers"]
+            self.is_stream = dict(self.headers).get(b"content-type", b"").startswith(b"text/event-stream")
+        else:
+            self._output.append(message.get("body", b""))
+        self.has_news.set()
+
+    def take_output(self) -> bytes:
+        output, self._output = self._output, []
+        return b"".join(output)
+
+
+def _placement_by_ray(brief: Brief) -> Placement:
+    if not brief.reservation.num_gpus:
+        return Placement(num_threads=brief.reservation.num_cpus)
+    machine = detect_machine()  # Ray has hidden the other GPUs.
+    return Placement(num_threads=brief.reservation.num_cpus, gpus=machine.gpus, gpu_variable=machine.gpu_variable)
+
+
+def _keep_to_loopback() -> None:
+    """Serve opens a gRPC port in each replica on every interface, even where the rest of Ray keeps to loopback.
+
+    It has no setting for that, so this is the one place that reaches into its private code.
+    """
+    if is_loopback(host := ray.util.get_node_ip_address()):
+        from ray.serve._private import replica
+
+        add_port = replica.add_port_to_grpc_server
+        address = f"[{host}]:0" if ":" in host else f"{host}:0"
+        replica.add_port_to_grpc_server = lambda server, _: add_port(server, address)
