@@ -1,5 +1,6 @@
 """GPTQ and AWQ checkpoints on each runner, against transformers on a float32 twin that has the same weights."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -18,7 +19,8 @@ from openllm.engine.quantized_weights import QuantizedMatrix, quantized_matrices
 from openllm.engine.runners.choose import choose_runner
 from openllm.engine.runners.quantized_linear import QuantizedLinear
 from openllm_core.exceptions import ModelLoadError, UnsupportedError
-from tests.support.exactness import Harness, alone, chunked, mixed_adapters
+from tests.support.backends import complete, open_backend
+from tests.support.exactness import Harness, alone, chunked, mixed_adapters, reference_model
 from tests.support.models import SMOLLM
 from tests.support.quantized import quantize_checkpoint, rewrite
 from tests.support.tiny import tiny_adapter
@@ -164,20 +166,28 @@ sys.exit("torch" in sys.modules)
     subprocess.run([sys.executable, "-c", program, path], check=True)
 
 
-def test_an_awq_opt_as_the_target_and_as_the_draft(tiny, quantized):
-    path, twin = quantized(tiny("opt", tokenizer=SMOLLM, tie_word_embeddings=False), "awq")
+@pytest.mark.parametrize("quantize", ["awq", "int8"])
+def test_an_awq_opt_as_the_draft_of_an_awq_or_int8_target(quantize, tiny, tmp_path):
+    model = reference_model(tiny("opt", num_hidden_layers=12, tie_word_embeddings=False))
+    for layer in model.model.decoder.layers[1:]:  # The later layers matter little, so the first is a fair draft.
+        for weight in (*layer.self_attn.out_proj.parameters(), *layer.fc2.parameters()):
+            weight.data *= 0.05
+    model.save_pretrained(target := tmp_path / "deep")
+    del model.model.decoder.layers[1:]
+    model.config.num_hidden_layers = 1
+    model.save_pretrained(tmp_path / "shallow")
+    draft, _ = quantize_checkpoint(tmp_path / "shallow", tmp_path / "draft", "awq")
+    if quantize == "awq":
+        target, _ = quantize_checkpoint(target, tmp_path / "target", "awq")
 
-    def generate(model, **settings):
-        with LLM(str(model), device="cpu", threads=1, prompt_lookup=False, **settings) as llm:
-            return llm.generate("Once upon a time", max_new_tokens=8, temperature=0), llm.stats()
+    def generate(**options):
+        backend = open_backend(target, tmp_path / "cache", quantize=quantize, prompt_lookup=False, **options)
+        with contextlib.closing(backend):
+            return complete(backend, list(range(5, 25)), max_new_tokens=16), backend.stats()
 
-    for target, draft, settings in ((path, twin, {"quantize": "awq"}), (twin, path, {"quantize": "int8"})):
-        (plain, _), (drafted, stats) = (
-            generate(target, **settings),
-            generate(target, draft_model=str(draft), **settings),
-        )
-        assert drafted.responses == plain.responses
-        assert stats.num_accepted_draft_tokens > 0
+    (expected, _), (drafted, stats) = generate(), generate(draft=draft)
+    assert drafted == expected
+    assert stats.num_accepted_draft_tokens > 0
 
 
 @pytest.mark.parametrize(
