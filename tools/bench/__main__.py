@@ -31,6 +31,7 @@ BENCHMARKS = {
     "race": Benchmark("peers:race", "against llama-server and vLLM, over HTTP", ALL_MODES, ",".join(LOADS)),
     "transformers": Benchmark("libraries:against_transformers", "against transformers' generate", loads="solo"),
     "openvino": Benchmark("libraries:against_openvino", "against OpenVINO GenAI", "default,int8", "solo,crowd,long"),
+    "vllm": Benchmark("vllm:vllm", "the vllm backend against vLLM's own server"),
     "ggml": Benchmark("backends:ggml", "the ggml backend against llama-server"),
     "ctranslate": Benchmark("backends:ctranslate", "the ctranslate backend against its library", "default,int8"),
     "keras": Benchmark("keras:keras", "the flax and tf backends against pt"),
@@ -83,7 +84,7 @@ def add_flags(parser: argparse.ArgumentParser, benchmark: Benchmark) -> None:
     add("--max-tokens", type=positive, help="shorten each reply to so many tokens")
     add("--llama-bin", type=existing, help="race, quality, ggml: the folder of llama-server and llama-perplexity")
     add("--gguf-dir", type=existing, help="race, quality, openvino, ggml: the folder of MODEL-F16.gguf and kin")
-    add("--vllm-python", type=existing, help="race: the interpreter of vLLM's environment")
+    add("--vllm-python", type=existing, help="race, vllm: the interpreter of vLLM's environment")
     add("--openvino-python", type=existing, help="openvino: the interpreter of OpenVINO GenAI's environment")
     add("--draft-model", default=SMALL_MODEL, help="draft: the model that guesses")
     add("--text", type=existing, help="quality: a file of ordinary prose")

@@ -52,6 +52,11 @@ def llama(llama_bin: Path, gguf: Path, num_users: int) -> AbstractContextManager
 
 
 def vllm(python: Path, model: str) -> AbstractContextManager[Server]:
+    command = [str(python), "-m", "vllm.entrypoints.openai.api_server", "--model", model]
+    return serve([*command, "--dtype", "float32", "--max-model-len", "4096"], "/health", vllm_environment(python))
+
+
+def vllm_environment(python: Path) -> dict[str, str]:
     environment = {
         "VLLM_HOST_IP": HOST,
         "GLOO_SOCKET_IFNAME": "lo",
@@ -61,8 +66,7 @@ def vllm(python: Path, model: str) -> AbstractContextManager[Server]:
     }
     if (openmp := python.parent.parent / "lib/libiomp5.so").exists():
         environment["LD_PRELOAD"] = str(openmp)
-    command = [str(python), "-m", "vllm.entrypoints.openai.api_server", "--model", model]
-    return serve([*command, "--dtype", "float32", "--max-model-len", "4096"], "/health", environment)
+    return environment
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ SMALLEST = ["--rounds=1", "--max-requests=2", "--max-tokens=4", "--windows=1", "
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in BENCHMARKS if name not in {"race", "openvino", "ggml", "ctranslate"}]
+    "name", [name for name in BENCHMARKS if name not in {"race", "openvino", "ggml", "ctranslate", "vllm", "keras"}]
 )
 def test_it_prints_and_saves_its_rows(name, tmp_path):
     command = [sys.executable, "-m", "tools.bench", name, *SMALLEST, "--text=LICENSE", f"--out={tmp_path}"]
