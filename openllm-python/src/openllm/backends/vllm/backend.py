@@ -1,0 +1,65 @@
+"""Starts the host process, checks a request, and queues it."""
+
+import asyncio
+import logging
+import weakref
+from typing import Any
+
+import attrs
+
+from openllm.backends.checks import check_length, check_token_ids
+from openllm.backends.vllm.dispatcher import Dispatcher
+from openllm.backends.vllm.messages import Load
+from openllm.backends.vllm.process import HostProcess, host_environment
+from openllm.devices import detect_machine, select_gpus
+from openllm.engine.continuation import Continuation
+from openllm.engine.grammar import GrammarCompiler, compile_constraint
+from openllm_core.backend import BackendStats, ModelSpec, Request, TokenStream
+from openllm_core.exceptions import UnsupportedError
+
+logger = logging.getLogger("openllm")
+
+
+class VllmBackend:
+    def __init__(self, spec: ModelSpec) -> None:
+        engine, machine = spec.engine, detect_machine()
+        gpus = select_gpus(machine.gpus, engine.device)
+        portable = attrs.evolve(spec, tokenizer_json=None, loader_kwargs=dict(spec.loader_kwargs))
+        host = HostProcess(host_environment(engine, machine, gpus))
+        loaded = host.load(Load(portable, len(gpus), has_tokenizer=spec.tokenizer_json is not None))
+        self._dispatcher = Dispatcher(host, engine.max_num_seqs + engine.max_queue, loaded.stats)
+        # Also when the backend is dropped, and at exit.
+        self._close_dispatcher = weakref.finalize(self, self._dispatcher.close)
+        self.context_length = loaded.context_length
+        self.vocab_size = loaded.vocab_size
+        self.capabilities = loaded.capabilities
+        self._grammars = GrammarCompiler.from_json(spec.tokenizer_json, self.vocab_size)
+        logger.info("The model runs on %s.", loaded.description)
+        for warning in loaded.warnings:
+            logger.warning(warning)
+
+    @property
+    def model(self) -> Any:
+        message = "vLLM's engine is in another process, so there is no llm.model: use generate, or the pt backend."
+        raise UnsupportedError(message, param="model")
+
+    async def submit(self, request: Request) -> TokenStream:
+        check_length(request, self.context_length)
+        check_token_ids(request, self.vocab_size)
+        self._dispatcher.check_room(request.config.n)  # so that a refusal costs no compiling
+        grammar = await compile_constraint(self._grammars, request.constraint)
+        root = Continuation(request.config, list(request.token_ids), grammar)
+        stream, verdict = self._dispatcher.submit(request, root, keep_alive=self)
+        try:
+            if refusal := await asyncio.wrap_future(verdict):
+                raise refusal
+        except BaseException:
+            await stream.aclose()
+            raise
+        return stream
+
+    def stats(self) -> BackendStats:
+        return self._dispatcher.stats()
+
+    def close(self) -> None:
+        self._close_dispatcher()

@@ -1,0 +1,166 @@
+"""The bounded queue in front of the host process, and the threads that talk to it."""
+
+import itertools
+import logging
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+
+import attrs
+
+from openllm.backends.vllm.messages import Start, Step, Stop, Verdict
+from openllm.backends.vllm.process import HostProcess
+from openllm.engine.continuation import Continuation
+from openllm.engine.stream import Mailbox, Stream, wake_readers
+from openllm.engine.worker import MAX_UNREAD_EVENTS, UNREAD_MESSAGE, check_capacity
+from openllm_core.backend import BackendStats, Event, Request
+from openllm_core.exceptions import GenerationError, OpenLLMException
+
+logger = logging.getLogger("openllm")
+
+PendingVerdict = Future[OpenLLMException | None]
+_DIED = "vLLM has stopped after an internal error: see the log, and restart it."
+
+
+@attrs.frozen
+class _Job:
+    id: int
+    choices: dict[int, Continuation]
+    """Those that still run. Each says when its output is over, by the same rules as on our own engine."""
+    max_unread: int
+    mailbox: Mailbox = attrs.Factory(Mailbox)
+    verdict: PendingVerdict = attrs.Factory(Future)
+
+
+class Dispatcher:
+    """One thread writes to the host and one reads, so that no caller's event loop ever waits for it."""
+
+    def __init__(self, host: HostProcess, capacity: int, stats: BackendStats) -> None:
+        self._host = host
+        self._capacity = capacity
+        self._stats = stats
+        self._ids = itertools.count()
+        self._errands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._lock = threading.RLock()  # over the three below; reentrant, since a finalizer may close at any point
+        self._jobs: dict[int, _Job] = {}
+        self._num_accepted = 0
+        self._end_reason: str | None = None
+        self._writer = threading.Thread(target=self._write, name="openllm-vllm-writer", daemon=True)
+        self._reader = threading.Thread(target=self._read, name="openllm-vllm-reader", daemon=True)
+        self._writer.start()
+        self._reader.start()
+
+    def check_room(self, width: int) -> None:
+        if self._end_reason is not None:
+            raise GenerationError(self._end_reason)
+        check_capacity(width, self._num_accepted, self._capacity)
+
+    def submit(self, request: Request, root: Continuation, keep_alive: object) -> tuple[Stream, PendingVerdict]:
+        width = request.config.n
+        job = _Job(next(self._ids), {index: root.fork() for index in range(width)}, MAX_UNREAD_EVENTS * width)
+        job.verdict.set_running_or_notify_cancel()  # so that a caller who gives up cannot cancel it under us
+        with self._lock:
+            self.check_room(width)
+            self._num_accepted += width
+            self._jobs[job.id] = job
+            self._errands.put(partial(self._host.send, Start(job.id, request)))
+
+        def stop(index: int | None) -> None:
+            self._errands.put(partial(self._stop, job, index))  # takes no lock, so a finalizer may call it
+
+        return Stream(job.mailbox, width, stop, keep_alive), job.verdict
+
+    def stats(self) -> BackendStats:
+        if self._end_reason is not None:
+            return attrs.evolve(self._stats, num_running=0, num_used_blocks=0, healthy=False)
+        # vLLM reports after a step, so it has not counted the requests that arrived during this one.
+        return attrs.evolve(self._stats, num_waiting=max(self._num_accepted - self._stats.num_running, 0))
+
+    def close(self) -> None:
+        self._end("The model has been closed.")
+        if threading.current_thread() not in (self._reader, self._writer):
+            self._reader.join()
+
+    def _write(self) -> None:
+        for errand in iter(self._errands.get, None):
+            errand()
+
+    def _read(self) -> None:
+        try:
+            for message in self._host.incoming:
+                with self._lock:
+                    if isinstance(message, Verdict):
+                        self._hear_verdict(message)
+                    else:
+                        self._deliver(message)
+        finally:
+            if self._end_reason is None:
+                logger.error(_DIED)
+            self._end(_DIED)
+            self._writer.join()
+            self._host.reap()
+
+    def _hear_verdict(self, verdict: Verdict) -> None:
+        if job := self._jobs.get(verdict.job_id):
+            if verdict.refusal:
+                self._stop(job)
+            job.verdict.set_result(verdict.refusal)
+
+    def _deliver(self, step: Step) -> None:
+        self._stats = step.stats
+        posted = []
+        for job_id, item in step.news:
+            if job := self._jobs.get(job_id):
+                try:
+                    self._post(job, item)
+                except OpenLLMException as error:
+                    self._stop(job)
+                    job.mailbox.items.append(GenerationError(str(error)))
+                posted.append(job.mailbox)
+        wake_readers(posted)
+
+    def _post(self, job: _Job, item: Event | OpenLLMException) -> None:
+        if isinstance(item, OpenLLMException):
+            raise item
+        if len(job.mailbox.items) >= job.max_unread:
+            raise GenerationError(UNREAD_MESSAGE)
+        if choice := job.choices.get(item.index):
+            _cut_at_end(item, choice)
+            if item.finish_reason:
+                self._stop(job, item.index)  # first, so that a reader who has seen the end finds its place free
+            job.mailbox.items.append(item)
+
+    def _stop(self, job: _Job, index: int | None = None) -> None:
+        """End one choice, or all."""
+        with self._lock:
+            if indices := [each for each in job.choices if index in (None, each)]:
+                for each in indices:
+                    del job.choices[each]
+                self._num_accepted -= len(indices)
+                self._errands.put(partial(self._host.send, Stop(job.id, indices)))
+            if not job.choices:
+                self._jobs.pop(job.id, None)
+
+    def _end(self, reason: str) -> None:
+        with self._lock:
+            self._end_reason = self._end_reason or reason
+            jobs, self._jobs = list(self._jobs.values()), {}
+        for job in jobs:
+            job.mailbox.items.append(GenerationError(self._end_reason))
+            if not job.verdict.done():
+                job.verdict.set_result(GenerationError(self._end_reason))
+        wake_readers(job.mailbox for job in jobs)
+        self._errands.put(None)
+        self._host.hang_up()
+
+
+def _cut_at_end(event: Event, choice: Continuation) -> None:
+    """vLLM knows no `max_time`, and goes on for an end token after a constraint is complete."""
+    for count, token_id in enumerate(event.token_ids, start=1):
+        if reason := choice.append(token_id):
+            event.finish_reason = reason
+            event.token_ids = event.token_ids[:count]
+            event.logprobs = event.logprobs and event.logprobs[:count]
+            return
