@@ -7,11 +7,11 @@ from contextlib import aclosing
 from typing import Any, Self
 
 from openllm_client import bodies, replies
+from openllm_client.base_client import BaseClient
 from openllm_client.bodies import Message, ResponseFormat
 from openllm_client.errors import ServerTimeoutError
-from openllm_client.options import Options
 from openllm_client.retry import delay_before_retry
-from openllm_client.transport import Operation, StreamOperation, Transport, TryAgain
+from openllm_client.transport import Operation, StreamOperation, TryAgain
 from openllm_core import ChatOutput, CompletionChunk, EmbeddingsOutput, GenerationOutput, LLMConfig, MetadataOutput
 from openllm_core.exceptions import GenerationError, OpenLLMException
 
@@ -19,16 +19,10 @@ _PROBE_TIMEOUT = 5.0
 _PROBE_INTERVAL = 0.2
 
 
-class AsyncClient:
+class AsyncClient(BaseClient):
     """The methods of `AsyncHTTPClient` and its kin. `generation` stands for any field of `GenerationConfig`."""
 
-    def __init__(self, transport: Transport, options: Options) -> None:
-        self._transport = transport
-        self._options = options
-        self._known_metadata: MetadataOutput | None = None
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.address!r})"
+    _known_metadata: MetadataOutput | None = None
 
     async def __aenter__(self) -> Self:
         return self
@@ -39,10 +33,6 @@ class AsyncClient:
     async def aclose(self) -> None:
         """Close the client's connections."""
         await self._transport.aclose()
-
-    @property
-    def address(self) -> str:
-        return self._transport.address
 
     @property
     def helpers(self) -> "AsyncHelpers":

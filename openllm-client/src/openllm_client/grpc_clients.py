@@ -4,8 +4,8 @@ import importlib
 from collections.abc import Mapping
 
 from openllm_client.async_client import AsyncClient
-from openllm_client.options import DEFAULT_MAX_RETRIES, DEFAULT_TIMEOUT, read_options
 from openllm_client.sync_client import Client
+from openllm_client.transport import Transport
 from openllm_core.exceptions import MissingDependencyError
 
 CLIENT_PACKAGES = {"grpc": "grpcio", "google.protobuf": "protobuf", "grpc_health": "grpcio-health-checking"}
@@ -24,34 +24,18 @@ def require_grpc(packages: Mapping[str, str]) -> None:
 class GrpcClient(Client):
     """`HTTPClient`, over gRPC. An address that starts with https:// means TLS."""
 
-    def __init__(
-        self,
-        address: str | None = None,
-        timeout: float = DEFAULT_TIMEOUT,
-        *,
-        api_key: str | None = None,
-        max_retries: int = DEFAULT_MAX_RETRIES,
-    ) -> None:
+    def _make_transport(self) -> Transport:
         require_grpc(CLIENT_PACKAGES)
         from openllm_client.grpc_transport import BlockingGrpcTransport
 
-        options = read_options(address, timeout, api_key, max_retries)
-        super().__init__(BlockingGrpcTransport(options), options)
+        return BlockingGrpcTransport(self._options)
 
 
 class AsyncGrpcClient(AsyncClient):
     """`GrpcClient` for asyncio. Await its methods, and the properties that ask the server."""
 
-    def __init__(
-        self,
-        address: str | None = None,
-        timeout: float = DEFAULT_TIMEOUT,
-        *,
-        api_key: str | None = None,
-        max_retries: int = DEFAULT_MAX_RETRIES,
-    ) -> None:
+    def _make_transport(self) -> Transport:
         require_grpc(CLIENT_PACKAGES)
         from openllm_client.grpc_transport import AsyncGrpcTransport
 
-        options = read_options(address, timeout, api_key, max_retries)
-        super().__init__(AsyncGrpcTransport(options), options)
+        return AsyncGrpcTransport(self._options)

@@ -1,22 +1,33 @@
 """The synchronous face of `AsyncClient`."""
 
+from functools import cached_property
 from typing import Any, Self
 
 from openllm_client.async_client import AsyncClient, AsyncHelpers
+from openllm_client.base_client import BaseClient
 from openllm_client.blocking import blocking, blocking_stream, finish
 from openllm_client.options import Options
 from openllm_client.transport import Transport
 from openllm_core import MetadataOutput
 
 
-class Client:
-    """The methods of `HTTPClient` and its kin. The transport must be a blocking one."""
+class _Twin(AsyncClient):
+    """Runs a synchronous client's calls, over that client's transport."""
 
     def __init__(self, transport: Transport, options: Options) -> None:
-        self._twin = AsyncClient(transport, options)
+        self._transport = transport
+        self._options = options
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.address!r})"
+    def _make_transport(self) -> Transport:
+        return self._transport
+
+
+class Client(BaseClient):
+    """The methods of `HTTPClient` and its kin. The transport must be a blocking one."""
+
+    @cached_property
+    def _twin(self) -> AsyncClient:
+        return _Twin(self._transport, self._options)
 
     def __enter__(self) -> Self:
         return self
@@ -34,10 +45,6 @@ class Client:
     embed = blocking(AsyncClient.embed)
     health = blocking(AsyncClient.health)
     wait_until_server_ready = blocking(AsyncClient.wait_until_server_ready)
-
-    @property
-    def address(self) -> str:
-        return self._twin.address
 
     @property
     def helpers(self) -> "Helpers":
