@@ -65,6 +65,15 @@ def test_a_stream_that_fails_midway_raises_and_is_not_replayed(connect, script, 
     assert len(server.requests) == 1
 
 
+def test_a_chat_does_not_mix_the_choices_of_a_server_whose_default_is_several(connect):
+    pieces = [
+        event({"choices": [{"index": index % 2, "delta": {"content": text}}]}) for index, text in enumerate("aAbB")
+    ]
+    with scripted(stream([*pieces, DONE])) as server:
+        deltas = connect(server.address).chat_iterator([{"role": "user", "content": "Hi"}])
+        assert "".join(delta.text for delta in deltas) == "ab"
+
+
 def test_closing_a_stream_hangs_up(connect):
     with scripted(stream([FIRST], then=stall)) as server:
         chunks = connect(server.address).generate_stream("p")

@@ -68,7 +68,7 @@ def _choice(choice: pb.ChatChoice) -> Reply:
     ]
     message = {"content": choice.text, "reasoning_content": choice.reasoning or None, "tool_calls": calls}
     # OpenAI's shape has one name for it in a plain reply, and another in a stream.
-    return {"message": message, "delta": message, "finish_reason": choice.finish_reason or None}
+    return {"index": choice.index, "message": message, "delta": message, "finish_reason": choice.finish_reason or None}
 
 
 def _usage(reply: pb.ChatResponse) -> Reply | None:

@@ -31,7 +31,8 @@ def read_chat(reply: Any, response_format: ResponseFormat | None) -> ChatOutput:
 
 def read_chat_delta(event: Any) -> ChatOutput:
     with _expecting(ChatOutput):
-        choice = event["choices"][0] if event["choices"] else {}
+        # A server that was started with --n sends more choices than the one that a chat returns.
+        choice: Any = next((choice for choice in event["choices"] if not choice.get("index")), {})
         return _chat_output(event, choice, choice.get("delta", {}), None)
 
 
