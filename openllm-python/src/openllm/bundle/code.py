@@ -3,10 +3,12 @@
 import ast
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from importlib.metadata import distribution, entry_points, packages_distributions
+from importlib.metadata import distribution, entry_points, packages_distributions, requires
 from pathlib import Path
 
 import attrs
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from openllm.bundle.wheels import OURS, Installed, files_of_module
 from openllm_core.auto import ENTRY_POINT_GROUP, AutoConfig
@@ -33,7 +35,9 @@ def find_code(llm_class: str | None, model_id: str, backend: str) -> Code:
 
 
 def is_from_index(name: str) -> bool:
-    return distribution(name).read_text("direct_url.json") is None
+    """Not from a folder, a file or a URL. conda's packages name the folder that they were built in."""
+    found = distribution(name)
+    return found.read_text("direct_url.json") is None or (found.read_text("INSTALLER") or "").strip() == "conda"
 
 
 def _plug_ins(model_id: str, backend: str, *, may_register: bool) -> Iterator[Installed]:
@@ -52,11 +56,12 @@ def _follow_imports(root: str, code: Code, providers: Mapping[str, Sequence[str]
     if root == "__main__":
         raise ValidationError("A Bento cannot import __main__: put the class in a module.", param="llm_class")
     seen = {*sys.stdlib_module_names, "__main__", *(module for each in code.to_repack for module in each.modules)}
+    our_needs = {canonicalize_name(Requirement(line).name) for line in requires("openllm") or ()}
     waiting = {root} - seen
     while waiting:
         seen.add(module := waiting.pop())
         for name in providers.get(module, ()):
-            if module != root and is_from_index(name):
+            if module != root and (is_from_index(name) or canonicalize_name(name) in our_needs):
                 code.from_index.add(name)
             else:
                 code.to_repack.append(Installed(name, [module]))

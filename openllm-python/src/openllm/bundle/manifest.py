@@ -20,6 +20,8 @@ WHEELS_FOLDER = "wheels"
 @attrs.frozen(kw_only=True)
 class Manifest:
     format_version: int = FORMAT_VERSION
+    service_name: str
+    """BentoML looks the service up by this, and a later release may give the model another family."""
     settings: dict[str, Any]
     """Keywords of `openllm.start`. A chat template is named relative to the manifest."""
     config: dict[str, Any]

@@ -74,13 +74,12 @@ def install(built: Path, tag: str, *, overwrite: bool) -> None:
     place, older = layout.tag_path(layout.bentos_dir(), tag), built.with_name(f"{built.name}~older")
     with entries.locked(tag):
         check_place(tag, overwrite=overwrite)
+        if place.exists():
+            place.rename(older)
         try:
-            if place.exists():
-                place.rename(older)
             bentoml.import_bento(str(built), "folder")
         except BaseException:
-            if older.exists() or not bentos.find(tag):
-                shutil.rmtree(place, ignore_errors=True)
+            shutil.rmtree(place, ignore_errors=True)
             if older.exists():
                 older.rename(place)
             raise

@@ -67,7 +67,8 @@ class Recipe:
         if self.template:
             settings["chat_template"] = TEMPLATE_FILE
         adapters = {source: import_adapter(source).tag for source in model.adapter_map}
-        return Manifest(settings=settings, config=self._config_variables(), models=tags, adapters=adapters), main
+        name, config = AutoConfig.from_id(self.setup.model_id).service_name, self._config_variables()
+        return Manifest(service_name=name, settings=settings, config=config, models=tags, adapters=adapters), main
 
     def _store_main_model(self) -> store.StoredModel:
         with self.llm_class(**_for_llm(self.settings)) as llm:  # As a worker will make it. No weights load.

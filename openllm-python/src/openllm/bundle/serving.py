@@ -23,8 +23,12 @@ logger = logging.getLogger("openllm.server")
 
 def open_service(folder: Path) -> "bentoml.Service[Any]":
     manifest = Manifest.read(folder)
-    if PACKING_VARIABLE in os.environ:
-        return _service_to_pack(manifest)
+    service = _service_to_pack(manifest) if PACKING_VARIABLE in os.environ else _service_to_serve(manifest, folder)
+    service.name = manifest.service_name
+    return service
+
+
+def _service_to_serve(manifest: Manifest, folder: Path) -> "bentoml.Service[Any]":
     if os.environ.get("BENTOML_DO_NOT_TRACK", "").lower() != "true":
         # Its command reads the variable, once, before it imports any service.
         logger.warning("`bentoml serve` itself sends usage reports. Start it with --do-not-track to stop them.")

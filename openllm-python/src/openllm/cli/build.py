@@ -52,6 +52,6 @@ def _next_steps(tag: str, path: Path, *, has_image: bool) -> str:
     return (
         f"Built {tag} in {shlex.quote(str(path))}\n\n"
         f"  Serve it:       bentoml serve --do-not-track {tag}\n"
-        f"  Move it:        bentoml export --do-not-track {tag}\n"
+        f"  Move it:        bentoml export --do-not-track {tag} bento.tar\n"
         f"  {image}"
     )
