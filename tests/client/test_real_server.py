@@ -62,6 +62,10 @@ def test_a_config_in_any_form_applies_and_keywords_win(client, llm_config):
     assert client.generate(STORY_PROMPT, llm_config, max_tokens=3).outputs[0].text == ", I was"
 
 
+def test_a_keyword_wins_over_its_alias_in_a_config(client):
+    assert client.query(STORY_PROMPT, llm_config={"max_tokens": 12}, max_new_tokens=3, temperature=0) == ", I was"
+
+
 def test_choices_and_logprobs_by_token_id(client):
     outputs = client.generate(STORY_PROMPT, n=2, seed=7, temperature=1, max_new_tokens=3, logprobs=1).outputs
     assert [output.index for output in outputs] == [0, 1]

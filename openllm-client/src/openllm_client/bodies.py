@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from openllm_core import GenerationConfig, LLMConfig
 from openllm_core.exceptions import UnsupportedError
+from openllm_core.settings import fields_of
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -13,6 +14,7 @@ Message = Mapping[str, Any]
 ResponseFormat = Mapping[str, Any] | type["BaseModel"]
 
 _NOT_IN_A_CHAT_REPLY = ("logprobs", "prompt_logprobs")
+_ALIASES = {alias: name for name, field in fields_of(GenerationConfig).items() for alias in field.aliases}
 
 
 def without_unset(**values: Any) -> dict[str, Any]:
@@ -28,7 +30,7 @@ def generation(
 ) -> dict[str, Any]:
     fields = dict(llm_config.model_dump(flatten=True) if isinstance(llm_config, LLMConfig) else llm_config or {})
     nested = fields.pop("generation_config", None) or {}
-    fields = without_unset(**nested) | without_unset(**fields) | without_unset(**overrides)
+    fields = _by_own_names(nested) | _by_own_names(fields) | without_unset(**overrides)
     if "response_format" in fields:
         fields["response_format"] = _as_data(fields["response_format"])
     stop = [stop] if isinstance(stop, str) else stop
@@ -50,6 +52,12 @@ def chat(
         response_format=_as_data(response_format),
         chat_template_kwargs=chat_template_kwargs,
     )
+
+
+def _by_own_names(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """At the server an alias wins, so a config's `max_tokens` would beat the keyword `max_new_tokens`."""
+    given = without_unset(**settings)
+    return {_ALIASES.get(name, name): given[name] for name in sorted(given, key=lambda name: name in _ALIASES)}
 
 
 def _as_data(response_format: ResponseFormat | None) -> Mapping[str, Any] | None:
