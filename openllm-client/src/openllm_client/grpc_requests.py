@@ -15,7 +15,7 @@ _CHAT_KEYS = ("messages", "tools", "tool_choice", "chat_template_kwargs", "model
 
 
 def generate(body: Body) -> pb.GenerateRequest:
-    settings = {**body.get("llm_config", {}), **({"stop": body["stop"]} if body.get("stop") else {})}
+    settings = {**body.get("llm_config", {}), **({"stop": body["stop"]} if "stop" in body else {})}
     return pb.GenerateRequest(prompt=body["prompt"], config=_config(settings), adapter_name=body.get("adapter_name"))
 
 

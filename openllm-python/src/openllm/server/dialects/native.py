@@ -1,9 +1,9 @@
 """OpenLLM's own routes. The native form of /v1/embeddings stands with OpenAI's, which shares its path."""
 
 import asyncio
-from typing import Any
+from typing import Any, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 from starlette.responses import PlainTextResponse, Response
 from typing_extensions import TypedDict
 
@@ -18,6 +18,8 @@ from openllm_core.exceptions import NotFoundError, ValidationError
 from openllm_core.generation import GenerationConfig
 from openllm_core.suggestions import did_you_mean
 
+_SETTINGS = GenerationConfig.keywords() | {"generation_config", "response_format"}
+
 
 class GenerationInput(Body):
     prompt: str
@@ -25,6 +27,13 @@ class GenerationInput(Body):
     """Generation settings, some or all, flat or under `generation_config`."""
     stop: str | Items[str] | None = None
     adapter_name: str | None = None
+
+    @model_validator(mode="after")
+    def _refuse_misplaced_settings(self) -> Self:
+        for name in self.model_extra or ():
+            if name in _SETTINGS:
+                raise ValidationError(f"{name} is a generation setting: put it in llm_config.", param=name)
+        return self
 
 
 class AgentInput(Body):
@@ -109,7 +118,7 @@ async def _open(job: Job, body: GenerationInput) -> GenerationStream:
     if body.adapter_name is not None and body.adapter_name not in job.served.adapters:
         raise NotFoundError(f"No adapter is named {body.adapter_name[:200]!r}: /v1/adapters lists them.")
     options = generation_options(job, body.llm_config)
-    if body.stop:
+    if body.stop is not None:
         options["stop"] = body.stop
     return await job.generate(body.prompt, body.adapter_name, options)
 
