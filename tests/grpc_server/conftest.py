@@ -34,6 +34,7 @@ def guarded(tiny, certificates, tmp_path_factory):
         adapter_map=[str(adapter)],
         max_new_tokens=5,
         suppress_tokens=[7],
+        stop=["0000"],  # Four tokens, which sampling never meets by chance.
         max_num_seqs=1,
         max_queue=1,
         prompt_lookup=False,

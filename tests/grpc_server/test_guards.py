@@ -1,6 +1,7 @@
 """Keys, TLS, and clients that leave, wait or crowd in: with plain grpcio, and with our clients."""
 
 import asyncio
+import itertools
 import sys
 from contextlib import ExitStack
 from functools import partial
@@ -99,17 +100,23 @@ def test_cancelling_stops_the_work_running_or_queued(guarded, method):
 
 
 def test_a_deadline_stops_the_work(guarded):
-    num_tokens = guarded.metric("openllm_completion_tokens_total")
-    refusal(guarded.stub.Generate, ENDLESS, StatusCode.DEADLINE_EXCEEDED, timeout=1)
-    eventually(lambda: guarded.metric("openllm_errors_total", code="deadline_exceeded"))
-    wait_for_load(guarded)
-    assert guarded.metric("openllm_completion_tokens_total") - num_tokens < 30_000
+    def is_counted_as_a_deadline():
+        num_tokens = guarded.metric("openllm_completion_tokens_total")
+        refusal(guarded.stub.Generate, ENDLESS, StatusCode.DEADLINE_EXCEEDED, timeout=1)
+        wait_for_load(guarded)
+        assert guarded.metric("openllm_completion_tokens_total") - num_tokens < 30_000
+        return guarded.metric("openllm_errors_total", code="deadline_exceeded")
+
+    # A call that reaches a busy server late has a later deadline there, and its end looks like a hang-up.
+    eventually(is_counted_as_a_deadline)
 
 
 def test_the_servers_defaults_and_adapters_reach_a_client(guarded, connect):
     client = connect(guarded.address)
     assert client.generate("a", logit_bias={7: 100, 8: 50}).outputs[0].token_ids == [8] * 5
     assert client.generate("a", logit_bias={7: 100}, suppress_tokens=[]).outputs[0].token_ids == [7] * 5
+    assert client.generate("a", logit_bias={32: 100}).outputs[0].stop_reason == "0000"
+    assert client.query("a", logit_bias={32: 100}, stop=[]) == "00000"
     assert dict(guarded.stub.Metadata(pb.MetadataRequest()).adapters) == {"poet": "lora"}
     base, poet = (client.generate("a b", adapter_name=name, prompt_logprobs=0) for name in (None, "poet"))
     assert base.prompt_logprobs[0] is None
@@ -161,6 +168,34 @@ def test_closing_a_clients_stream_stops_the_work(guarded, connect):
     stream.close()
     eventually(lambda: guarded.metric("openllm_errors_total", code="client_hung_up") == before + 1)
     wait_for_load(guarded)
+
+
+def test_closing_a_client_ends_its_open_stream(guarded, connect):
+    client = connect(guarded.address)
+    stream = client.generate_stream("a", **WITHOUT_END)
+    next(stream)
+    client.close()
+    with pytest.raises(ServerConnectionError):
+        list(stream)
+    wait_for_load(guarded)
+
+
+def test_a_call_cancelled_at_any_moment_leaves_no_work(guarded, certificates, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificates / "authority.pem"))
+    client = AsyncGrpcClient(guarded.address, api_key=KEY, max_retries=1000)
+    num_tokens = guarded.metric("openllm_completion_tokens_total")
+
+    async def read_stream():
+        return [chunk async for chunk in client.generate_stream("a", **WITHOUT_END)]
+
+    async def cancel_ever_later():
+        for power, ask in itertools.product(range(-14, -2), [partial(client.query, "a", **WITHOUT_END), read_stream]):
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(ask(), 2**power)
+        await asyncio.to_thread(wait_for_load, guarded)
+
+    asyncio.run(cancel_ever_later())
+    assert guarded.metric("openllm_completion_tokens_total") - num_tokens < 30_000
 
 
 def test_what_a_client_cannot_send_is_one_of_our_errors(guarded, connect):

@@ -5,9 +5,9 @@ import os
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, contextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from openllm_client import grpc_replies as replies
 from openllm_client import grpc_requests as requests
+from openllm_client.errors import ServerConnectionError
 from openllm_client.grpc_errors import silence, translate
 from openllm_client.options import Options
 from openllm_client.proto import SERVICE
@@ -123,6 +124,7 @@ class BlockingGrpcTransport(_GrpcTransport):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self._idle: deque[grpc.Channel] = deque()
+        self._busy: set[grpc.Channel] = set()
 
     async def _ask(self, path: str, request: bytes, timeout: float) -> bytes:
         with self._channel() as channel:
@@ -147,11 +149,14 @@ class BlockingGrpcTransport(_GrpcTransport):
             channel = self._idle.pop()
         except IndexError:
             channel = self._connect()
+        self._busy.add(channel)
         try:
             yield channel
         except BaseException:
             channel.close()
             raise
+        finally:
+            self._busy.remove(channel)
         self._idle.append(channel)
         if self._is_closed:
             self._close_idle()
@@ -171,19 +176,25 @@ class BlockingGrpcTransport(_GrpcTransport):
 
     async def aclose(self) -> None:
         self._is_closed = True
+        for channel in self._busy.copy():
+            channel.close()
         self._close_idle()
 
 
 class AsyncGrpcTransport(_GrpcTransport):
     """A channel belongs to one event loop. With none kept, the client outlives `asyncio.run`."""
 
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._busy: set[grpc.aio.Channel] = set()
+
     async def _ask(self, path: str, request: bytes, timeout: float) -> bytes:
-        async with self._connect() as channel:
+        async with self._channel() as channel:
             method: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(path)
             return await method(request, timeout=timeout, metadata=self._metadata)
 
     async def _listen(self, path: str, request: bytes) -> AsyncGenerator[bytes, None]:
-        async with self._connect() as channel:
+        async with self._channel() as channel:
             method: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream(path)
             call = method(request, metadata=self._metadata)
             while True:
@@ -192,6 +203,20 @@ class AsyncGrpcTransport(_GrpcTransport):
                 if not isinstance(message, bytes):
                     return
                 yield message
+
+    @asynccontextmanager
+    async def _channel(self) -> AsyncIterator[grpc.aio.Channel]:
+        async with self._connect() as channel:
+            self._busy.add(channel)
+            try:
+                yield channel
+            except asyncio.CancelledError:
+                # gRPC raises this for a closed channel too, in a task that nobody cancelled.
+                if self._is_closed and (task := asyncio.current_task()) and not task.cancelling():
+                    raise ServerConnectionError(f"The connection to {self.address} was closed.") from None
+                raise
+            finally:
+                self._busy.remove(channel)
 
     def _connect(self) -> grpc.aio.Channel:
         if self._credentials is None:
@@ -203,6 +228,8 @@ class AsyncGrpcTransport(_GrpcTransport):
 
     async def aclose(self) -> None:
         self._is_closed = True
+        for channel in self._busy.copy():
+            await channel.close()
 
 
 def _trusted_authorities() -> bytes | None:
