@@ -148,6 +148,8 @@ WEATHER_BLOCK = ("weather", {"days": 2, "city": "Oslo"})
         (CLOCK_CALL, {"tool_choice": {"type": "none"}}, ([tuple(CLOCK_CALL)], "end_turn", None)),
         (WEATHER_CALL, {"max_tokens": 1}, ([("weather", {"days": 2})], "max_tokens", None)),
         (WEATHER_CALL, {"stop_sequences": ["lo"]}, ([("weather", {"days": 2})], "stop_sequence", "lo")),
+        (WEATHER_CALL, {"stop": ["lo"]}, ([("weather", {"days": 2})], "stop_sequence", "lo")),
+        (["Hmm", "!?", "Sure"], {}, ([("Hmm",)], "end_turn", None)),
         (["Sure"], {"max_tokens": 0}, ([], "max_tokens", None)),
         (["▁cat"], {}, ([("cat",)], "end_turn", None)),
         (["▁cat"], {"messages": [*HELLO, {"role": "assistant", "content": "A"}]}, ([(" cat",)], "end_turn", None)),
