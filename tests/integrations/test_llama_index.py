@@ -13,7 +13,7 @@ from openllm import LLM
 from openllm.integrations.llama_index import OpenLLM, OpenLLMEmbedding
 from openllm.integrations.llama_index.messages import Responses, to_dict
 from openllm_core.exceptions import GenerationError, UnsupportedError
-from openllm_core.schemas import ChatOutput
+from openllm_core.schemas import ChatOutput, ToolCall, Usage
 from tests.support.frameworks import ANSWER, QUESTION, Weather
 from tests.support.models import MINILM, PYTHIA, SMOLLM, STORY_GREEDY, STORY_PROMPT, checkpoint
 from tests.support.tiny import tiny_checkpoint
@@ -102,6 +102,12 @@ def test_tools(model):
     limit = whole.raw["usage"]["completion_tokens"] - 2
     with pytest.raises(GenerationError, match="raise max_tokens"):
         model.predict_and_call([WEATHER], "Is it raining in Oslo?", tool_required=True, max_tokens=limit)
+
+
+def test_arguments_that_are_no_object_never_reach_a_tool(llm):
+    response = Responses().chat(ChatOutput(tool_calls=[ToolCall(0, "a", "weather", '["Oslo"]')], usage=Usage()))
+    with pytest.raises(GenerationError, match="no whole JSON object"):
+        OpenLLM(llm=llm).get_tool_calls_from_response(response)
 
 
 @pytest.mark.filterwarnings("ignore::pydantic.PydanticDeprecationWarning")  # An agent inspects all its own members.

@@ -1,6 +1,6 @@
 """Tool calls, on which LlamaIndex builds its agents and its structured output."""
 
-import json
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -82,14 +82,14 @@ class ToolCalling(FunctionCallingLLM):
 def _arguments(block: ToolCallBlock, *, is_finished: bool) -> Any:
     """While a call is streamed, those that have arrived. A tool must never run on half of them."""
     given = block.tool_kwargs
-    try:
-        if not isinstance(given, str):
-            return given
-        return json.loads(given) if is_finished else from_json(given, allow_partial="trailing-strings")
-    except ValueError as error:
-        if not is_finished:
-            return {}
-        problem = (
-            f"The arguments of the call of {block.tool_name} are not whole JSON. If they were cut, raise max_tokens."
-        )
-        raise GenerationError(problem) from error
+    if not isinstance(given, str):
+        return given
+    with contextlib.suppress(ValueError):
+        # LlamaIndex would take any other value for no arguments, and run the tool.
+        if isinstance(value := from_json(given, allow_partial=False if is_finished else "trailing-strings"), dict):
+            return value
+    if not is_finished:
+        return {}
+    raise GenerationError(
+        f"The arguments of the call of {block.tool_name} are no whole JSON object. If they were cut, raise max_tokens."
+    )
