@@ -8,6 +8,7 @@ import ssl
 import subprocess
 import sys
 
+import pydantic
 import pytest
 import trustme
 
@@ -82,6 +83,15 @@ def test_a_chat_too_holds_only_what_the_caller_set(connect):
     with scripted(reply({"choices": [{"message": {"content": "hello"}, "finish_reason": "stop"}]})) as server:
         assert connect(server.address).chat(HI, temperature=0, top_k=None).text == "hello"
     assert [request.body for request in server.requests] == [{"messages": HI, "temperature": 0}]
+
+
+def test_a_class_allows_no_keys_but_its_fields(connect):
+    with scripted(HELLO) as server:
+        connect(server.address).query("p", response_format=pydantic.create_model("City", name=str))
+    assert (
+        server.requests[0].body["llm_config"]["response_format"]["json_schema"]["schema"]["additionalProperties"]
+        is False
+    )
 
 
 def test_what_cannot_be_sent_or_returned_is_refused_before_any_request(connect):

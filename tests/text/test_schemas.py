@@ -1,4 +1,4 @@
-from openllm.text.schemas import closed, moved
+from openllm_core.json_schemas import closed, moved
 
 POINT = {"type": "object", "properties": {"x": {"type": "number"}}}
 SHUT = {**POINT, "additionalProperties": False}

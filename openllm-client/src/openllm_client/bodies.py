@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from openllm_core import GenerationConfig, LLMConfig
 from openllm_core.exceptions import UnsupportedError
+from openllm_core.json_schemas import closed
 from openllm_core.settings import fields_of
 
 if TYPE_CHECKING:
@@ -63,7 +64,7 @@ def _by_own_names(settings: Mapping[str, Any]) -> dict[str, Any]:
 def _as_data(response_format: ResponseFormat | None) -> Mapping[str, Any] | None:
     if not isinstance(response_format, type):
         return response_format
-    schema = {"name": response_format.__name__, "schema": response_format.model_json_schema()}
+    schema = {"name": response_format.__name__, "schema": closed(response_format.model_json_schema())}
     return {"type": "json_schema", "json_schema": schema}
 
 

@@ -10,10 +10,10 @@ from openllm.integrations.endpoint import InProcess, Options
 from openllm.integrations.remote import Remote
 from openllm.library import blocking
 from openllm.llm import LLM
-from openllm.text.schemas import closed
 from openllm_client.options import DEFAULT_MAX_RETRIES, DEFAULT_TIMEOUT
 from openllm_core.exceptions import UnsupportedError, ValidationError
 from openllm_core.generation import GenerationConfig
+from openllm_core.json_schemas import closed
 
 STRICT = ConfigDict(extra="forbid", arbitrary_types_allowed=True, hide_input_in_errors=True)
 """For each adapter, since the frameworks' own classes would let a misspelt keyword pass."""

@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from openllm.text.schemas import closed
 from openllm_core.backend import Constraint
 from openllm_core.exceptions import ValidationError
+from openllm_core.json_schemas import closed
 
 ResponseFormat = Mapping[str, Any] | Constraint | type
 """A dict with a `type`, a constraint, or a pydantic class."""

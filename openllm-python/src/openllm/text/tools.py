@@ -6,9 +6,9 @@ from typing import Any, Literal, NamedTuple
 
 from openllm.text.messages import Message, with_system_text
 from openllm.text.reply import Tools
-from openllm.text.schemas import closed, moved
 from openllm.text.tool_formats import CALL, END_CALL
 from openllm_core.exceptions import UnsupportedError, ValidationError
+from openllm_core.json_schemas import closed, moved
 
 Tool = Mapping[str, Any]
 ToolChoice = str | Mapping[str, Any]
