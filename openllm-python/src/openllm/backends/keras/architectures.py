@@ -130,7 +130,7 @@ def _dropped_fields(config: Config) -> Iterator[str]:
         yield "head_dim"
     if config["model_type"] == "mistral" and config.get("dtype") not in ("float16", "bfloat16"):
         yield "dtype"  # The converter passes every weight through float16.
-    if config.get("query_pre_attn_scalar") not in (None, head_dim(config), _width_of_a_head(config)):
+    if config.get("query_pre_attn_scalar") not in (None, head_dim(config)):
         yield "query_pre_attn_scalar"
     period = architecture.full_attention_period
     for number, layer_type in enumerate(config.get("layer_types") or (), 1):
