@@ -87,6 +87,7 @@ class Cluster:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
+            start_new_session=True,
             env=os.environ | watched(folder) | {"RAY_LOG_TO_DRIVER": "0"},
         )
         self.address, self.token = json.loads(self.process.stdout.readline())

@@ -25,7 +25,7 @@ def cluster(tmp_path_factory):
 
 
 def test_it_scales_with_the_load_and_a_second_signal_removes_it_at_once(cluster):
-    with cluster.serve(replicas="1:2", env={"OPENLLM_MAX_NEW_TOKENS": "2"}) as server:
+    with cluster.serve(replicas="1:2", env={"OPENLLM_GENERATION_MAX_NEW_TOKENS": "2"}) as server:
         reply = server.http.post(PATH, json={"prompt": "a", "ignore_eos": True})
         assert reply.json()["usage"]["completion_tokens"] == 2
         assert (server.metric("openllm_workers"), len(replicas_under(cluster.process))) == (1, 1)
@@ -41,12 +41,24 @@ def test_it_scales_with_the_load_and_a_second_signal_removes_it_at_once(cluster)
     eventually(cluster.is_as_found)
 
 
-def test_the_timeout_ends_the_work_and_sigkill_removes_the_replicas(cluster):
-    with cluster.serve(replicas=1, server_timeout=4) as server:
+def test_a_timeout_a_failed_engine_and_sigkill(cluster, tmp_path):
+    with cluster.serve(replicas=1, server_timeout=4, llm_class="hooked:Breakable", cwd=tmp_path) as server:
         assert "4 s" in refusal(server.http.post(PATH, json=ENDLESS), 504).message
         wait_for_load(server)
         with send(server, PATH, STREAM) as stream:
             read_until(stream, b'"code":"timeout"')
+
+        (broken,) = replicas_under(cluster.process)
+        (tmp_path / "hold").touch()
+        (tmp_path / f"broken-{broken.pid}").touch()
+        eventually(lambda: server.http.get("/readyz").status_code == 503)
+        wait_for_end([broken])
+        assert (server.http.get("/livez").status_code, server.metric("openllm_workers")) == (200, 0)
+        assert "4 s" in refusal(server.http.post(PATH, json=ENDLESS), 504).message
+        (tmp_path / "hold").unlink()
+        eventually(lambda: server.http.get("/readyz").status_code == 200, PATIENCE)
+        eventually(lambda: server.metric("openllm_workers") == 1)
+
         family = descendants(server.process)
         server.process.send_signal(signal.SIGKILL)
         wait_for_end(family)

@@ -15,6 +15,7 @@ from openllm.server.config import ServiceSettings
 from openllm.server.ray.messages import Brief
 from openllm.server.ray.replica import Replica, load_failure_in
 from openllm.server.ray.shares import replica_range
+from openllm_core.exceptions import ModelLoadError
 
 logger = logging.getLogger("openllm.server")
 
@@ -31,6 +32,7 @@ class Application:
         self._settings = settings
         has_serve = any(actor["namespace"] == "serve" for actor in ray.util.list_named_actors(all_namespaces=True))
         self._ends_serve = not has_serve and settings.engine.ray_address is not None
+        self._has_replicas = True
         self._removed = threading.Event()
         self._removal = threading.Lock()
 
@@ -49,10 +51,15 @@ class Application:
         )
         try:
             handle = serve.run(deployment.bind(brief), name=self._name, route_prefix=None)
-        except RuntimeError as error:
-            raise load_failure_in(str(error)) or error from None
-        threading.Thread(target=self._log_changes, name="openllm-replica-log", daemon=True).start()
+        except RuntimeError:
+            cause = self._status().message.strip()
+            raise load_failure_in(cause) or _unexplained(cause) from None
+        threading.Thread(target=self._follow, name="openllm-replica-watch", daemon=True).start()
         return handle
+
+    def is_ready(self) -> bool:
+        """Whether any replica passes Ray's health checks."""
+        return self._has_replicas
 
     def remove(self) -> None:
         """Leave the cluster as it was found. A second caller waits for the first."""
@@ -87,15 +94,23 @@ class Application:
             "max_constructor_retry_count": 1,  # Once a replica has served, Ray tries without end.
         }
 
-    def _log_changes(self) -> None:
-        last = self._state()
+    def _follow(self) -> None:
+        """Log what Ray does with the replicas."""
+        told = None
         while not self._removed.wait(_HEALTH_SECONDS):
-            if (state := self._state()) not in (last, None):
-                logger.info("Replicas: %s", last := state)
+            with contextlib.suppress(KeyError, ray.exceptions.RayError):  # It was deleted, or Serve is restarting.
+                status = self._status()
+                self._has_replicas = status.replica_states.get("RUNNING", 0) > 0
+                counts = (f"{count} {state.lower()}" for state, count in sorted(status.replica_states.items()))
+                news = f"{', '.join(counts) or 'none'}. {load_failure_in(status.message) or ''}".strip()
+                if news != told:
+                    logger.info("Replicas: %s", told := news)
 
-    def _state(self) -> str | None:
-        with contextlib.suppress(KeyError, ray.exceptions.RayError):  # It was deleted, or Serve is restarting.
-            status = serve.status().applications[self._name].deployments[Replica.__name__]
-            counts = (f"{count} {state.lower()}" for state, count in sorted(status.replica_states.items()))
-            return f"{', '.join(counts) or 'none'}. {load_failure_in(status.message) or ''}".strip()
-        return None
+    def _status(self) -> Any:
+        return serve.status().applications[self._name].deployments[Replica.__name__]
+
+
+def _unexplained(cause: str) -> ModelLoadError:
+    """A replica was killed, or failed before it reached our code."""
+    last_line = cause.rpartition("\n")[2][:300]
+    return ModelLoadError(f"A replica did not start ({last_line}): check its machine's memory and its OpenLLM.")

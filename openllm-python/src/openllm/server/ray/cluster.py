@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from openllm.server.config import NO_USAGE_REPORTS
-from openllm_core.exceptions import ValidationError
+from openllm_core.exceptions import OpenLLMException, ValidationError
 
 _VARIABLES = {
     **NO_USAGE_REPORTS,
@@ -41,7 +41,7 @@ def start_cluster(folder: Path, num_cpus: int, *, debug: bool = False) -> None:
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
     }
-    with _variables(for_ray_alone):
+    with _variables(for_ray_alone), _blaming_ray():
         ray.init(
             address="local",
             num_cpus=num_cpus,
@@ -60,10 +60,22 @@ def join_cluster(address: str, *, debug: bool = False) -> None:
     try:
         ray.init(address=address, logging_level=_log_level(debug))
     except (ConnectionError, RuntimeError) as error:
-        cause = " ".join(str(error.__cause__ or error).split())[:300]
         cure = "run this on one of its machines, with its version of Ray and its RAY_AUTH_MODE and token"
-        message = f"Cannot join the Ray cluster at {address} ({cause}): {cure}."
+        message = f"Cannot join the Ray cluster at {address} ({_cause(error)}): {cure}."
         raise ValidationError(message, param="ray_address") from error
+
+
+@contextlib.contextmanager
+def _blaming_ray() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        message = f"Ray did not start ({_cause(error)}): if the machine is busy, try again. --debug keeps Ray's logs."
+        raise OpenLLMException(message) from error
+
+
+def _cause(error: Exception) -> str:
+    return " ".join(str(error.__cause__ or error).split())[:300]
 
 
 def _log_level(debug: bool) -> int:

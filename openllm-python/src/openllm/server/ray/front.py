@@ -46,7 +46,7 @@ class Front:
             self._orders.last_rites.callback(application.remove)
         replicas = application.deploy(brief, variables)
         loaded = replicas.describe.remote().result()
-        relay = Relay(replicas, server.server_timeout)
+        relay = Relay(replicas, application.is_ready, server.server_timeout)
         if address is not None:
             self._orders.last_rites.callback(relay.abandon)
         app = Gate(relay, settings=server, routes=ROUTES)

@@ -64,10 +64,9 @@ class Call:
 
 @attrs.frozen
 class Report:
-    """A replica's state, and its metrics since it started."""
+    """A replica's metrics since it started."""
 
     replica: str
-    healthy: bool
     metrics: Sequence[Metric]
 
 

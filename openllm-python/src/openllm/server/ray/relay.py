@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from ray.exceptions import RayActorError
@@ -26,7 +26,8 @@ from openllm.server.watch import STALL_SECONDS, timed_out, watch
 
 _TIMEOUT_MARGIN = 5
 """A replica's own timeout comes first, as it knows how to end a stream of each dialect."""
-_SURVEY_SECONDS = 10
+_SURVEY_SECONDS = 5
+"""Less than Prometheus waits for a scrape."""
 _SCOPE_KEYS = ("type", "method", "scheme", "path", "root_path", "query_string")
 _KEY_HEADERS = (b"authorization", b"x-api-key")
 
@@ -34,13 +35,14 @@ _KEY_HEADERS = (b"authorization", b"x-api-key")
 class Relay:
     """It stands behind a `Gate`."""
 
-    def __init__(self, replicas: DeploymentHandle, timeout: float) -> None:
+    def __init__(self, replicas: DeploymentHandle, is_ready: Callable[[], bool], timeout: float) -> None:
         self._replicas = replicas
         self._answers = replicas.options(method_name="answer", stream=True)
+        self._is_ready = is_ready
         self._timeout = timeout
         self._ledger = Ledger()
         self._open_replies: set[Any] = set()
-        self._survey: asyncio.Task[list[Report]] | None = None
+        self._living: list[Report] = []
         self._own_routes = {"/livez": _live, "/healthz": _live, "/readyz": self._ready, "/metrics": self._scrape}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -109,31 +111,24 @@ class Relay:
         return timed_out(self._timeout) if failure.code == "timeout" else failure
 
     async def _ready(self) -> Response:
-        if not any(report.healthy for report in await self._reports()):
+        if not self._is_ready():
             raise Failure(503, "not_ready", "No replica is ready: Ray is starting others.")
         return PlainTextResponse("\n")
 
     async def _scrape(self) -> Response:
-        return Response(self._ledger.render(await self._reports()), media_type=metrics.CONTENT_TYPE)
+        with contextlib.suppress(TimeoutError):  # A replica hangs. Until Ray removes it, the last gauges stand.
+            self._living = await self._survey()
+        for report in self._living:
+            self._ledger.enter(report)
+        return Response(self._ledger.render(self._living), media_type=metrics.CONTENT_TYPE)
 
-    async def _reports(self) -> list[Report]:
-        """Callers share a survey: /readyz needs no key, and nothing else limits these calls."""
-        if self._survey is None or self._survey.done():
-            self._survey = asyncio.create_task(self._survey_replicas())
-        return await asyncio.shield(self._survey)
-
-    async def _survey_replicas(self) -> list[Report]:
+    async def _survey(self) -> list[Report]:
         try:
             answers = self._replicas.broadcast("report")
             results = await answers.results_async(timeout_s=_SURVEY_SECONDS, return_exceptions=True)
         except DeploymentUnavailableError:
             return []
-        except TimeoutError:
-            raise Failure(503, "not_ready", f"A replica has not answered for {_SURVEY_SECONDS} s.") from None
-        reports = [result for result in results if isinstance(result, Report)]
-        for report in reports:
-            self._ledger.enter(report)
-        return reports
+        return [result for result in results if isinstance(result, Report)]
 
 
 async def _live() -> Response:

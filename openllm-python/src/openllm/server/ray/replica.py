@@ -68,7 +68,8 @@ class Replica:
         return Loaded(self._served.names[0], self._served.llm.supports_generation)
 
     async def report(self) -> Report:
-        return Report(self._id, self._served.sampler.sample().healthy, list(metrics.all_workers().collect()))
+        self._served.sampler.sample()
+        return Report(self._id, list(metrics.all_workers().collect()))
 
     async def answer(self, call: Call) -> AsyncIterator[bytes | Ending]:
         """Cancelling this ends the work."""
