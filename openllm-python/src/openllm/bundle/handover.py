@@ -23,7 +23,10 @@ def containerize(tag: str) -> None:
 
 def push(tag: str) -> None:
     with _explained(f"Built {tag}, but did not push it", f"Run `bentoml cloud login`, then `bentoml push {tag}`."):
-        import_bentoml().push(tag)
+        try:
+            import_bentoml().push(tag)
+        finally:
+            print(file=sys.stderr)  # Its progress display leaves a line unended.
 
 
 @contextlib.contextmanager

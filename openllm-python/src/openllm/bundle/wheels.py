@@ -17,11 +17,15 @@ from packaging.utils import canonicalize_name
 _OF_THE_INSTALLATION = {"INSTALLER", "RECORD", "REQUESTED", "direct_url.json", "uv_build.json", "uv_cache.json"}
 
 
+def _canonical(name: str) -> str:
+    return canonicalize_name(name)
+
+
 @attrs.frozen
 class Installed:
     """A distribution, with the top-level modules that it is needed for. An editable one has no record of those."""
 
-    name: str = attrs.field(converter=lambda name: str(canonicalize_name(name)))
+    name: str = attrs.field(converter=_canonical)
     modules: Collection[str] = attrs.field(default=(), eq=False)
 
     def write_wheel(self, folder: Path) -> Path:

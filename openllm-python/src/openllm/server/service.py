@@ -73,7 +73,7 @@ def create_service(settings: ServiceSettings, llm: LLM | None = None) -> "bentom
 
 def _as_bentoml_worker(server: ServerSettings) -> ServerSettings:
     """Under `bentoml serve`, BentoML binds the port and makes the HTTP server. Our guards must hold all the same."""
-    uvicorn.config.HTTP_PROTOCOLS["auto"] = BoundedHttpProtocol
+    uvicorn.config.HTTP_PROTOCOLS["auto"] = f"{BoundedHttpProtocol.__module__}:{BoundedHttpProtocol.__name__}"
     # Its --host never reaches a service, but the socket that this process was given tells.
     bound = [each.laddr.ip for each in psutil.Process().net_connections("tcp") if each.status == psutil.CONN_LISTEN]
     server = server.updated(host=min(bound, key=is_loopback, default=server.host))
