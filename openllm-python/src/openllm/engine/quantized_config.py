@@ -90,7 +90,7 @@ def _settings(folder: Path) -> dict[str, Any]:
 
 def _normalized(stored: object) -> dict[str, Any]:
     items = stored.items() if isinstance(stored, dict) else ()
-    return {_SYNONYMS.get(name, name): value for name, value in items if value is not None}
+    return {_SYNONYMS.get(name) or name: value for name, value in items if value is not None}
 
 
 def _read(path: Path) -> Mapping[str, Any]:

@@ -55,7 +55,7 @@ class QuantizedMatrix:
         groups = self._groups()
         is_sorted = bool((np.diff(groups) >= 0).all())
         order = None if is_sorted else tuple(np.argsort(groups, kind="stable").tolist())
-        run = round_up(np.count_nonzero(groups == 0), SPAN)
+        run = round_up(int(np.count_nonzero(groups == 0)), SPAN)
         return Layout(self.bits, math.gcd(run, round_up(self.depth, SPAN), WIDEST_GROUP), order)
 
     def slabs(self, all_rows: range) -> Iterator[Matrix]:

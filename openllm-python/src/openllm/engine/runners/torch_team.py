@@ -67,4 +67,5 @@ def _take_part(jobs: Any) -> None:
     x = numba.carray(pointer(job.x.address, np.float32), (job.x.height, job.x.width))
     out = numba.carray(pointer(job.out.address, np.float32), (job.out.height, job.out.width))
     scratch = numba.carray(pointer(job.scratch.address, np.float32), (job.scratch.height, job.scratch.width))
-    multiply(board, np.int64(_thread_number()), job.matrix, x, out, scratch)
+    member: Any = np.int64(_thread_number())  # The type that Python passes, so that `multiply` is compiled only once.
+    multiply(board, member, job.matrix, x, out, scratch)
