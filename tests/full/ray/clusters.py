@@ -90,7 +90,11 @@ class Cluster:
             start_new_session=True,
             env=os.environ | watched(folder) | {"RAY_LOG_TO_DRIVER": "0"},
         )
-        self.address, self.token = json.loads(self.process.stdout.readline())
+
+    def wait_until_up(self):
+        line = self.process.stdout.readline()
+        assert line, "Ray did not start"
+        self.address, self.token = json.loads(line)
 
     def close(self):
         family = descendants(self.process)

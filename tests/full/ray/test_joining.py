@@ -1,5 +1,6 @@
 """--ray-address: however the server ends, the cluster runs on as it was found."""
 
+import contextlib
 import signal
 
 import pytest
@@ -19,9 +20,9 @@ from tests.support.wire import ENDLESS, read_until, refusal, send, wait_for_load
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    cluster = Cluster(tmp_path_factory.mktemp("cluster"))
-    yield cluster
-    cluster.close()
+    with contextlib.closing(Cluster(tmp_path_factory.mktemp("cluster"))) as cluster:
+        cluster.wait_until_up()
+        yield cluster
 
 
 def test_it_scales_with_the_load_and_a_second_signal_removes_it_at_once(cluster):

@@ -33,7 +33,7 @@ from openllm_core import exceptions
 
 logger = logging.getLogger("openllm.server")
 
-_LOAD_FAILURE = re.compile(r'\{"kind": .*\}')
+_LOAD_FAILURE = re.compile(r'\{"kind": "\w+", "error": ".*"\}')
 
 
 class Replica:
