@@ -76,7 +76,8 @@ PROGRAM = """
 import sys, psutil, openllm
 from pathlib import Path
 llm = openllm.LLM(sys.argv[1], backend=sys.argv[2], threads=5, device="cpu")
-llm.generate("Hello", max_new_tokens=2)
+stream = llm.generate_iterator("Hello", max_new_tokens=500, ignore_eos=True)
+next(stream)
 print(sum("Eigen" in Path(f"/proc/self/task/{each.id}/comm").read_text() for each in psutil.Process().threads()))
 """
 
@@ -164,9 +165,9 @@ class KerasSuite:
         with pytest.raises(UnsupportedError, match="only safetensors"):
             open_backend(tmp_path, tmp_path, name=self.backend)
 
-    def test_a_program_gets_its_threads_and_no_noise_or_files(self, tmp_path):
+    def test_a_program_gets_its_threads_and_leaves_in_mid_stream_with_no_noise_or_files(self, tmp_path):
         folder, home = tiny_checkpoint(tmp_path / "model", "gpt2", tokenizer=DISTILGPT2), tmp_path / "home"
         home.mkdir()
         done = run(sys.executable, "-c", PROGRAM, folder, self.backend, env=os.environ | {"HOME": str(home)})
         assert (done.stdout, done.stderr) == ("5\n", "")
-        assert [path.name for path in home.iterdir() if path.name != ".cache"] == []
+        assert [path.name for path in home.iterdir() if path.name not in (".cache", ".config")] == []

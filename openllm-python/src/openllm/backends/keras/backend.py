@@ -1,5 +1,6 @@
 """Builds our engine around keras-hub."""
 
+import atexit
 import logging
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -41,6 +42,8 @@ class KerasBackend(OwnEngineBackend):
             salts={None: b""},
             grammars=GrammarCompiler.from_json(spec.tokenizer_json, runner.vocab_size),
         )
+        # Exit hooks run last to first, and JAX's own would take its devices from under a running step.
+        atexit.register(self._close_worker)
 
     @property
     def model(self) -> Any:
