@@ -64,7 +64,7 @@ def test_logits_are_the_tools(name, runner, error_of):
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_without_the_rounding_of_activations_little_is_left(name, made):
-    """Only the tool's own rounding, to float16."""
+    """Only that the tool computes AWQ in float16."""
     config = transformers.AutoConfig.from_pretrained(made / name)
     del config.quantization_config
     matrices = quantized_matrices(Checkpoint(made / name), read_quantization(made / name))
@@ -72,7 +72,7 @@ def test_without_the_rounding_of_activations_little_is_left(name, made):
     weights |= {f"{module}.weight": torch.from_numpy(matrix.widened()) for module, matrix in matrices.items()}
     model = transformers.LlamaForCausalLM.from_pretrained(None, config=config, state_dict=weights, dtype=torch.float32)
     tokens, expected = tools_result(made, name)
-    assert distance(reference_logits(model, tokens, len(tokens)), expected) < 0.004
+    assert distance(reference_logits(model, tokens, len(tokens)), expected) < (2e-3 if name == "awq" else 1e-4)
 
 
 def _raise_zero_points(tensors, module):
