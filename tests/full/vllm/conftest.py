@@ -4,18 +4,19 @@ from tests.support.models import SMOLLM
 from tests.support.tiny import tiny_checkpoint
 
 VARIABLES = {
-    # They make a start take seconds and not minutes: no compiling, one process less, and a small cache.
+    # They make a start take seconds and not minutes: no compiling, and one process less.
     "TORCH_COMPILE_DISABLE": "1",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    # On a busy machine, threads that wait for each other at every layer are many times slower than one.
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "OMP_WAIT_POLICY": "PASSIVE",
+    "OMP_NUM_THREADS": "1",
 }
 
 
 @pytest.fixture(scope="session", autouse=True)
-def variables(tmp_path_factory):
+def variables():
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in {**VARIABLES, "VLLM_CACHE_ROOT": str(tmp_path_factory.mktemp("vllm"))}.items():
+        for name, value in VARIABLES.items():
             patch.setenv(name, value)
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # Each of its processes imports thousands of files.
         yield

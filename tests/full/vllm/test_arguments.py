@@ -63,7 +63,7 @@ def test_settings_arrive(tiny, tmp_path):
     assert (str(model.dtype), model.max_model_len, config.scheduler_config.max_num_seqs) == ("torch.bfloat16", 99, 7)
     assert (cache.kv_cache_memory_bytes, cache.gpu_memory_utilization) == (3 * 2**20, 0.4)
     assert not cache.enable_prefix_caching
-    assert (lora.max_lora_rank, lora.max_loras, lora.target_modules) == (32, 2, [*adapters])
+    assert (lora.max_lora_rank, lora.max_loras, lora.target_modules) == (32, 3, [*adapters])
 
 
 def test_prompt_lookup_is_there_for_the_asking(tiny):

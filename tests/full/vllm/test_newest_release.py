@@ -20,8 +20,10 @@ def test_the_backend_is_well_typed_against_it(tmp_path):
     # Ours skips vLLM. This skips every other library instead, which takes a fraction of the time.
     config = configparser.ConfigParser()
     config["mypy"] = {"strict": "True", "follow_imports": "skip", "ignore_missing_imports": "True"}
-    config["mypy-vllm.*,openllm.*,openllm_core.*,attr.*,attrs.*,pydantic.*,msgspec.*"] = {"follow_imports": "silent"}
-    config["mypy-vllm.*"] = {"ignore_missing_imports": "False", "implicit_reexport": "True"}
+    config["mypy"]["untyped_calls_exclude"] = "vllm"
+    config["mypy-openllm.*,openllm_core.*,attr.*,attrs.*,pydantic.*,msgspec.*"] = {"follow_imports": "silent"}
+    config["mypy-vllm.*"] = {"follow_imports": "normal", "ignore_errors": "True", "implicit_reexport": "True"}
+    config["mypy-vllm.*"]["ignore_missing_imports"] = "False"
     with (tmp_path / "mypy.ini").open("w") as file:
         config.write(file)
     # A check that sees only Any would pass whatever we wrote, so it must also find this one mistake.

@@ -62,8 +62,10 @@ def engine_arguments(order: Load, adapters: Adapters) -> AsyncEngineArgs:
         arguments.enable_lora = True
         arguments.lora_target_modules = adapters.targets
         arguments.max_lora_rank = _lora_rank(max(adapters.ranks))
-        arguments.max_loras = min(len(adapters.ranks), engine.max_num_seqs)
-        arguments.max_cpu_loras = len(adapters.ranks)
+        # On a CPU, vLLM 0.32 applies the last slot's adapter to the rows that asked for none, so that slot stays empty.
+        num_slots = len(adapters.ranks) + 1
+        arguments.max_loras = num_slots if on_cpu else min(len(adapters.ranks), engine.max_num_seqs)
+        arguments.max_cpu_loras = num_slots
     return _overridden(arguments, spec.loader_kwargs)
 
 

@@ -31,13 +31,14 @@ class StatsRecorder:
                     num_draft_tokens=stats.num_draft_tokens + drafts.num_draft_tokens,
                     num_accepted_draft_tokens=stats.num_accepted_draft_tokens + drafts.num_accepted_tokens,
                 )
-        if iteration is not None and iteration.num_preempted_reqs:
-            stats = attrs.evolve(stats, num_preemptions=stats.num_preemptions + iteration.num_preempted_reqs)
+        # vLLM 0.32 counts them in the one report, and 0.35 in the other.
+        if num_preempted := sum(getattr(report, "num_preempted_reqs", 0) for report in (iteration, scheduler)):
+            stats = attrs.evolve(stats, num_preemptions=stats.num_preemptions + num_preempted)
         self.stats = stats
         self._on_step()
 
 
-class _Logger(StatLoggerBase):
+class _Logger(StatLoggerBase):  # type: ignore[misc, unused-ignore]  # It is Any where vLLM is not installed.
     def __init__(self, recorder: StatsRecorder) -> None:
         self._recorder = recorder
 
