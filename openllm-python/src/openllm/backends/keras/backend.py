@@ -35,7 +35,7 @@ class KerasBackend(OwnEngineBackend):
         logger.info(message, self.framework, runner.device, pool.num_blocks * BLOCK_SIZE)
         self._model = runner.backbone
         super().__init__(
-            Engine(runner, pool, config.max_num_seqs, Speculator(prompt_lookup=config.prompt_lookup)),
+            Engine(runner, pool, config.max_num_seqs, Speculator(prompt_lookup=config.prompt_lookup is not False)),
             config,
             vocab_size=runner.vocab_size,
             context_length=fit_context(full_length, pool.num_blocks * BLOCK_SIZE),
