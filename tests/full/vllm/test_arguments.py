@@ -19,7 +19,7 @@ from tests.support.tiny import tiny_adapter, tiny_checkpoint
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", category=DeprecationWarning)  # Of torch's own use of torch.jit, and the like.
     from openllm.backends.vllm.adapters import Adapters
-    from openllm.backends.vllm.arguments import engine_arguments, warnings_about
+    from openllm.backends.vllm.arguments import check_stages, engine_arguments, warnings_about
 
 
 @pytest.fixture(autouse=True)
@@ -75,6 +75,11 @@ def test_a_worker_splits_the_model_over_its_gpus(tiny):
     assert (parallel.tensor_parallel_size, parallel.distributed_executor_backend) == (4, "mp")
 
 
+def test_a_pipeline_that_would_die_at_its_first_request_is_refused(tiny):
+    with pytest.raises(UnsupportedError, match="without compiling"):
+        check_stages(config_of(spec_of(tiny, pipeline_parallel_size=2)))
+
+
 def test_several_machines_go_through_ray(tiny):
     order = Load(spec_of(tiny, ray_address="127.0.0.1:6379", pipeline_parallel_size=2), 4, has_tokenizer=True)
     arguments = engine_arguments(order, Adapters(order.spec))
@@ -105,7 +110,7 @@ def test_a_method_of_vllms_own_is_passed_on(tiny):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"quantize": "fp9"}, "Did you mean 'fp8'"),
+        ({"quantize": "fp9"}, "no quantisation method 'fp9'"),
         ({"quantize": "int4"}, "only on a GPU"),
         ({"device": "0"}, "only on a CPU"),
         ({"max_model_len": 513}, "at most 512"),

@@ -6,6 +6,9 @@ from contextlib import closing
 import psutil
 import pytest
 
+from openllm.backends import load_backend
+from openllm_core.backend import ModelFiles, ModelSpec
+from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import GenerationError
 from tests.full.vllm.processes import family_below, is_alive, listening_addresses
 from tests.support.backends import complete, open_backend, request
@@ -38,8 +41,12 @@ def test_tensor_parallel_with_a_draft_model(tiny, tmp_path):
 
 
 def test_pipeline_parallel_and_a_close_that_leaves_nothing(tiny, tmp_path):
-    settings = {"pipeline_parallel_size": 2, "kv_cache_size": "8MiB", "max_num_seqs": 4}
-    with closing(open_backend(tiny, tmp_path, name="vllm", **settings)) as backend:
+    share = 2.5 * 2**30 / psutil.virtual_memory().total
+    engine = EngineConfig(pipeline_parallel_size=2, max_num_seqs=4, gpu_memory_utilization=share)
+    # Without compiling, stages on a CPU work only if vLLM measures the room for its cache itself.
+    keywords = {"kv_cache_memory_bytes": None, "num_gpu_blocks_override": 32}
+    spec = ModelSpec(files=ModelFiles(tiny, tmp_path), engine=engine, loader_kwargs=keywords)
+    with closing(load_backend("vllm", spec)) as backend:
         family = two_workers()
         assert_greedy(tiny, backend)
         stream = asyncio.run(backend.submit(request(PROMPT, n=16, max_new_tokens=400)))

@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Mapping
 from typing import Any, NoReturn, get_args
 
-from vllm.config import StructuredOutputsConfig
+from vllm.config import CompilationMode, StructuredOutputsConfig, VllmConfig
 from vllm.config.lora import MaxLoRARanks
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
@@ -67,6 +67,15 @@ def engine_arguments(order: Load, adapters: Adapters) -> AsyncEngineArgs:
         arguments.max_loras = num_slots if on_cpu else min(len(adapters.ranks), engine.max_num_seqs)
         arguments.max_cpu_loras = num_slots
     return _overridden(arguments, spec.loader_kwargs)
+
+
+def check_stages(config: VllmConfig) -> None:
+    """In this one case vLLM skips the warm-up that gives a stage its input buffer, and dies at the first request."""
+    is_eager = config.compilation_config.mode == CompilationMode.NONE
+    is_staged = config.parallel_config.pipeline_parallel_size > 1
+    if current_platform.is_cpu() and is_staged and is_eager and config.cache_config.kv_cache_memory_bytes is not None:
+        message = "On a CPU, vLLM runs no pipeline with adapters or without compiling: use --tensor-parallel-size."
+        _refuse("pipeline_parallel_size", message)
 
 
 def warnings_about(spec: ModelSpec, dtype: str, context_length: int) -> list[str]:

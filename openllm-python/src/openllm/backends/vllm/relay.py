@@ -14,7 +14,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.output_processor import RequestOutputCollector
 
 from openllm.backends.vllm.adapters import Adapters
-from openllm.backends.vllm.arguments import engine_arguments, warnings_about
+from openllm.backends.vllm.arguments import check_stages, engine_arguments, warnings_about
 from openllm.backends.vllm.messages import Load, Loaded, Start, Step, Stop, Verdict, send
 from openllm.backends.vllm.sampling import Translator
 from openllm.backends.vllm.stats import StatsRecorder
@@ -44,6 +44,7 @@ class Relay:
         )
 
     async def prepare(self) -> Loaded:
+        check_stages(self._engine.vllm_config)
         await self._adapters.load_into(self._engine)
         gc.freeze()  # What exists now lives for ever. Walking it in each full collection would stall every stream.
         model, parallel = self._engine.model_config, self._engine.vllm_config.parallel_config
