@@ -66,6 +66,7 @@ def refusal(hub, monkeypatch, tmp_path):  # noqa: F811
         ("org/awq", {"quantize": "int8"}, "quantize", "already quantised"),
         ("org/awq", {"backend": "pt", "device": "0"}, "backend", "--backend vllm"),
         ("org/old-gptq", {"quantize": "gptq"}, "model", "3 bits"),
+        ("org/llama", {"ray_address": "127.0.0.1:6379"}, "ray_address", "--replicas or --backend vllm"),
         ("org/unheard-of", {}, None, "'unheard_of'"),
         ("org/gguf", {"backend": "pt"}, "backend", "cannot read a GGUF"),
         ("org/gguf", {"backend": "ctranslate"}, "backend", "cannot read a GGUF"),

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from openllm import store
-from openllm.engine.checkpoint import read_json, weight_files
+from openllm.engine.checkpoint import weight_files
 from openllm.engine.cpus import usable_cpus
 from openllm.engine.kernels.matrix import aligned_zeros
 from openllm.engine.kernels.memory import column, load, store_rows
@@ -22,6 +22,7 @@ from openllm.engine.runners.fused import load_fused
 from openllm.engine.runners.fused.architecture import read_architecture
 from openllm.engine.step import Chunk
 from openllm_core.engine_config import EngineConfig
+from openllm_core.json_files import read_json
 from tools.bench.options import Options
 from tools.bench.report import Row
 

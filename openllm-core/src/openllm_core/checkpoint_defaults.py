@@ -1,13 +1,13 @@
 """The generation settings that a checkpoint's authors recommend."""
 
-import json
 import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from openllm_core.exceptions import ModelLoadError, ValidationError
+from openllm_core.exceptions import ValidationError
 from openllm_core.generation import GenerationConfig
+from openllm_core.json_files import read_json
 
 logger = logging.getLogger("openllm")
 
@@ -22,7 +22,7 @@ _RECOMMENDATIONS = (
 
 def read_checkpoint_defaults(path: Path) -> dict[str, Any]:
     """Checked values from `generation_config.json`, and from `config.json` for token ids that it lacks."""
-    model, generation = _read(path / "config.json"), _read(path / "generation_config.json")
+    model, generation = read_json(path / "config.json"), read_json(path / "generation_config.json")
     values = {
         name: source[name]
         for source in (model.get("text_config") or {}, model, generation)
@@ -42,12 +42,3 @@ def checked_defaults(values: Mapping[str, Any], path: Path) -> dict[str, Any]:
         except ValidationError as error:
             logger.warning("Ignoring a default of the checkpoint %s: %s", path, error)
             del values[str(error.param)]
-
-
-def _read(file: Path) -> dict[str, Any]:
-    if not file.is_file():
-        return {}
-    try:
-        return dict(json.loads(file.read_bytes()))
-    except (TypeError, ValueError) as error:
-        raise ModelLoadError(f"{file} is not a JSON object ({error}): mend it, or download it again.") from error

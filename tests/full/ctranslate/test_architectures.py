@@ -5,8 +5,9 @@ import random
 import numpy as np
 import pytest
 
+from openllm.backends.ctranslate.architectures import ARCHITECTURES
 from openllm.backends.ctranslate.backend import CTranslateBackend
-from openllm.backends.preflight import CTRANSLATE_ARCHITECTURES, check_checkpoint
+from openllm.backends.preflight import check_checkpoint
 from openllm_core.backend import ModelFiles, ModelSpec
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import UnsupportedError
@@ -56,7 +57,7 @@ def error_of(folder):
     return max(abs(value - row[token]) for event, row in rows for token, value in event.logprobs[0].items())
 
 
-@pytest.mark.parametrize("name", CTRANSLATE_ARCHITECTURES)
+@pytest.mark.parametrize("name", ARCHITECTURES)
 def test_it_matches_transformers(tiny, name):
     assert error_of(tiny(name, **NEEDS.get(name, {}))) < 1e-3
 

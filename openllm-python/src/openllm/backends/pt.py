@@ -8,6 +8,7 @@ from openllm.engine.adapters import read_adapter
 from openllm.engine.assembly import assemble
 from openllm.engine.grammar import GrammarCompiler
 from openllm.engine.runners.choose import choose_runner
+from openllm.engine.runners.opening import opening_of
 from openllm_core.backend import ModelSpec
 
 
@@ -20,7 +21,7 @@ class PtBackend(OwnEngineBackend):
         self._spec = spec
         self._model = chosen.model
         self._model_lock = threading.Lock()
-        decoder_opening = _decoder_opening(chosen.model)
+        decoder_opening = opening_of(chosen.model)
         salts = {None: b""} | {name: adapter.fingerprint for name, adapter in adapters.items()}
         engine, context_length = assemble(spec, chosen, is_encoder_decoder=bool(decoder_opening))
         super().__init__(
@@ -46,13 +47,3 @@ class PtBackend(OwnEngineBackend):
     def close(self) -> None:
         super().close()
         self._model = None
-
-
-def _decoder_opening(model: Any) -> tuple[int, ...]:
-    """The tokens before an encoder-decoder's output. Penalties and min_length count them in place of the prompt."""
-    if model is None or not model.config.is_encoder_decoder:
-        return ()
-    settings = model.generation_config
-    start = settings.decoder_start_token_id
-    opening = (settings.bos_token_id if start is None else start, settings.forced_bos_token_id)
-    return tuple(token_id for token_id in opening if token_id is not None)

@@ -13,8 +13,8 @@ from openllm.bundle.code import Code, is_from_index
 from openllm.bundle.manifest import WHEELS_FOLDER
 from openllm.extras import requirements_of
 from openllm.library.setup import Setup
-from openllm.text.files import read_json
 from openllm_core.exceptions import ValidationError
+from openllm_core.json_files import read_json
 from openllm_core.resources import local_resource
 
 CPU_TORCH_LINKS = "https://download.pytorch.org/whl/cpu/torch/"

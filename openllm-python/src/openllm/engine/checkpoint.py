@@ -1,6 +1,5 @@
 """A checkpoint's tensors as NumPy arrays, read a slice at a time."""
 
-import json
 import pickle
 import zipfile
 from pathlib import Path
@@ -12,13 +11,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from openllm_core.exceptions import ModelLoadError, UnsupportedError
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise ModelLoadError(f"Cannot read {path}: {error}.") from error
+from openllm_core.json_files import read_json
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -1,6 +1,5 @@
 """What a GPTQ or AWQ checkpoint says of itself, and whether our kernels can run it. Nothing heavy is imported."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
@@ -8,6 +7,7 @@ from typing import Any, NoReturn
 import attrs
 
 from openllm_core.exceptions import UnsupportedError
+from openllm_core.json_files import read_json
 
 METHODS = ("gptq", "awq")
 AT_LOAD = ("int8", "int4")
@@ -79,9 +79,9 @@ def check_quantize(folder: Path, quantize: str | None, *, on_gpu: bool = False) 
 
 
 def _settings(folder: Path) -> dict[str, Any]:
-    settings = _normalized(_read(folder / "config.json").get("quantization_config"))
+    settings = _normalized(read_json(folder / "config.json").get("quantization_config"))
     for method, (name, telltale) in _OWN_FILES.items():
-        if telltale in (own := _read(folder / name)):
+        if telltale in (own := read_json(folder / name)):
             merged = {"quant_method": method} | _normalized(own)
             if not settings or settings.get("quant_method", merged["quant_method"]) == merged["quant_method"]:
                 return merged | settings
@@ -91,13 +91,6 @@ def _settings(folder: Path) -> dict[str, Any]:
 def _normalized(stored: object) -> dict[str, Any]:
     items = stored.items() if isinstance(stored, dict) else ()
     return {_SYNONYMS.get(name) or name: value for name, value in items if value is not None}
-
-
-def _read(path: Path) -> Mapping[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, TypeError, ValueError):  # The loader says what is wrong with the checkpoint.
-        return {}
 
 
 def _format(method: str, settings: Mapping[str, Any]) -> str:

@@ -11,9 +11,9 @@ from openllm.backends.preflight import is_gguf
 from openllm.library.backend_choice import BackendChoice
 from openllm.library.once import Once
 from openllm.library.setup import Setup
-from openllm.text.files import read_json
 from openllm_core.backend import ModelFiles
 from openllm_core.configuration import LLMConfig
+from openllm_core.json_files import read_json
 
 if TYPE_CHECKING:
     from openllm.backends.ggml.tokenizer import GgufTokenizer

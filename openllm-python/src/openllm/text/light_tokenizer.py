@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import tokenizers
 from tokenizers import decoders, normalizers, pre_tokenizers
 
-from openllm.text.files import read_json
 from openllm.text.pieces import Pieces
 from openllm_core.exceptions import ModelLoadError
+from openllm_core.json_files import read_json
 
 Settings = Mapping[str, Any]
 

@@ -11,6 +11,7 @@ import torch
 from transformers import DynamicLayer
 from transformers.modeling_outputs import BaseModelOutput
 
+from openllm.engine.runners.opening import opening_of
 from openllm.engine.runners.torch_limits import rope_switch
 from openllm.engine.runners.torch_probe import agree, probe_tokens
 from openllm.engine.step import Chunk
@@ -53,7 +54,7 @@ class PlainModel:
         self._parameters = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in self._parameters), "cache")
         self._rope_switch = rope_switch(model.config)
-        self._opening = _decoder_opening(model)
+        self._opening = list(opening_of(model))
         self.num_reserved_positions = num_virtual_tokens + max(0, len(self._opening) - 1)
         self._resume = Resume.NEVER
         expected = self._trial()
@@ -146,15 +147,6 @@ class PlainModel:
             "%s's cache does not reproduce its logits, so each token is computed from the start, which is slow.",
             type(self._model).__name__,
         )
-
-
-def _decoder_opening(model: Any) -> list[int]:
-    """The tokens that an encoder-decoder's output starts from. A decoder alone has none."""
-    if not model.config.is_encoder_decoder:
-        return []
-    generation = model.generation_config
-    start = generation.bos_token_id if generation.decoder_start_token_id is None else generation.decoder_start_token_id
-    return [start] if generation.forced_bos_token_id is None else [start, generation.forced_bos_token_id]
 
 
 def _step_back(state: SequenceState, num_valid: int) -> None:

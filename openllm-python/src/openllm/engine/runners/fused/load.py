@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Mapping
 
 from openllm.engine.adapters import Adapter
-from openllm.engine.checkpoint import Checkpoint, read_json, weight_files
+from openllm.engine.checkpoint import Checkpoint, weight_files
 from openllm.engine.cpus import usable_cpus
 from openllm.engine.kernels.memory import FLOAT16, FLOAT32
 from openllm.engine.kernels.quantize import BITS
@@ -19,6 +19,7 @@ from openllm.engine.runners.fused.runner import FusedRunner
 from openllm_core.backend import ModelFiles
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import ModelLoadError, UnsupportedError
+from openllm_core.json_files import read_json
 
 logger = logging.getLogger("openllm")
 
