@@ -10,7 +10,7 @@ from openllm.backends import load_backend
 from openllm_core.backend import ModelFiles, ModelSpec
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import GenerationError
-from tests.full.vllm.processes import family_below, is_alive, listening_addresses
+from tests.full.vllm.processes import family_below, listening_addresses, wait_until_gone
 from tests.support.backends import complete, open_backend, request
 from tests.support.exactness import reference_logits, reference_model
 
@@ -40,17 +40,17 @@ def test_tensor_parallel_with_a_draft_model(tiny, tmp_path):
         assert not {"logit_bias", "min_p"} & backend.capabilities
 
 
-def test_pipeline_parallel_and_a_close_that_leaves_nothing(tiny, tmp_path):
-    share = 2.5 * 2**30 / psutil.virtual_memory().total
-    engine = EngineConfig(pipeline_parallel_size=2, max_num_seqs=4, gpu_memory_utilization=share)
-    # Without compiling, stages on a CPU work only if vLLM measures the room for its cache itself.
-    keywords = {"kv_cache_memory_bytes": None, "num_gpu_blocks_override": 32}
+def test_pipeline_parallel_and_a_close_that_leaves_nothing(tiny, tmp_path, monkeypatch):
+    engine = EngineConfig(pipeline_parallel_size=2, max_num_seqs=4, kv_cache_size="8MiB")
+    # Stages on a CPU need compilation. This kind only traces the model, which is quick.
+    monkeypatch.delenv("TORCH_COMPILE_DISABLE")
+    keywords = {"compilation_config": {"mode": "DYNAMO_TRACE_ONCE", "backend": "eager"}}
     spec = ModelSpec(files=ModelFiles(tiny, tmp_path), engine=engine, loader_kwargs=keywords)
     with closing(load_backend("vllm", spec)) as backend:
         family = two_workers()
         assert_greedy(tiny, backend)
         stream = asyncio.run(backend.submit(request(PROMPT, n=16, max_new_tokens=400)))
-    assert not any(map(is_alive, family))
+    wait_until_gone(family)
     assert not backend.stats().healthy
 
     async def read():

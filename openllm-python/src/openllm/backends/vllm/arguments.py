@@ -70,10 +70,10 @@ def engine_arguments(order: Load, adapters: Adapters) -> AsyncEngineArgs:
 
 
 def check_stages(config: VllmConfig) -> None:
-    """In this one case vLLM skips the warm-up that gives a stage its input buffer, and dies at the first request."""
+    """Uncompiled on a CPU, vLLM skips the warm-up that gives a stage its buffer, and dies at the first request."""
     is_eager = config.compilation_config.mode == CompilationMode.NONE
     is_staged = config.parallel_config.pipeline_parallel_size > 1
-    if current_platform.is_cpu() and is_staged and is_eager and config.cache_config.kv_cache_memory_bytes is not None:
+    if current_platform.is_cpu() and is_staged and is_eager:
         message = "On a CPU, vLLM runs no pipeline with adapters or without compiling: use --tensor-parallel-size."
         _refuse("pipeline_parallel_size", message)
 
