@@ -1,8 +1,5 @@
 """Our int8 and int4 products inside transformers models, with and without adapters."""
 
-import sys
-import threading
-
 import attrs
 import numpy as np
 import peft
@@ -11,7 +8,6 @@ import torch
 from transformers import BitsAndBytesConfig
 
 from openllm.engine.adapters import read_adapter
-from openllm.engine.runners import torch_team
 from openllm.engine.runners.paged import load_paged
 from openllm.engine.runners.plain import load_plain
 from openllm.engine.runners.quantized_linear import QuantizedLinear
@@ -53,21 +49,6 @@ def test_quantised_models_stay_near_float32_and_run_alike_in_chunks(architecture
     errors = np.linalg.norm(actual - exact, axis=1) / np.linalg.norm(exact, axis=1)
     assert 1e-4 < np.median(errors) < MOST_ERROR[quantize]
     chunked(Harness(load(model, spec, {}), path, references={None: model}, tolerance=SAME_PRODUCTS))
-
-
-def test_products_run_on_torchs_threads_and_give_what_a_team_of_ours_gives(tiny, make_spec, monkeypatch):
-    def run():
-        before = set(threading.enumerate())
-        model = load_transformers_model(make_spec(tiny("opt"), quantize="int8", threads=3))
-        own_threads = [thread for thread in set(threading.enumerate()) - before if "openllm-team" in thread.name]
-        return reference_logits(model, list(range(5, 60)), 10), len(own_threads)
-
-    logits, num_own_threads = run()
-    assert num_own_threads == (0 if sys.platform == "linux" else 2)
-    monkeypatch.setattr(torch_team, "_start_on_torchs_threads", lambda: None)
-    expected, num_own_threads = run()
-    assert num_own_threads == 2
-    np.testing.assert_array_equal(logits, expected)
 
 
 @pytest.mark.parametrize(("architecture", "quantize"), [("llama", "int4"), ("gpt2", "int8")])

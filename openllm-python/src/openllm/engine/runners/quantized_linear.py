@@ -11,10 +11,10 @@ from transformers.pytorch_utils import Conv1D
 
 from openllm.engine.cpus import usable_cpus
 from openllm.engine.kernels.matrix import Matrix, padded
-from openllm.engine.kernels.products import SPARE_ROWS
+from openllm.engine.kernels.products import SPARE_ROWS, multiply
 from openllm.engine.kernels.quantize import BITS, HEAD_BITS, pack_quantized
+from openllm.engine.kernels.team import Team
 from openllm.engine.packed_file import Entry, PackedFile, matrix_entries, slabs_of
-from openllm.engine.runners.torch_team import Multiply, team_multiply
 from openllm_core.backend import ModelFiles
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import UnsupportedError
@@ -26,8 +26,8 @@ _ROUTERS = ("gate", "router")
 class Product:
     """Multiplies by one packed matrix. Copies of a module share it."""
 
-    def __init__(self, matrix: Matrix, multiply: Multiply) -> None:
-        self._matrix, self._record, self._multiply = matrix, matrix.record(), multiply
+    def __init__(self, matrix: Matrix, team: Team) -> None:
+        self._matrix, self._record, self._team = matrix, matrix.record(), team
 
     def __deepcopy__(self, memo: Any) -> "Product":
         return self
@@ -39,7 +39,7 @@ class Product:
             np.empty((len(rows), width), np.float32),
             np.empty((len(rows) + SPARE_ROWS, 2 * depth), np.float32),
         )
-        self._multiply(self._record, rows, out, scratch)
+        self._team.run(multiply, self._record, rows, out, scratch)
         return torch.from_numpy(out)
 
 
@@ -86,11 +86,11 @@ def quantize_linears(model: PreTrainedModel, files: ModelFiles, config: EngineCo
 
     # A hook or a loader's option may have changed the weights, so the checkpoint alone does not name them.
     file = PackedFile(files.cache_dir, f"linear-{config.quantize}-{_checksum(model, names):08x}", entries)
-    multiply = team_multiply(config.threads or usable_cpus())
+    team = Team(config.threads or usable_cpus())
     for name in names:
         module = model.get_submodule(name)
         weight, bias = weight_of(module), getattr(module, "bias", None)
-        model.set_submodule(name, QuantizedLinear(Product(file.matrix(name), multiply), weight.shape, bias))
+        model.set_submodule(name, QuantizedLinear(Product(file.matrix(name), team), weight.shape, bias))
     model.float()
     model.config.dtype = torch.float32
     if probe(model).isnan().any():

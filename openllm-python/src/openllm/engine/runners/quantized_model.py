@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from openllm.engine.checkpoint import Checkpoint
 from openllm.engine.cpus import usable_cpus
 from openllm.engine.kernels.matrix import Matrix
+from openllm.engine.kernels.team import Team
 from openllm.engine.packed_file import Entry, PackedFile, matrix_entries
 from openllm.engine.quantized_config import Quantization
 from openllm.engine.quantized_weights import QuantizedMatrix, other_tensors, quantized_matrices
@@ -28,7 +29,6 @@ from openllm.engine.runners.quantized_linear import (
     weight_of,
 )
 from openllm.engine.runners.torch_devices import check_memory, choose_dtype
-from openllm.engine.runners.torch_team import Multiply, team_multiply
 from openllm_core.backend import ModelSpec
 from openllm_core.exceptions import UnsupportedError
 
@@ -69,8 +69,7 @@ def load_quantized(
     tensors |= {f"{name}.weight": _placeholder_for(matrix, skeleton) for name, matrix in packed.items()}
     model = build(dict(tensors))
 
-    multiply = team_multiply(spec.engine.threads or usable_cpus())
-    _install_products(model, _pack(spec, quantization, packed), tensors, multiply)
+    _install_products(model, _pack(spec, quantization, packed), tensors, Team(spec.engine.threads or usable_cpus()))
     for name in (name.removesuffix(".scales") for name in others if name.endswith(".scales")):
         activation = _full_name(model, name)
         model.set_submodule(activation, ScaledActivation(model.get_submodule(activation), tensors[f"{name}.scales"]))
@@ -115,7 +114,7 @@ def _pack(spec: ModelSpec, quantization: Quantization, matrices: Mapping[str, Qu
 
 
 def _install_products(
-    model: PreTrainedModel, matrices: Mapping[str, Matrix], tensors: Mapping[str, torch.Tensor], multiply: Multiply
+    model: PreTrainedModel, matrices: Mapping[str, Matrix], tensors: Mapping[str, torch.Tensor], team: Team
 ) -> None:
     stored_names = {tensors[f"{name}.weight"].data_ptr(): name for name in matrices}
     for name, module in list(model.named_modules()):
@@ -124,5 +123,4 @@ def _install_products(
             # Some tools store a bias for every layer, also where the architecture has none. It is mostly zeros.
             if bias is None and (extra := tensors.get(f"{stored}.bias")) is not None and extra.any():
                 bias = torch.nn.Parameter(extra)
-            product = Product(matrices[stored], multiply)
-            model.set_submodule(name, QuantizedLinear(product, weight_of(module).shape, bias))
+            model.set_submodule(name, QuantizedLinear(Product(matrices[stored], team), weight_of(module).shape, bias))
