@@ -60,7 +60,8 @@ def _load_quantized(
     def build(tensors: dict[str, torch.Tensor]) -> Any:
         return from_pretrained(type(skeleton), path, options | {"state_dict": tensors})
 
-    return load_quantized(spec, quantization, skeleton, build).eval()
+    model: PreTrainedModel = load_quantized(spec, quantization, skeleton, build).eval()
+    return model
 
 
 @contextlib.contextmanager
