@@ -94,6 +94,11 @@ def test_a_gpu_bento_is_built_with_no_gpu(prepare, model):
     assert f"bitsandbytes=={version('bitsandbytes')}" in lines
 
 
+@pytest.mark.parametrize("quantize", [None, "int4"])
+def test_vllm_gets_its_plug_in_only_for_bitsandbytes(prepare, model, quantize):
+    assert ("vllm-bnb-plugin" in prepare(model, backend="vllm", quantize=quantize).requirements) == bool(quantize)
+
+
 def test_a_backend_need_not_be_installed_and_then_chooses_the_versions(prepare):
     Path("tiny.Q8_0.gguf").write_bytes(b"GGUF")
     given = prepare("tiny.Q8_0.gguf")

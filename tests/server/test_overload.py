@@ -9,7 +9,7 @@ import pytest
 
 from tests.server.faulty_llm import FAILING_TOKEN, FATAL_TOKEN
 from tests.support.server import ServerProcess, eventually
-from tests.support.wire import ENDLESS, HELLO, events, read_until, refusal, send, wait_for_load
+from tests.support.wire import ENDLESS, HELLO, check_hang_up, events, read_until, refusal, send, wait_for_load
 
 PATH = "/v1/completions"
 SHORT = {"prompt": "a", "max_tokens": 2, "ignore_eos": True}
@@ -29,13 +29,7 @@ LONGEST = ENDLESS | {"max_tokens": 30_000}
     ],
 )
 def test_a_hang_up_stops_the_work_and_frees_its_blocks(guarded, path, body):
-    before = guarded.metric("openllm_errors_total", code="client_hung_up")
-    num_tokens = guarded.metric("openllm_completion_tokens_total")
-    with send(guarded, path, body):
-        eventually(lambda: guarded.metric("openllm_kv_blocks_used"))
-    wait_for_load(guarded)
-    assert guarded.metric("openllm_errors_total", code="client_hung_up") == before + 1
-    assert guarded.metric("openllm_completion_tokens_total") - num_tokens < 2000
+    check_hang_up(guarded, path, body)
 
 
 def test_a_full_queue_refuses_and_recovers(guarded):

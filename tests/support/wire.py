@@ -66,3 +66,14 @@ def wait_for_load(server, running=0, waiting=0):
     eventually(lambda: tuple(map(server.metric, load)) == (running, waiting))
     if not running:
         eventually(lambda: server.metric("openllm_kv_blocks_used") == 0)
+
+
+def check_hang_up(server, path, body):
+    """Leave an endless request once it runs. It must be counted, stop early and free its blocks."""
+    num_hang_ups = server.metric("openllm_errors_total", code="client_hung_up")
+    num_tokens = server.metric("openllm_completion_tokens_total")
+    with send(server, path, body):
+        eventually(lambda: server.metric("openllm_kv_blocks_used"))
+    wait_for_load(server)
+    assert server.metric("openllm_errors_total", code="client_hung_up") == num_hang_ups + 1
+    assert server.metric("openllm_completion_tokens_total") - num_tokens < 2000

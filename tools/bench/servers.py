@@ -16,13 +16,13 @@ from pathlib import Path
 import psutil
 
 from openllm.engine.cpus import usable_cpus
+from openllm.usage_reports import NO_USAGE_REPORTS
 from tools import race
 from tools.bench.options import Options, quantize_of
 
 HOST = "127.0.0.1"
 START_TIMEOUT_S = 1800
 LLAMA_TOKENS_PER_SLOT = 2560
-NO_USAGE_REPORTS = {"DO_NOT_TRACK": "1", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ from tests.full.ray.clusters import (
 )
 from tests.support.models import STORY_GREEDY, STORY_PROMPT
 from tests.support.server import PATIENCE, eventually
-from tests.support.wire import ENDLESS, HELLO, KEY, events, read_until, refusal, send, wait_for_load
+from tests.support.wire import ENDLESS, HELLO, KEY, check_hang_up, events, read_until, refusal, send, wait_for_load
 
 
 @pytest.fixture(scope="module")
@@ -96,13 +96,7 @@ def test_both_replicas_take_traffic_and_stream_on_their_own_cores(pair):
 
 @pytest.mark.parametrize("body", [ENDLESS, STREAM], ids=["plain", "streamed"])
 def test_a_hang_up_cancels_the_work(pair, body):
-    num_hang_ups = pair.metric("openllm_errors_total", code="client_hung_up")
-    num_tokens = pair.metric("openllm_completion_tokens_total")
-    with send(pair, PATH, body):
-        eventually(lambda: pair.metric("openllm_kv_blocks_used"))
-    wait_for_load(pair)
-    assert pair.metric("openllm_errors_total", code="client_hung_up") == num_hang_ups + 1
-    assert pair.metric("openllm_completion_tokens_total") - num_tokens < 2000
+    check_hang_up(pair, PATH, body)
 
 
 def test_full_queues_refuse_and_recover(pair):

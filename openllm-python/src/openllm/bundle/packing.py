@@ -8,8 +8,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from openllm.server.config import NO_USAGE_REPORTS
 from openllm.store import bentos, entries, layout
+from openllm.usage_reports import NO_USAGE_REPORTS
 from openllm_core.exceptions import OpenLLMException, ValidationError
 
 PACKING_VARIABLE = "_OPENLLM_PACKING"

@@ -1,6 +1,6 @@
 """What a Bento installs. Our packages are named by their files, since on PyPI the names are another project's."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from importlib.metadata import PackageNotFoundError, metadata, requires, version
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -24,8 +24,8 @@ CPU_TORCH_LINKS = "https://download.pytorch.org/whl/cpu/torch/"
 def list_requirements(setup: Setup, backend: str, model: Path, code: Code, wheels: Sequence[Path]) -> list[str]:
     """The lines of requirements.txt. What we depend on directly is pinned to the version that is installed here."""
     for_gpu = _is_for_gpu(setup, backend)
-    by_extras = [line for extra in _extras(setup, backend, model, for_gpu) for line in requirements_of(extra)]
-    added = [*map(_checked, [*by_extras, *setup.config.family.requirements, *sorted(code.from_index)])]
+    by_backend = _backend_requirements(setup, backend, model, for_gpu)
+    added = [*map(_checked, [*by_backend, *setup.config.family.requirements, *sorted(code.from_index)])]
     declared = map(Requirement, requires("openllm") or ())
     usual = [each for each in declared if not each.marker or each.marker.evaluate({"extra": ""})]
     # A package that is not installed here may need other versions of those that are, as vLLM does of torch.
@@ -47,14 +47,18 @@ def _is_for_gpu(setup: Setup, backend: str) -> bool:
     return setup.engine.device != ("cpu",) if setup.engine.device else local_resource() != "cpu"
 
 
-def _extras(setup: Setup, backend: str, model: Path, for_gpu: bool) -> Collection[str]:
+def _backend_requirements(setup: Setup, backend: str, model: Path, for_gpu: bool) -> list[str]:
     stored_as = (read_json(model / "config.json").get("quantization_config") or {}).get("quant_method")
     wanted = {backend, stored_as}
     if backend == "pt" and setup.model.adapter_map:
         wanted.add("peft")
     if backend == "pt" and for_gpu and setup.engine.quantize in ("int8", "int4"):
         wanted.add("bitsandbytes")
-    return [extra for extra in metadata("openllm").get_all("Provides-Extra", []) if extra in wanted]
+    extras = [extra for extra in metadata("openllm").get_all("Provides-Extra", []) if extra in wanted]
+    lines = [line for extra in extras for line in requirements_of(extra)]
+    if backend == "vllm" and (setup.engine.quantize or stored_as) in ("int4", "bitsandbytes"):
+        lines.append("vllm-bnb-plugin")
+    return lines
 
 
 def _cpu_torch() -> Iterator[str]:

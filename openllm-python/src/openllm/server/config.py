@@ -18,13 +18,6 @@ from openllm_core.suggestions import did_you_mean
 
 FORMAT_VERSION = 1
 
-NO_USAGE_REPORTS = {
-    "BENTOML_DO_NOT_TRACK": "true",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "VLLM_NO_USAGE_STATS": "1",
-}
-
 _GROUPS = (ModelSettings, EngineConfig, ServerSettings, GenerationConfig)
 
 

@@ -12,7 +12,7 @@ from openllm.devices import detect_machine
 from openllm.llm import LLM
 from openllm.server.addresses import is_address, is_loopback
 from openllm.server.app import create_router
-from openllm.server.config import NO_USAGE_REPORTS, ServiceSettings
+from openllm.server.config import ServiceSettings
 from openllm.server.dialects import ROUTES
 from openllm.server.gate import Gate
 from openllm.server.http_protocol import BoundedHttpProtocol
@@ -21,6 +21,7 @@ from openllm.server.loading import load_llm
 from openllm.server.logs import configure_logging
 from openllm.server.served import ServedModel
 from openllm.settings import ServerSettings
+from openllm.usage_reports import NO_USAGE_REPORTS
 
 logger = logging.getLogger("openllm.server")
 

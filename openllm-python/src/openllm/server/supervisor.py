@@ -21,7 +21,8 @@ import psutil
 from prometheus_client.multiprocess import mark_process_dead
 
 from openllm.devices import Placement
-from openllm.server.config import NO_USAGE_REPORTS, ServiceSettings
+from openllm.server.config import ServiceSettings
+from openllm.usage_reports import NO_USAGE_REPORTS
 from openllm_core import exceptions
 
 logger = logging.getLogger("openllm.server")

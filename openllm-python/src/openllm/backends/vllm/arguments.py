@@ -1,7 +1,6 @@
 """A `ModelSpec` as vLLM's engine arguments."""
 
 import dataclasses
-import json
 import secrets
 from collections.abc import Mapping
 from typing import Any, NoReturn, get_args
@@ -21,6 +20,7 @@ from openllm.engine.quantized_config import checkpoint_method
 from openllm_core.backend import ModelSpec
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import GpuNotAvailableError, MissingDependencyError, UnsupportedError, ValidationError
+from openllm_core.json_files import read_json
 from openllm_core.suggestions import did_you_mean
 
 _MAX_LOGPROBS = 100
@@ -89,7 +89,7 @@ def warnings_about(spec: ModelSpec, dtype: str, context_length: int) -> list[str
 
 
 def _read_config(spec: ModelSpec) -> Mapping[str, Any]:
-    config = json.loads((spec.files.path / "config.json").read_bytes())
+    config = read_json(spec.files.path / "config.json")
     return {**config, **(config.get("text_config") or {})}
 
 

@@ -16,13 +16,13 @@ from pathlib import Path
 
 from openllm.backends.vllm import messages
 from openllm.devices import Machine
+from openllm.usage_reports import NO_USAGE_REPORTS
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import ModelLoadError, OpenLLMException
 
 logger = logging.getLogger("openllm")
 
 _PATIENCE_SECONDS = 30
-_NO_USAGE_REPORTS = {"VLLM_NO_USAGE_STATS": "1", "RAY_USAGE_STATS_ENABLED": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
 _LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
@@ -34,7 +34,7 @@ def host_environment(engine: EngineConfig, machine: Machine, gpus: Sequence[str]
     }
     defaults |= {} if engine.ray_address else _LOOPBACK
     defaults |= {} if gpus else _cpu_threads(engine, machine)
-    environment = {**defaults, **os.environ, **_NO_USAGE_REPORTS}
+    environment = {**defaults, **os.environ, **NO_USAGE_REPORTS}
     if engine.ray_address:
         environment["RAY_ADDRESS"] = engine.ray_address
     if gpus and engine.device:

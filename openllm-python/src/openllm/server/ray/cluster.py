@@ -11,7 +11,7 @@ import site
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from openllm.server.config import NO_USAGE_REPORTS
+from openllm.usage_reports import NO_USAGE_REPORTS
 from openllm_core.exceptions import OpenLLMException, ValidationError
 
 _VARIABLES = {
