@@ -104,3 +104,15 @@ def test_the_timeout_ends_the_work_and_not_only_the_reply(tiny):
         assert json.loads(last.removeprefix("data: "))["error"]["code"] == "timeout"
         assert hasty.metric("openllm_completion_tokens_total") < 30_000
         eventually(lambda: hasty.metric("openllm_requests_running") == 0, seconds=10)
+
+
+def test_an_answered_request_leaves_nothing_in_memory(tiny):
+    """BentoML's timeout would keep some 800 bytes of each for an hour."""
+    with ServerProcess(tiny) as idle:
+
+        def bytes_after(num_requests):
+            assert all(idle.http.get("/livez").is_success for _ in range(num_requests))
+            return idle.workers()[0].memory_info().rss
+
+        warm = bytes_after(1000)
+        assert bytes_after(4000) - warm < 4000 * 300
