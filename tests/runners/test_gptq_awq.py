@@ -140,6 +140,13 @@ def test_a_checkpoint_as_autogptq_wrote_it(runner, tiny, quantized, run):
     run(path, twin, runner=runner)
 
 
+def test_a_scalar_that_an_older_transformers_saved_is_passed_over(tiny, quantized, run):
+    path, twin = quantized(tiny("gpt_neox"), "gptq")
+    buffers = {"gpt_neox.layers.0.attention.masked_bias": np.array(-1e9, np.float32)}
+    rewrite(path, lambda tensors: tensors.update(buffers))
+    run(path, twin)
+
+
 def test_awqs_scaled_activations(tiny, quantized, run):
     path, twin = quantized(tiny("gpt_neox"), "awq")
     mlp, scales = "gpt_neox.layers.0.mlp", np.linspace(0.2, 3, 96, dtype=np.float32)

@@ -47,11 +47,12 @@ class Checkpoint:
             self._files |= dict.fromkeys(shapes, file)
 
     def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any]:
+        index: Any = rows if self.shapes[name] else ...  # A scalar has no rows.
         if name in self._unpickled:
-            return self._unpickled[name][rows]
+            return self._unpickled[name][index]
         # Opened anew each time: pages read through a lasting map would add up to a second copy of the model.
         with safe_open(self._files[name], "numpy") as file:
-            return np.asarray(file.get_slice(name)[rows])
+            return np.asarray(file.get_slice(name)[index])
 
     def _unpickle(self, file: Path) -> dict[str, tuple[int, ...]]:
         import torch
