@@ -154,6 +154,11 @@ class KerasSuite:
         with pytest.raises(GpuNotAvailableError):
             open_backend(llama, tmp_path, name=self.backend, device="99")
 
+    def test_a_model_too_big_for_the_memory_is_refused(self, llama, tmp_path, monkeypatch):
+        monkeypatch.setattr("openllm.backends.keras.backend.available_memory", lambda: 1000)
+        with pytest.raises(ModelLoadError, match="GiB is free"):
+            open_backend(llama, tmp_path, name=self.backend, device="cpu")
+
     def test_weights_that_it_cannot_read_are_reported(self, tmp_path):
         file = tiny_checkpoint(tmp_path, "llama") / "model.safetensors"
         weights = safetensors.torch.load(file.read_bytes())

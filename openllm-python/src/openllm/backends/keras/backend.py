@@ -2,19 +2,22 @@
 
 import atexit
 import logging
+import math
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from openllm.backends.keras.architectures import read_config
 from openllm.backends.keras.framework import choose_device, start_framework
 from openllm.backends.own_engine import OwnEngineBackend
 from openllm.engine.blocks import BlockPool
+from openllm.engine.checkpoint import Checkpoint
 from openllm.engine.engine import Engine
 from openllm.engine.grammar import GrammarCompiler
-from openllm.engine.memory import asked_length, fit_context, num_resident_blocks
+from openllm.engine.memory import asked_length, available_memory, fit_context, num_resident_blocks
 from openllm.engine.speculation.speculator import Speculator
 from openllm.engine.step import BLOCK_SIZE
 from openllm_core.backend import ModelSpec
-from openllm_core.exceptions import UnsupportedError
+from openllm_core.exceptions import ModelLoadError, UnsupportedError
 
 if TYPE_CHECKING:
     from openllm.backends.keras.runner import KerasRunner
@@ -73,4 +76,17 @@ def load_runner(framework_name: str, spec: ModelSpec) -> "KerasRunner":
     from openllm.backends.keras.runner import KerasRunner  # Only now may Keras be imported.
 
     dtype = "float32" if engine.dtype == "auto" else engine.dtype
-    return KerasRunner(framework, folder, config, dtype=dtype, device=choose_device(framework, engine.device))
+    device = choose_device(framework, engine.device)
+    if device.startswith("cpu"):
+        _check_memory(folder, dtype)
+    return KerasRunner(framework, folder, config, dtype=dtype, device=device)
+
+
+def _check_memory(folder: Path, dtype: str) -> None:
+    """Refuse weights that cannot fit, before the kernel kills the process for them."""
+    needed = sum(map(math.prod, Checkpoint(folder).shapes.values())) * (4 if dtype == "float32" else 2)
+    if needed > (available := available_memory()):
+        raise ModelLoadError(
+            f"In {dtype} the weights need {needed / 2**30:.1f} GiB of memory, and {available / 2**30:.1f} GiB is free. "
+            "Use a smaller model, or --backend pt with --quantize."
+        )
