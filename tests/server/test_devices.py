@@ -60,6 +60,13 @@ def test_gpus_are_shared_out(asked, expected):
     assert gpus_of(assign(GPUS, **asked)) == expected
 
 
+@pytest.mark.parametrize(("asked", "expected"), [({}, "all"), ({"device": ["1", "3"]}, ["0", "1"])])
+def test_a_worker_knows_whether_its_gpus_were_named(asked, expected):
+    settings = ServiceSettings.of(api_workers=1, **asked)
+    (placement,) = settings.placements(GPUS)
+    assert settings.llm_keywords(placement)["device"] == expected
+
+
 def test_workers_on_one_gpu_share_its_memory():
     settings = ServiceSettings.of(device=["0", "1"], api_workers=3, gpu_memory_utilization=0.8)
     placements = settings.placements(GPUS)

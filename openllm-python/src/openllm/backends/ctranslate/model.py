@@ -46,7 +46,7 @@ class Hardware(NamedTuple):
 def choose_hardware(config: EngineConfig) -> Hardware:
     gpus = gpu_indices(config.device)
     if gpus and not ctranslate2.get_cuda_device_count():
-        if config.device:
+        if config.device not in ((), ("all",)):  # The server says `all` for whichever GPUs it found.
             raise GpuNotAvailableError("This build of CTranslate2 cannot use the GPU: pass --device cpu.")
         gpus = []
     device = "cuda" if gpus else "cpu"
