@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from openllm.devices import Machine, Placement, assign, parse_visible
+from openllm.backends.checks import gpu_indices
+from openllm.devices import Machine, Placement, assign, detect_machine, parse_visible
 from openllm.server.config import ServiceSettings
 from openllm_core.exceptions import GpuNotAvailableError, ValidationError
 
@@ -97,6 +98,14 @@ def test_a_device_that_is_not_there_is_named(machine, device):
 )
 def test_visible_devices_are_read_as_the_driver_reads_them(value, expected):
     assert parse_visible(value) == expected
+
+
+def test_only_gpus_that_exist_are_found(monkeypatch):
+    monkeypatch.setattr("openllm.devices._count_nvidia_gpus", lambda: 2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,0,2,3")
+    assert detect_machine().gpus == ("1", "0")
+    with pytest.raises(GpuNotAvailableError, match="give its index"):
+        gpu_indices(["GPU-a"])
 
 
 @pytest.mark.parametrize("variable", ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"])

@@ -101,7 +101,8 @@ def detect_machine() -> Machine:
         variable = AMD_VARIABLE if AMD_VARIABLE in os.environ else NVIDIA_VARIABLE
     gpus = tuple(map(str, range(num_gpus)))
     if gpus and variable in os.environ:
-        gpus = parse_visible(os.environ[variable])
+        named = parse_visible(os.environ[variable])  # An index past the last GPU ends the list too.
+        gpus = tuple(itertools.takewhile(lambda gpu: _is_uuid(gpu) or int(gpu) < num_gpus, named))
     cores_in_order = tuple(sorted(cores, key=lambda core: (_first_sibling(core), core)))
     return Machine(cores=cores_in_order, num_cpus=usable_cpus(), gpus=gpus, gpu_variable=variable)
 

@@ -5,13 +5,17 @@ from itertools import chain
 
 from openllm.devices import detect_machine, select_gpus
 from openllm_core.backend import Request
-from openllm_core.exceptions import ContextLengthError, ValidationError
+from openllm_core.exceptions import ContextLengthError, GpuNotAvailableError, ValidationError
 
 
 def gpu_indices(device: Sequence[str]) -> list[int]:
     """The places, among the visible GPUs, of those that `device` names."""
     visible = () if list(device) == ["cpu"] else detect_machine().gpus
-    return [visible.index(gpu) for gpu in select_gpus(visible, device)]
+    gpus = select_gpus(visible, device)
+    if unplaced := [gpu for gpu in gpus if gpu not in visible]:
+        cure = "give its index, or name it in CUDA_VISIBLE_DEVICES"
+        raise GpuNotAvailableError(f"This backend cannot find the GPU {unplaced[0]} by its UUID: {cure}.")
+    return [visible.index(gpu) for gpu in gpus]
 
 
 def check_token_ids(request: Request, vocab_size: int) -> None:
