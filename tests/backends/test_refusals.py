@@ -17,6 +17,7 @@ EXTRAS = {"vllm": "vllm", "ggml": "llama_cpp", "ctranslate": "ctranslate2", "fla
 CONFIGS = {
     "llama": {"model_type": "llama"},
     "biased": {"model_type": "llama", "attention_bias": True},
+    "yarn": {"model_type": "qwen2", "rope_scaling": {"type": "yarn", "factor": 4.0}},
     "mamba": {"model_type": "mamba"},
     "unheard-of": {"model_type": "unheard_of"},
     "awq": {"model_type": "llama", "quantization_config": {"quant_method": "awq", "version": "gemv"}},
@@ -77,6 +78,7 @@ def refusal(hub, monkeypatch, tmp_path):  # noqa: F811
         ("org/gguf:Q8_0", {"device_map": "auto"}, "device_map", "device_map"),
         ("org/mamba", {"backend": "ctranslate"}, "backend", "'mamba'"),
         ("org/biased", {"backend": "ctranslate"}, "backend", "attention_bias"),
+        ("org/yarn", {"backend": "ctranslate"}, "backend", "rope_type yarn"),
         ("org/awq", {"backend": "ctranslate"}, "backend", "awq"),
         ("org/llama", {"backend": "ctranslate", "quantize": "int4"}, "quantize", "use int8"),
         ("org/llama", {"backend": "ctranslate", "adapter_map": {"org/lora": "a"}}, "adapter_map", "adapter_map"),

@@ -9,6 +9,7 @@ from openllm_core.exceptions import UnsupportedError
 from openllm_core.json_files import read_json
 
 _USUAL_ROPE = {"rope_theta": 10000, "rope_type": "default"}
+_ROPE_TYPES = ("default", "linear", "llama3", "longrope", "su")
 _USUAL_SCALES = {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "layer_norm_epsilon": 1e-5}
 _SILU: Mapping[str, Any] = {"hidden_act": "silu"}
 ARCHITECTURES: Mapping[str, Mapping[str, Any]] = {
@@ -45,6 +46,8 @@ def check_for_ctranslate(folder: Path) -> None:
     if method := checkpoint_method(folder):
         _refuse(f"The ctranslate backend cannot read a {method} checkpoint: give the unquantised model.")
     settings = _settings_that_matter(config)
+    if (rope_type := settings.get("rope_type") or settings.get("type")) not in (None, *_ROPE_TYPES):
+        _refuse(f"CTranslate2 cannot honour this {model_type} model's rope_type {rope_type}: use --backend pt.")
     for key, assumed in ARCHITECTURES[model_type].items():
         if settings.get(key, assumed) != assumed:
             _refuse(f"CTranslate2 cannot honour this {model_type} model's {key}: use --backend pt.")
