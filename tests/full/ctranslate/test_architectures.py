@@ -23,24 +23,28 @@ NEEDS = {
     "gptj": {"rotary_dim": 8},
 }
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+LONG = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "original_max_position_embeddings": 100}
 VARIANTS = [
-    ("llama", {"attention_bias": True}),
-    ("llama", {"head_dim": 32}),
-    ("llama", {"hidden_act": "gelu"}),
     ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **LLAMA3}}),
     ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}}),
-    ("llama", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0}}),
-    ("mistral", {"sliding_window": 8}),
-    ("gemma", {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}),
     ("gemma2", {"sliding_window": 8}),
     ("gemma3_text", {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}),
-    ("phi3", {"sliding_window": 8}),
-    ("qwen2", {"sliding_window": 8, "use_sliding_window": True, "max_window_layers": 0}),
     ("gpt_neox", {"use_parallel_residual": False}),
     ("falcon", {"new_decoder_architecture": True, "num_kv_heads": 2}),
     ("falcon", {"alibi": True, "bias": True, "multi_query": False, "parallel_attn": False}),
     ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 32}),
     ("t5", {"relative_attention_max_distance": 20}),
+]
+REFUSED = [
+    ("llama", {"attention_bias": True}),
+    ("llama", {"head_dim": 32}),
+    ("llama", {"hidden_act": "gelu"}),
+    ("llama", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0}}),
+    ("mistral", {"sliding_window": 8}),
+    ("gemma", {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}),
+    ("phi3", {"sliding_window": 8}),
+    ("phi3", {"rope_parameters": {"rope_type": "longrope", "rope_theta": 1e4, **LONG}}),
+    ("qwen2", {"sliding_window": 8, "use_sliding_window": True, "max_window_layers": 0}),
 ]
 
 
@@ -63,12 +67,13 @@ def test_it_matches_transformers(tiny, name):
 
 
 @pytest.mark.parametrize(("name", "options"), VARIANTS, ids=str)
-def test_a_variant_matches_transformers_or_is_refused(tiny, name, options):
+def test_a_variant_matches_transformers(tiny, name, options):
     folder = tiny(name, **NEEDS.get(name, {}) | options)
-    try:
-        check_checkpoint("ctranslate", folder, EngineConfig())
-        error = error_of(folder)
-    except UnsupportedError as refusal:
-        assert "--backend pt" in str(refusal)
-    else:
-        assert error < 1e-3
+    check_checkpoint("ctranslate", folder, EngineConfig())
+    assert error_of(folder) < 1e-3
+
+
+@pytest.mark.parametrize(("name", "options"), REFUSED, ids=str)
+def test_a_variant_that_it_would_get_wrong_is_refused(tiny, name, options):
+    with pytest.raises(UnsupportedError, match="--backend pt"):
+        check_checkpoint("ctranslate", tiny(name, **options), EngineConfig())

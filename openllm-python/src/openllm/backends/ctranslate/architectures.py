@@ -9,7 +9,8 @@ from openllm_core.exceptions import UnsupportedError
 from openllm_core.json_files import read_json
 
 _USUAL_ROPE = {"rope_theta": 10000, "rope_type": "default"}
-_ROPE_TYPES = ("default", "linear", "llama3", "longrope", "su")
+_ROPE_TYPES = ("default", "linear", "llama3")
+"""It has LongRoPE too, but picks its factors by the longest sequence so far, and not by the one at hand."""
 _USUAL_SCALES = {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "layer_norm_epsilon": 1e-5}
 _SILU: Mapping[str, Any] = {"hidden_act": "silu"}
 ARCHITECTURES: Mapping[str, Mapping[str, Any]] = {
