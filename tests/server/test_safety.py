@@ -183,6 +183,8 @@ def test_a_huge_body_of_unstated_length_is_refused(server):
         ("stop", ["a"] * 65),
         ("stop", "a" * 1025),
         ("logit_bias", dict.fromkeys(range(8193), 1)),
+        ("suppress_tokens", ["1," * 8192 + "1"]),
+        ("bad_words_ids", [[1] * 8193]),
         ("response_format", {"type": "json_schema", "json_schema": {"schema": {"enum": [*range(60_000)]}}}),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 20 else "",

@@ -147,7 +147,8 @@ class Pipeline:
         if name is None:
             return None
         if name not in self._adapters:
-            hint = did_you_mean(str(name), self._adapters) or f" Loaded: {', '.join(self._adapters) or 'none'}."
+            name = str(name)[:200]  # Looking for a near miss costs time for each character.
+            hint = did_you_mean(name, self._adapters) or f" Loaded: {', '.join(self._adapters) or 'none'}."
             raise NotFoundError(f"There is no adapter named {name!r}.{hint}")
         self._require("adapter", param="adapter_name")
         return name

@@ -31,17 +31,9 @@ MAX_INPUT_CHARS = 2**18
 MAX_CHARS_PER_TOKEN = 32
 """Text averages 4. A prompt with more than this for each token of the context is refused unread."""
 
-_LENGTH_CAPS = {
-    "logit_bias": MAX_TOKEN_LIST,
-    "stop_token_ids": MAX_TOKEN_LIST,
-    "eos_token_id": MAX_TOKEN_LIST,
-    "suppress_tokens": MAX_TOKEN_LIST,
-    "bad_words_ids": MAX_TOKEN_LIST,
-    "tools": MAX_TOOLS,
-}
+_TOKEN_LISTS = ("logit_bias", "stop_token_ids", "eos_token_id", "suppress_tokens", "bad_words_ids")
 _BYTE_CAPS = {
     "response_format": MAX_SCHEMA_BYTES,
-    "bad_words_ids": MAX_SCHEMA_BYTES,
     "chat_template_kwargs": MAX_SCHEMA_BYTES,
     "tools": MAX_TOOLS_BYTES,
 }
@@ -57,8 +49,10 @@ def check_options(options: Mapping[str, Any]) -> None:
     for name, value in options.items():
         if name in ("logprobs", "prompt_logprobs"):
             check_cap(name, GenerationConfig.checked({name: value}).get(name, 0), MAX_LOGPROBS)
-        if name in _LENGTH_CAPS and isinstance(value, Sized):
-            check_cap(name, len(value), _LENGTH_CAPS[name], " items")
+        if name in _TOKEN_LISTS:  # By its commas, since one item may be a list, or a string of many ids.
+            check_cap(name, to_json(value).count(b",") + 1, MAX_TOKEN_LIST, " items")
+        if name == "tools" and isinstance(value, Sized):
+            check_cap(name, len(value), MAX_TOOLS, " items")
         if name in _BYTE_CAPS:
             source = value.source if isinstance(value, Constraint) else to_json(value)
             check_cap(name, len(source), _BYTE_CAPS[name], " bytes")
