@@ -90,6 +90,14 @@ def test_by_default_it_listens_on_loopback_and_other_pages_are_refused(server):
     assert server.http.post("/v1/completions", json=SHORT, headers={"Sec-Fetch-Site": "same-origin"}).is_success
 
 
+@pytest.mark.parametrize(
+    ("origin", "status"), [("http://app.example.com", 403), ("null", 403), ("http://0.0.0.0:3000", 200)]
+)
+def test_over_plain_http_a_page_is_known_by_its_origin(server, origin, status):
+    headers = {"Host": "0.0.0.0:3000", "Origin": origin}
+    assert server.http.post("/v1/completions", json=SHORT, headers=headers).status_code == status
+
+
 def test_cors_needs_no_key_for_a_preflight_and_covers_errors(stranger):
     preflight = stranger.options("/v1/completions", headers=PREFLIGHT)
     assert (preflight.status_code, preflight.headers["access-control-allow-origin"]) == (200, "*")

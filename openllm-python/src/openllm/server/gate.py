@@ -3,7 +3,7 @@
 All of it is plain ASGI, which adds next to nothing to an event and does not hide a hang-up.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import compile_path
@@ -55,11 +55,18 @@ class Gate:
             message = f"The host {host[:100]!r} is not allowed: start the server with --allowed-host to allow it."
             await self._refuse(Failure(403, "host_not_allowed", message), scope, receive, send)
         # A form post needs no preflight, so without this any page could set the model to work.
-        elif not self._cors and scope["method"] == "POST" and headers.get(b"sec-fetch-site") in _OTHER_SITES:
+        elif not self._cors and scope["method"] == "POST" and self._is_from_another_site(headers, host):
             message = "Pages of other origins may not call this server: start it with --cors to allow them."
             await self._refuse(Failure(403, "origin_not_allowed", message), scope, receive, send)
         else:
             await self._after_cors(scope, receive, send)
+
+    def _is_from_another_site(self, headers: Mapping[bytes, bytes], host: str) -> bool:
+        if b"sec-fetch-site" in headers or b"origin" not in headers:
+            return headers.get(b"sec-fetch-site") in _OTHER_SITES
+        # Browsers send that header only to https and localhost: not to a LAN's address, nor to http://0.0.0.0.
+        origin = host_name(headers[b"origin"].decode("latin-1").partition("://")[2])
+        return origin != host and self._hosts.isdisjoint((origin, "*"))
 
     async def _check_key(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope["headers"])

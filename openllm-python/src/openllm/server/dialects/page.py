@@ -30,7 +30,7 @@ _POLICY = (
 _HEADERS = {
     "Content-Security-Policy": "; ".join(_POLICY),
     "X-Content-Type-Options": "nosniff",
-    "Referrer-Policy": "no-referrer",
+    "Referrer-Policy": "same-origin",  # With no-referrer, a browser may send the page's own Origin as null.
     "Cache-Control": "no-cache",  # Or an upgrade could mix old modules with new.
 }
 
