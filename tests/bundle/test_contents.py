@@ -191,6 +191,14 @@ def test_format_1_is_read_and_a_later_one_is_refused(tmp_path, monkeypatch):
         Manifest.read(tmp_path)
 
 
+@pytest.mark.parametrize(("variable", "value"), [("OPENLLM_SSL_CERTFILE", "cert.pem"), ("OPENLLM_REPLICAS", "2")])
+def test_a_variable_that_bentoml_would_ignore_is_refused(tmp_path, monkeypatch, variable, value):
+    manifest = Manifest(service_name="a", settings={"model_id": "org/model"}, config={}, models={}, adapters={})
+    monkeypatch.setenv(variable, value)
+    with pytest.raises(ValidationError, match=variable):
+        settings_to_serve(manifest, tmp_path)
+
+
 def test_a_family_name_is_stored_as_its_model(prepare, model, monkeypatch):
     family = openllm.AutoConfig.for_model("opt").model_derivate("Shop", default_id=model, model_ids=[model])
     monkeypatch.setitem(openllm.CONFIG_MAPPING._families, "shop", family)

@@ -103,6 +103,8 @@ def test_a_model_that_cannot_load_is_one_line_and_no_loop(tmp_path):
 def test_run_server_raises_what_kept_it_from_starting(tmp_path):
     with pytest.raises(OpenLLMException, match="missing"), run_server(tmp_path / "missing"):
         pass
+    with pytest.raises(ValidationError, match="no replicas"), run_server(tmp_path / "missing", replicas=2):
+        pass
 
 
 def test_run_server_yields_a_client_and_leaves_nothing(tiny):

@@ -12,7 +12,7 @@ from openllm.server.config import ServiceSettings
 from openllm.server.grpc.launch import GrpcSupervisor, check_for_grpc
 from openllm.server.supervisor import Loaded, Supervisor
 from openllm_client import GrpcClient, HTTPClient
-from openllm_core.exceptions import ValidationError
+from openllm_core.exceptions import UnsupportedError, ValidationError
 
 __all__ = ["run_server"]
 
@@ -37,6 +37,8 @@ def run_server(
     if server_type == "grpc":
         check_for_grpc(service)
     server, placements = service.server, service.placements(detect_machine())
+    if server.replicas is not None:
+        raise UnsupportedError("run_server starts no replicas: leave them out, or use `start`.", param="replicas")
     ready: Future[Loaded] = Future()
     with listen(server.host, server.port, server.backlog) as listener:
         url = url_of(listener, tls=server.ssl_certfile is not None)

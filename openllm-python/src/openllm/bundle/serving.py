@@ -16,9 +16,15 @@ from openllm.server.service import create_service
 from openllm.settings import ServerSettings
 from openllm.store import pins
 from openllm_core.engine_config import EngineConfig
+from openllm_core.exceptions import UnsupportedError
 from openllm_core.generation import GenerationConfig
 
 logger = logging.getLogger("openllm.server")
+
+_NOT_UNDER_BENTOML = {
+    "ssl_certfile": "pass --ssl-certfile and --ssl-keyfile to `bentoml serve`",
+    "replicas": "use `openllm start --replicas`",
+}
 
 
 def open_service(folder: Path) -> "bentoml.Service[Any]":
@@ -45,6 +51,9 @@ def settings_to_serve(manifest: Manifest, folder: Path) -> ServiceSettings:
     settings = dict(manifest.settings)
     for group in (EngineConfig, ServerSettings, GenerationConfig):
         settings |= group.read_environment(skip=frozenset(["llm_class"]))
+    for name in sorted(settings.keys() & _NOT_UNDER_BENTOML.keys()):
+        message = f"A Bento cannot honour OPENLLM_{name.upper()}: unset it, and {_NOT_UNDER_BENTOML[name]}."
+        raise UnsupportedError(message, param=name)
     if "chat_template" in settings:
         settings["chat_template"] = str(folder / settings["chat_template"])
     return ServiceSettings.of(**settings)
