@@ -67,6 +67,13 @@ def test_the_key_comes_from_the_argument_or_either_variable(connect, monkeypatch
     assert sent == [None, "Bearer OPENLLM_AUTH_TOKEN", "Bearer OPENLLM_API_KEY", "Bearer given"]
 
 
+def test_of_a_servers_list_of_keys_the_first_is_sent(connect, monkeypatch):
+    monkeypatch.setenv("OPENLLM_API_KEY", '["one", "two"]')
+    with scripted(HELLO) as server:
+        connect(server.address).query("p")
+    assert [request.headers["authorization"] for request in server.requests] == ["Bearer one"]
+
+
 def test_only_what_the_caller_set_is_sent(connect):
     with scripted(HELLO) as server:
         client = connect(server.address + "/prefix")

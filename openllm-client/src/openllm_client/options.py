@@ -1,5 +1,6 @@
 """A client's arguments, checked and completed from the environment."""
 
+import json
 import os
 import re
 from contextlib import suppress
@@ -49,7 +50,17 @@ def _read_url(address: str | None) -> SplitResult:
 
 
 def _read_api_key(api_key: str | None) -> str | None:
-    key = (api_key or os.environ.get("OPENLLM_API_KEY") or os.environ.get("OPENLLM_AUTH_TOKEN") or "").strip()
+    key = (api_key or _servers_key() or os.environ.get("OPENLLM_AUTH_TOKEN") or "").strip()
     if not (key.isascii() and key.isprintable()):
         raise ValidationError("The API key must be one line of ASCII text.", param="api_key")
     return key or None
+
+
+def _servers_key() -> str:
+    """A server reads the same variable, and takes several keys as a JSON list."""
+    text = os.environ.get("OPENLLM_API_KEY", "")
+    with suppress(ValueError):
+        match json.loads(text):
+            case [str() as first, *_]:
+                return first
+    return text
