@@ -27,7 +27,8 @@ A setting's name is its keyword in Python, and its flag and variable follow from
 variable, and an empty variable is unset. In a variable, write a list of several items as JSON."""
 
 GENERATION_INTRODUCTION = """\
-A request may set each of these, and wins over the flags. The defaults below are the neutral values, which apply
+A request may set each of these, within [the server's caps](operations.md#caps-on-a-request), and wins over the
+flags. The defaults below are the neutral values, which apply
 where neither the model's family nor its `generation_config.json` has one."""
 
 OTHER_VARIABLES = {
