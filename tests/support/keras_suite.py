@@ -118,8 +118,10 @@ class KerasSuite:
         harness.step((sequence, 13, 8))
         harness.step((sequence, 7, 7))
 
-    @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.03), ("float16", 0.004)])
-    def test_a_dtype_is_honoured(self, llama, dtype, tolerance):
+    def test_bfloat16_is_honoured(self, llama):
+        self.check_dtype(llama, "bfloat16", 0.03)
+
+    def check_dtype(self, llama, dtype, tolerance):
         harness = self.harness(llama, tolerance, dtype=dtype)
         assert {weight.dtype for weight in harness.runner.backbone.weights} == {dtype}
         read_and_decode(harness)
@@ -155,7 +157,7 @@ class KerasSuite:
             open_backend(llama, tmp_path, name=self.backend, device="99")
 
     def test_a_model_too_big_for_the_memory_is_refused(self, llama, tmp_path, monkeypatch):
-        monkeypatch.setattr("openllm.backends.keras.backend.available_memory", lambda: 1000)
+        monkeypatch.setattr("openllm.engine.memory.available_memory", lambda: 1000)
         with pytest.raises(ModelLoadError, match="GiB is free"):
             open_backend(llama, tmp_path, name=self.backend, device="cpu")
 

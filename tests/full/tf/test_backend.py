@@ -18,3 +18,6 @@ class TestContract(Contract):
 class TestKeras(KerasSuite):
     backend = "tf"
     auto_class = openllm.AutoTFLLM
+
+    def test_float16_is_honoured(self, llama):
+        self.check_dtype(llama, "float16", 0.004)

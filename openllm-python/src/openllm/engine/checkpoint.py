@@ -1,5 +1,6 @@
 """A checkpoint's tensors as NumPy arrays, read a slice at a time."""
 
+import math
 import pickle
 import zipfile
 from pathlib import Path
@@ -45,6 +46,9 @@ class Checkpoint:
                 raise ModelLoadError(f"{file} is damaged ({error}). Download or save the model again.") from error
             self.shapes |= shapes
             self._files |= dict.fromkeys(shapes, file)
+
+    def num_weights(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
 
     def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any]:
         index: Any = rows if self.shapes[name] else ...  # A scalar has no rows.

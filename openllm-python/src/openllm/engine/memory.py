@@ -66,6 +66,14 @@ def fit_context(full_length: int, num_cache_tokens: int) -> int:
     return min(full_length, num_cache_tokens)
 
 
+def check_room_for_weights(num_bytes: float, cure: str, *, gpu_bytes: int | None = None) -> None:
+    """Refuse weights that cannot fit, before the kernel kills the process for them."""
+    kind, available = ("memory", available_memory()) if gpu_bytes is None else ("GPU memory", gpu_bytes)
+    if num_bytes > available:
+        sizes = f"at least {num_bytes / 2**30:.1f} GiB of {kind}, and {available / 2**30:.1f} GiB is free"
+        raise ModelLoadError(f"The model's weights need {sizes}. Use {cure}.")
+
+
 def available_memory(cgroup_root: Path = _CGROUP_ROOT, membership: Path = Path("/proc/self/cgroup")) -> int:
     """The bytes that this process could still use, within every control group above it."""
     rooms = [int(psutil.virtual_memory().available)]

@@ -8,6 +8,8 @@ from ctranslate2.converters import TransformersConverter
 from transformers import PreTrainedConfig
 
 from openllm.backends.ctranslate.conversion import Facts
+from openllm.engine.checkpoint import weight_files
+from openllm.engine.memory import check_room_for_weights
 from openllm.engine.runners.torch_limits import context_length, position_limit
 from openllm.engine.runners.torch_model import from_pretrained, loading, one_line, read_config
 from openllm_core.exceptions import OpenLLMException, UnsupportedError
@@ -29,6 +31,10 @@ class _Converter(TransformersConverter):  # type: ignore[misc]
 def convert(checkpoint: Path, folder: Path, trust_remote_code: bool) -> Facts:
     with loading(checkpoint):
         config = read_config(checkpoint, trust_remote_code)
+    # The converter holds the whole model as it is stored, whatever dtype will run.
+    check_room_for_weights(
+        sum(file.stat().st_size for file in weight_files(checkpoint)), "a smaller model, or --backend pt"
+    )
     converter = _Converter(str(checkpoint), trust_remote_code=trust_remote_code)
     try:
         converter.convert(str(folder), force=True)

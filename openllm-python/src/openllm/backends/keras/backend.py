@@ -2,8 +2,6 @@
 
 import atexit
 import logging
-import math
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from openllm.backends.keras.architectures import read_config
@@ -13,11 +11,11 @@ from openllm.engine.blocks import BlockPool
 from openllm.engine.checkpoint import Checkpoint
 from openllm.engine.engine import Engine
 from openllm.engine.grammar import GrammarCompiler
-from openllm.engine.memory import asked_length, available_memory, fit_context, num_resident_blocks
+from openllm.engine.memory import asked_length, check_room_for_weights, fit_context, num_resident_blocks
 from openllm.engine.speculation.speculator import Speculator
 from openllm.engine.step import BLOCK_SIZE
 from openllm_core.backend import ModelSpec
-from openllm_core.exceptions import ModelLoadError, UnsupportedError
+from openllm_core.exceptions import UnsupportedError
 
 if TYPE_CHECKING:
     from openllm.backends.keras.runner import KerasRunner
@@ -78,15 +76,8 @@ def load_runner(framework_name: str, spec: ModelSpec) -> "KerasRunner":
     dtype = "float32" if engine.dtype == "auto" else engine.dtype
     device = choose_device(framework, engine.device)
     if device.startswith("cpu"):
-        _check_memory(folder, dtype)
+        if (framework_name, dtype) == ("jax", "float16"):
+            raise UnsupportedError("JAX has no float16 attention on a CPU: use --dtype bfloat16.", param="dtype")
+        num_bytes = Checkpoint(folder).num_weights() * (4 if dtype == "float32" else 2)
+        check_room_for_weights(num_bytes, "a smaller model, or --backend pt with --quantize")
     return KerasRunner(framework, folder, config, dtype=dtype, device=device)
-
-
-def _check_memory(folder: Path, dtype: str) -> None:
-    """Refuse weights that cannot fit, before the kernel kills the process for them."""
-    needed = sum(map(math.prod, Checkpoint(folder).shapes.values())) * (4 if dtype == "float32" else 2)
-    if needed > (available := available_memory()):
-        raise ModelLoadError(
-            f"In {dtype} the weights need {needed / 2**30:.1f} GiB of memory, and {available / 2**30:.1f} GiB is free. "
-            "Use a smaller model, or --backend pt with --quantize."
-        )

@@ -17,6 +17,7 @@ from openllm.engine.checkpoint import Checkpoint
 from openllm.engine.cpus import usable_cpus
 from openllm.engine.kernels.matrix import Matrix
 from openllm.engine.kernels.team import Team
+from openllm.engine.memory import check_room_for_weights
 from openllm.engine.packed_file import Entry, PackedFile, matrix_entries
 from openllm.engine.quantized_config import Quantization
 from openllm.engine.quantized_weights import QuantizedMatrix, other_tensors, quantized_matrices
@@ -28,7 +29,7 @@ from openllm.engine.runners.quantized_linear import (
     probe,
     weight_of,
 )
-from openllm.engine.runners.torch_devices import check_memory, choose_dtype
+from openllm.engine.runners.torch_devices import choose_dtype
 from openllm_core.backend import ModelSpec
 from openllm_core.exceptions import UnsupportedError
 
@@ -81,7 +82,7 @@ def load_quantized(
 
 def _check_memory(float_shapes: list[tuple[int, ...]], packed: Mapping[str, QuantizedMatrix]) -> None:
     code_bytes = sum(matrix.width * matrix.depth * matrix.bits / 8 for matrix in packed.values())
-    check_memory(code_bytes + 4 * sum(torch.Size(shape).numel() for shape in float_shapes), {}, cure="a smaller model")
+    check_room_for_weights(code_bytes + 4 * sum(torch.Size(shape).numel() for shape in float_shapes), "a smaller model")
 
 
 def _read(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> torch.Tensor:

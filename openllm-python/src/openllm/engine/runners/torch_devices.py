@@ -1,13 +1,10 @@
 """Where a transformers model lies, in which type, and whether it fits there."""
 
-from collections.abc import Mapping
-
 import attrs
 import torch
 
-from openllm.engine.memory import available_memory
 from openllm_core.engine_config import EngineConfig
-from openllm_core.exceptions import GpuNotAvailableError, ModelLoadError, UnsupportedError
+from openllm_core.exceptions import GpuNotAvailableError, UnsupportedError
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _ACTIVATION_BYTES = 2**30
@@ -74,17 +71,3 @@ def gpu_kv_budget(model: torch.nn.Module, config: EngineConfig) -> int | None:
     # A layer's cache lies on the layer's GPU, and the GPUs hold unequal numbers of layers. Half again is their margin.
     least = min(gpu_allowance(gpus, config).values())
     return max(least, int(least * len(gpus) / 1.5))
-
-
-def check_memory(
-    num_bytes: float,
-    gpus: Mapping[int, int],
-    cure: str = "--quantize int8 or int4, a 16-bit --dtype or a smaller model",
-) -> None:
-    """Refuse weights that cannot fit, before the kernel kills the process for them."""
-    available = sum(gpus.values()) if gpus else available_memory()
-    if num_bytes > available:
-        raise ModelLoadError(
-            f"The model's weights need {num_bytes / 2**30:.1f} GiB of {'GPU ' if gpus else ''}memory, and "
-            f"{available / 2**30:.1f} GiB is free. Use {cure}."
-        )

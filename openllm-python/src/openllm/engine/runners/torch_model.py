@@ -14,8 +14,9 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from openllm.engine.cpus import usable_cpus
+from openllm.engine.memory import check_room_for_weights
 from openllm.engine.quantized_config import Quantization, check_quantize
-from openllm.engine.runners.torch_devices import check_memory, choose_dtype, gpu_allowance, select_gpus, visible_gpus
+from openllm.engine.runners.torch_devices import choose_dtype, gpu_allowance, select_gpus, visible_gpus
 from openllm_core.backend import ModelSpec
 from openllm_core.exceptions import MissingDependencyError, ModelLoadError, OpenLLMException, UnsupportedError
 from openllm_core.imports import import_optional
@@ -40,7 +41,11 @@ def load_transformers_model(spec: ModelSpec) -> PreTrainedModel:
         if quantization := check_quantize(spec.files.path, spec.engine.quantize, on_gpu=on_gpu):
             return _load_quantized(spec, quantization, auto_class, config, options)
         if "device_map" not in spec.loader_kwargs:
-            check_memory(_weight_bytes(auto_class, config, options["dtype"], spec), gpu_allowance(gpus, spec.engine))
+            check_room_for_weights(
+                _weight_bytes(auto_class, config, options["dtype"], spec),
+                "--quantize int8 or int4, a 16-bit --dtype or a smaller model",
+                gpu_bytes=sum(gpu_allowance(gpus, spec.engine).values()) if gpus else None,
+            )
         return _finish(from_pretrained(auto_class, spec.files.path, options), spec)
 
 

@@ -8,7 +8,7 @@ from openllm.engine.checkpoint import Checkpoint, weight_files
 from openllm.engine.cpus import usable_cpus
 from openllm.engine.kernels.memory import FLOAT16, FLOAT32
 from openllm.engine.kernels.quantize import BITS
-from openllm.engine.memory import available_memory
+from openllm.engine.memory import check_room_for_weights
 from openllm.engine.packed_file import Entry, PackedFile
 from openllm.engine.quantized_config import check_quantize
 from openllm.engine.quantized_weights import quantized_matrices
@@ -76,8 +76,5 @@ def _check_adapter(adapter: Adapter, architecture: Architecture) -> None:
 def _check_memory(architecture: Architecture, bits: int | None) -> None:
     """Mapped weights that do not fit would load, and then be read from disk for every token."""
     num_weights = sum(rows * depth for rows, depth in architecture.linear_shapes().values())
-    needed, available = num_weights * (bits or 16) / 8, available_memory()
-    if needed > available:
-        cure = "a smaller model" if bits == 4 else "--quantize int4 or a smaller model"
-        sizes = f"at least {needed / 2**30:.1f} GiB of memory, and {available / 2**30:.1f} GiB is free"
-        raise ModelLoadError(f"The weights need {sizes}. Use {cure}.")
+    cure = "a smaller model" if bits == 4 else "--quantize int4 or a smaller model"
+    check_room_for_weights(num_weights * (bits or 16) / 8, cure)
