@@ -183,6 +183,7 @@ class Contract:
         eventually(lambda: num_running(server) == 0)
         with open_stream(server, **ENDLESS) as long:
             next(events := events_of(long))
+            assert server.http.get("/readyz").status_code == 200
             assert texts(complete(server)) == [STORY_GREEDY]
             eventually(lambda: num_running(server) == 1, seconds=20)
             assert next(events)

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -46,6 +47,12 @@ def is_refused(server):
     return False
 
 
+def last_words(server):
+    assert server.process.wait(PATIENCE) == 1
+    assert "Traceback" not in server.log()
+    return server.log().splitlines()[-1]
+
+
 def test_the_supervisor_imports_nothing_heavy():
     heavy = {"bentoml", "huggingface_hub", "numba", "numpy", "starlette", "torch", "transformers", "uvicorn"}
     code = "import sys, openllm.server.launch, openllm.testing; print(*sys.modules)"
@@ -85,6 +92,25 @@ def test_a_taken_port_is_named_before_any_loading():
 def test_a_bad_setting_is_named(settings, words):
     with pytest.raises(ValidationError, match=words):
         start("./no-such-model", port=0, **settings)
+
+
+@pytest.mark.parametrize("cors", ["0", "false", ""])
+def test_it_starts_with_the_variables_that_a_pod_is_given(tiny, cors):
+    with ServerProcess(tiny, env={"OPENLLM_PORT": "tcp://127.0.0.1:3000", "OPENLLM_CORS": cors}) as pod:
+        reply = pod.http.get("/v1/models", headers={"Origin": "https://app.example.com"})
+        assert reply.is_success and "access-control-allow-origin" not in reply.headers
+
+
+def test_a_variable_that_is_no_flag_is_named(tiny):
+    with ServerProcess(tiny, env={"OPENLLM_CORS": "maybe"}) as refused:
+        assert "OPENLLM_CORS" in last_words(refused)
+
+
+def test_a_model_too_big_for_the_memory_is_one_line(tiny, tmp_path):
+    config = shutil.copytree(tiny, tmp_path / "huge") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_bytes()) | {"intermediate_size": 10**11}))
+    with ServerProcess(config.parent) as refused:
+        assert "GiB is free. Use --quantize" in last_words(refused)
 
 
 def test_windows_is_pointed_to_wsl(monkeypatch):
