@@ -43,6 +43,7 @@ BENCHMARKS = {
     "idle": Benchmark("operation:idle", "an idle server's memory and CPU (Linux only)"),
     "turns": Benchmark("operation:turns", "tokens computed again in a ten-turn chat"),
     "gap": Benchmark("operation:gap", "a stream's longest wait while a long prompt is read"),
+    "refusals": Benchmark("refusals:refusals", "the time and memory that input past a cap takes (Linux only)"),
     "users": Benchmark("costs:users", "160 users against 16", loads="crowd"),
     "neighbour": Benchmark("costs:neighbour", "speed beside a busy process"),
     "adapters": Benchmark("costs:adapters", "the cost of four LoRAs in one batch", loads="crowd"),

@@ -18,7 +18,7 @@ from openllm.engine.runners.fused.packing import Packer
 from openllm.engine.runners.fused.runner import FusedRunner
 from openllm_core.backend import ModelFiles
 from openllm_core.engine_config import EngineConfig
-from openllm_core.exceptions import ModelLoadError, UnsupportedError
+from openllm_core.exceptions import UnsupportedError
 from openllm_core.json_files import read_json
 
 logger = logging.getLogger("openllm")
