@@ -1,5 +1,6 @@
 """Input past the server's caps: how soon it is refused, and what that costs a stream beside it."""
 
+import io
 import itertools
 import json
 import time
@@ -52,7 +53,8 @@ def refusals(options: Options) -> Iterator[Row]:
 def beside_a_stream(server: servers.Server, http: httpx.Client, body: bytes) -> Refusal:
     def refuse() -> float:
         start = time.perf_counter()
-        if not (reply := http.post(PATH, content=body)).is_client_error:
+        # As a file: of plain bytes, httpx copies all that is left after each write.
+        if not (reply := http.post(PATH, content=io.BytesIO(body))).is_client_error:
             raise SystemExit(f"The server answered {reply.status_code}, which is no refusal.")
         return time.perf_counter() - start
 
