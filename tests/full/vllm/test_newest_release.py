@@ -27,11 +27,14 @@ def test_the_backend_is_well_typed_against_it(tmp_path):
     with (tmp_path / "mypy.ini").open("w") as file:
         config.write(file)
     # A check that sees only Any would pass whatever we wrote, so it must also find this one mistake.
-    (tmp_path / "wrong.py").write_text("from vllm.engine.arg_utils import AsyncEngineArgs\nAsyncEngineArgs(modle=1)\n")
+    # The mark is only in this copy, and not in the CPU build that is installed.
+    with (site / "vllm/engine/arg_utils.py").open("a") as file:
+        file.write("MARK = 1\n")
+    wrong = "from vllm.engine.arg_utils import MARK, AsyncEngineArgs\nAsyncEngineArgs(modle=MARK)\n"
+    (tmp_path / "wrong.py").write_text(wrong)
 
     command = [sys.executable, "-m", "mypy", "--config-file", "mypy.ini", "wrong.py"]
     backend = ROOT / "openllm-python/src/openllm/backends/vllm"
     report = run(*command, backend, cwd=tmp_path, env=os.environ | {"MYPYPATH": str(site)}, status=1).stdout
     errors = [line for line in report.splitlines() if ": error:" in line]
-    assert [line.partition(":")[0] for line in errors] == ["wrong.py"], report
-    assert f"{site.name}/vllm/engine/arg_utils.py" in report
+    assert [line.partition(": ")[0] for line in errors] == ["wrong.py:2"], report
