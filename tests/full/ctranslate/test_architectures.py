@@ -30,12 +30,12 @@ VARIANTS = [
     ("gemma2", {"sliding_window": 8}),
     ("gemma3_text", {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}),
     ("gpt_neox", {"use_parallel_residual": False}),
-    ("falcon", {"new_decoder_architecture": True, "num_kv_heads": 2}),
     ("falcon", {"alibi": True, "bias": True, "multi_query": False, "parallel_attn": False}),
     ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 32}),
     ("t5", {"relative_attention_max_distance": 20}),
 ]
 REFUSED = [
+    ("falcon", {"new_decoder_architecture": True, "num_kv_heads": 2}),
     ("llama", {"attention_bias": True}),
     ("llama", {"head_dim": 32}),
     ("llama", {"hidden_act": "gelu"}),

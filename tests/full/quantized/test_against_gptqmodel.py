@@ -96,8 +96,9 @@ def _forget_the_order(tensors, module):
 def test_one_wrong_layer_would_fail(name, spoil, made, error_of, tmp_path):
     path = shutil.copytree(made / name, tmp_path / "spoilt")
     tensors = load_file(made / name / "model.safetensors")
-    for module in ("self_attn.v_proj", "self_attn.o_proj", "mlp.up_proj", "mlp.down_proj"):
-        spoil(tensors, f"model.layers.1.{module}")
+    for key in tensors:
+        if key.startswith("model.layers.1.") and key.endswith(".qweight"):
+            spoil(tensors, key.removesuffix(".qweight"))
     save_file(tensors, path / "model.safetensors")
     assert error_of(name, "fused", path) > 2 * MOST_ERROR[name]
 

@@ -17,7 +17,7 @@ ARCHITECTURES: Mapping[str, Mapping[str, Any]] = {
     "bart": {},
     "bloom": {"apply_residual_connection_post_layernorm": False},
     "codegen": {},
-    "falcon": _USUAL_ROPE,
+    "falcon": _USUAL_ROPE | {"new_decoder_architecture": False},
     "gemma": _USUAL_ROPE | {"attention_bias": False},
     "gemma2": _USUAL_ROPE | {"attention_bias": False},
     "gemma3_text": {"attention_bias": False},
