@@ -52,16 +52,15 @@ class Context:
         llama_cpp.llama_memory_seq_cp(self._memory, source, target, start, end)
 
     def compute(self, slot: int, token_ids: Sequence[int], start: int) -> None:
-        self.run([Token(slot, token_id, position, False) for position, token_id in enumerate(token_ids, start)])
+        self.run([[Token(slot, token_id, position, False) for position, token_id in enumerate(token_ids, start)]])
 
-    def run(self, tokens: Sequence[Token]) -> NDArray[np.float32]:
-        """Return the wanted logits, which may lie in llama.cpp's own buffer."""
+    def run(self, batches: Sequence[Sequence[Token]]) -> NDArray[np.float32]:
+        """Compute one batch after another, and return the wanted logits, which may lie in llama.cpp's own buffer."""
         size = self._batch_size
-        if len(tokens) <= size:
-            return self._run_batch(tokens)
-        return np.vstack(
-            [self._run_batch(tokens[start : start + size]).copy() for start in range(0, len(tokens), size)]
-        )
+        parts = [tokens[start : start + size] for tokens in batches for start in range(0, len(tokens), size)]
+        if len(parts) == 1:
+            return self._run_batch(parts[0])
+        return np.vstack([self._run_batch(tokens).copy() for tokens in parts])
 
     def close(self) -> None:
         llama_cpp.llama_batch_ext_free(self._batch)

@@ -1,5 +1,6 @@
 """llama.cpp as a runner of our engine."""
 
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,6 +18,9 @@ from openllm_core.exceptions import GpuNotAvailableError, UnsupportedError
 
 _NUM_SPARE_SLOTS = 64
 """They keep finished sequences for the prefix cache. Each costs a row of logits."""
+_MIN_TOKENS_ALONE = 16
+"""In an uneven batch each token's attention walks the cells of all its sequences. On a CPU that costs a chunk of this
+length more than a pass of its own over the weights."""
 
 
 class GgmlRunner:
@@ -50,13 +54,11 @@ class GgmlRunner:
         self._slots = Slots(self._context, num_slots, keeps_finished=self._keeps_every_position)
 
     def run(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
-        tokens = []
-        for chunk in chunks:
-            slot = self._slots.prepare(chunk)
-            first_wanted = chunk.start + len(chunk.token_ids) - chunk.num_logits
-            for position, token_id in enumerate(chunk.token_ids, chunk.start):
-                tokens.append(Token(slot, token_id, position, position >= first_wanted))
-        return self._context.run(tokens)
+        batches: list[list[Token]] = []
+        for stands_alone, group in itertools.groupby(chunks, self._stands_alone):
+            runs = [self._tokens_of(chunk) for chunk in group]
+            batches += runs if stands_alone else [list(itertools.chain(*runs))]
+        return self._context.run(batches)
 
     def release(self, sequence_id: int) -> None:
         self._slots.release(sequence_id)
@@ -64,6 +66,15 @@ class GgmlRunner:
     def close(self) -> None:
         self._context.close()
         del self._slots, self._context, self._model
+
+    def _stands_alone(self, chunk: Chunk) -> bool:
+        return not self.gpus and len(chunk.token_ids) >= _MIN_TOKENS_ALONE
+
+    def _tokens_of(self, chunk: Chunk) -> list[Token]:
+        slot = self._slots.prepare(chunk)
+        first_wanted = chunk.start + len(chunk.token_ids) - chunk.num_logits
+        numbered = enumerate(chunk.token_ids, chunk.start)
+        return [Token(slot, token_id, position, position >= first_wanted) for position, token_id in numbered]
 
 
 def _usable_gpus(device: Sequence[str]) -> list[int]:
