@@ -13,7 +13,7 @@ _MAX_LENGTH_GAP = 64
 _LULL_SECONDS = 0.01
 """With nothing running, a batch starts when nobody has joined it for this long."""
 _BUSY_LULL_SECONDS = 0.25
-"""Beside a running batch it pays to wait longer: that one's callers come back one by one, as their replies end."""
+"""Beside a running batch, or after a larger one, it pays to wait longer: its callers come back one by one."""
 _MAX_WAIT_SECONDS = 2.0
 
 
@@ -26,6 +26,7 @@ class WaitingRoom:
         """When each came, the oldest first."""
         self.running: set[Choice] = set()
         self.is_closed = False
+        self._last_batch_size = 0
 
     def check_room(self, width: int) -> None:
         if self.is_closed:
@@ -67,6 +68,7 @@ class WaitingRoom:
                     self.running.add(choice)
                     if self.waiting.pop(choice, None) is None:
                         self.running.discard(choice)
+                self._last_batch_size = len(batch)
                 self._changed.notify_all()
                 return batch
             return []
@@ -92,5 +94,5 @@ class WaitingRoom:
     def _due(self, batch: list[Choice], waiting: dict[Choice, float]) -> float:
         if batch[0].needs_logits or len(batch) == self._max_num_seqs:
             return -math.inf
-        lull = _BUSY_LULL_SECONDS if self.running else _LULL_SECONDS
+        lull = _BUSY_LULL_SECONDS if self.running or len(batch) < self._last_batch_size else _LULL_SECONDS
         return min(waiting[batch[-1]] + lull, waiting[batch[0]] + _MAX_WAIT_SECONDS)
