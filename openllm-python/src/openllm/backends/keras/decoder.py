@@ -43,16 +43,19 @@ class Decoder:
     def allocate(self, num_slots: int) -> None:
         shape = (num_slots, *self._slot_shape)
         self._caches = [self._framework.new_state(ops.zeros(shape, self._dtype)) for _ in self._layers]
+        self._step = self._framework.chained(self._call_programs)  # Its traces hold these caches.
 
     def hidden_states(self, batch: Batch) -> NDArray[Any]:
-        token_ids, starts, reads, writes = map(ops.convert_to_tensor, batch)
-        hidden = self._embed(self._outer_values, token_ids, starts)
-        for index, (program, values) in enumerate(self._layers):
-            self._caches[index], hidden = program(self._caches[index], values, hidden, starts, reads, writes)
-        return np.asarray(hidden)
+        return np.asarray(self._step(*map(ops.convert_to_tensor, batch)))
 
     def logits(self, hidden: NDArray[Any]) -> NDArray[np.float32]:
         return np.asarray(self._head(self._outer_values, ops.convert_to_tensor(hidden)))
+
+    def _call_programs(self, token_ids: Tensor, starts: Tensor, reads: Tensor, writes: Tensor) -> Tensor:
+        hidden = self._embed(self._outer_values, token_ids, starts)
+        for index, (program, values) in enumerate(self._layers):
+            self._caches[index], hidden = program(self._caches[index], values, hidden, starts, reads, writes)
+        return hidden
 
     def _call_embeddings(self, token_ids: Tensor, starts: Tensor) -> Tensor:
         backbone = self._backbone
@@ -107,7 +110,8 @@ def _kind(layer: Any, index: int, config: Config) -> tuple[Any, ...]:
 
 
 def _values(weights: Sequence[Any]) -> list[Tensor]:
-    return [ops.convert_to_tensor(weight) for weight in weights]
+    """As plain tensors that share the weights' memory. On TensorFlow, `convert_to_tensor` would leave variables."""
+    return [ops.stop_gradient(weight.value) for weight in weights]
 
 
 def _taking(weights: Sequence[Any], function: Function) -> Function:

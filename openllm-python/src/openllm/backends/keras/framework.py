@@ -33,6 +33,9 @@ class Framework(Protocol):
     def compiled_update(self, function: Function) -> Function:
         """Likewise for `(state, ...) -> (state, result)`. The state is changed in place."""
 
+    def chained(self, function: Function) -> Function:
+        """A function that only calls compiled ones, with as little as can be between them."""
+
     def map_rows(self, function: Function, tensors: tuple[Tensor, ...]) -> Any:
         """Call `function` on each row of the tensors, as one batch."""
 

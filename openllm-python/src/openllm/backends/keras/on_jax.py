@@ -31,6 +31,10 @@ def compiled_update(function: Function) -> Function:
     return jitted
 
 
+def chained(function: Function) -> Function:
+    return function  # JAX queues each call while the last one runs.
+
+
 def map_rows(function: Function, tensors: tuple[Tensor, ...]) -> Any:
     return jax.vmap(function)(*tensors)
 

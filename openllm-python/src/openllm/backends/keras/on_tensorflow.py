@@ -19,8 +19,17 @@ def num_gpus() -> int:
 
 
 def compiled(function: Function) -> Function:
+    return _traced(function, jit_compile=True)
+
+
+def chained(function: Function) -> Function:
+    """As one graph, since a call from Python takes about as long as a small model's layer."""
+    return _traced(function, jit_compile=False)
+
+
+def _traced(function: Function, *, jit_compile: bool) -> Function:
     # Called itself, a tf.function takes a trace for each shape to be a mistake, and warns.
-    tracer = tf.function(function, jit_compile=True, autograph=False)
+    tracer = tf.function(function, jit_compile=jit_compile, autograph=False)
     traces: dict[tuple[Any, ...], Function] = {}
 
     def call(*arguments: Any) -> Any:
