@@ -57,7 +57,7 @@ def soak(server: servers.Server, callers: Sequence[Caller], seconds: float) -> I
     with ThreadPoolExecutor(len(callers)) as pool:
         running = [pool.submit(call_until, caller, end) for caller in callers]
         while wait(running, timeout=SAMPLE_S).not_done:
-            megabytes.append(sum(process.memory_full_info().pss for process in server.processes()) / 1e6)
+            megabytes.append(own_megabytes(server))
             if time.monotonic() > end + HANG_S:  # Keep-alive comments would hold a hung stream open for ever.
                 server.process.kill()
                 raise SystemExit(f"A request has hung for over {HANG_S} s.")
@@ -65,6 +65,11 @@ def soak(server: servers.Server, callers: Sequence[Caller], seconds: float) -> I
     yield judge_memory(megabytes)
     yield Row("Workers replaced", len(pids - {process.pid for process in server.processes()}), at_most=0)
     yield from judge_metrics(callers[0].http)
+
+
+def own_megabytes(server: servers.Server) -> float:
+    """Without mapped files, whose share changes with what else runs on the machine."""
+    return sum(info.rss - info.shared for info in (process.memory_info() for process in server.processes())) / 1e6
 
 
 def judge_replies(outcomes: Sequence[Outcome]) -> Iterator[Row]:
@@ -79,9 +84,9 @@ def judge_replies(outcomes: Sequence[Outcome]) -> Iterator[Row]:
 def judge_memory(megabytes: Sequence[float]) -> Row:
     """The first quarter of the run is the warm-up."""
     size = max(1, len(megabytes) // 4)
-    early, late = statistics.median(megabytes[size : 2 * size]), statistics.median(megabytes[-size:])
-    figures = {"second quarter": early, "last quarter": late, "peak": max(megabytes)}
-    return Row("MB of PSS gained after the warm-up", late - early, at_most=MAX_GROWTH_MB, figures=figures)
+    quarters = [statistics.median(megabytes[number * size :][:size] or megabytes) for number in range(4)]
+    figures = {f"quarter {number}": median for number, median in enumerate(quarters, 1)} | {"peak": max(megabytes)}
+    return Row("MB gained after the warm-up", quarters[3] - quarters[1], at_most=MAX_GROWTH_MB, figures=figures)
 
 
 def judge_metrics(http: httpx.Client) -> Iterator[Row]:
@@ -113,7 +118,7 @@ def read_arguments() -> argparse.Namespace:
     parser.add_argument("--seconds", type=positive, default=600, help="how long new requests are sent")
     parser.add_argument("--clients", type=positive, default=64, help="each sends one request at a time")
     parser.add_argument("--cases", type=positive, default=96, help="requests that are first answered alone")
-    parser.add_argument("--kv-cache-size", default="64MiB", help="small enough to force preemption")
+    parser.add_argument("--kv-cache-size", default="32MiB", help="small enough to force preemption")
     parser.add_argument("--seed", default="soak", help="picks the traffic")
     return parser.parse_args()
 

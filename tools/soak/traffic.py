@@ -39,7 +39,7 @@ class Case:
 
 
 def make_cases(http: httpx.Client, rng: random.Random, adapters: Sequence[str], num_cases: int) -> list[Case]:
-    """Seeded requests, one in eight long. Half the long ones start alike, so that they share blocks."""
+    """Seeded requests, one in eight with a long prompt. Half of those start alike, so that they share blocks."""
     shared, cases = passage(rng, 300), []
     for number in range(num_cases):
         prompt = passage(rng, rng.randint(4, 60))
@@ -47,7 +47,9 @@ def make_cases(http: httpx.Client, rng: random.Random, adapters: Sequence[str], 
             prompt = f"{shared if number % 16 else passage(rng, rng.randint(300, 900))} {prompt}"
         path = rng.choice([COMPLETIONS, CHAT])
         body: Json = {"prompt": prompt} if path == COMPLETIONS else {"messages": [{"role": "user", "content": prompt}]}
-        body |= {"max_tokens": rng.choice([16, 32, 96]), "temperature": 1, "seed": number, "ignore_eos": True}
+        # Admission leaves room for prompts, so only replies that outgrow theirs force a preemption.
+        num_tokens = 256 if number % 8 == 1 else rng.choice([16, 32, 96])
+        body |= {"max_tokens": num_tokens, "temperature": 1, "seed": number, "ignore_eos": True}
         if number % 3 == 0:
             body["model"] = rng.choice(adapters)
         cases.append(Case(path, body, ask(http, path, body)))
