@@ -52,9 +52,10 @@ def call_until(caller: Caller, end: float) -> list[Outcome]:
 
 
 def soak(server: servers.Server, callers: Sequence[Caller], seconds: float) -> Iterator[Row]:
-    end, megabytes = time.monotonic() + seconds, []
     pids = {process.pid for process in server.processes()}
     with ThreadPoolExecutor(len(callers)) as pool:
+        list(pool.map(Caller.warm_up, callers))
+        end, megabytes = time.monotonic() + seconds, []
         running = [pool.submit(call_until, caller, end) for caller in callers]
         while wait(running, timeout=SAMPLE_S).not_done:
             megabytes.append(own_megabytes(server))

@@ -13,6 +13,8 @@ from openllm_client.sse import EventParser
 from tools.race import Json, passage
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+OVERLONG = b'{"prompt": "%s", "stream": true}' % (b"word " * 40_000)
+"""Short enough to be tokenized before it is refused."""
 BAD_REQUESTS: Sequence[tuple[int, bytes]] = [
     (400, b'{"prompt": "cut off'),
     (400, b'{"prompt": [-1]}'),
@@ -20,7 +22,7 @@ BAD_REQUESTS: Sequence[tuple[int, bytes]] = [
     (400, b'{"prompt": "a", "n": 1000000}'),
     (400, b'{"prompt": "a", "logit_bias": {"99999999": 1}}'),
     (400, b'{"prompt": "a", "structured_outputs": {"regex": "("}}'),
-    (400, b'{"prompt": "%s", "stream": true}' % (b"word " * 40_000)),
+    (400, OVERLONG),
     (400, b"[" * 10_000),
     (404, b'{"prompt": "a", "model": "no such adapter"}'),
 ]
@@ -68,6 +70,10 @@ class Caller:
         weights = {self.plain: 5, self.stream: 6, self.schema: 3, self.bad_input: 2}
         weights |= {self.hang_up_in_stream: 2, self.hang_up_waiting: 2}
         return self.rng.choices(list(weights), list(weights.values()))[0]
+
+    def warm_up(self) -> None:
+        """The allocator keeps, for each of the server's threads, the memory of the longest prompt that it has read."""
+        expect(self.http.post(COMPLETIONS, content=OVERLONG).status_code, 400)
 
     def plain(self) -> None:
         case = self.rng.choice(self.cases)
