@@ -53,7 +53,7 @@ class Checkpoint:
     def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any]:
         index: Any = rows if self.shapes[name] else ...  # A scalar has no rows.
         if name in self._unpickled:
-            return self._unpickled[name][index]
+            return np.asarray(self._unpickled[name][index])
         # Opened anew each time: pages read through a lasting map would add up to a second copy of the model.
         with safe_open(self._files[name], "numpy") as file:
             return np.asarray(file.get_slice(name)[index])
