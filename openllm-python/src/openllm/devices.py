@@ -86,6 +86,11 @@ def select_gpus(visible: Sequence[str], device: Sequence[str]) -> tuple[str, ...
     return tuple(dict.fromkeys(_find_gpu(visible, name) for name in device))
 
 
+def is_named(device: Sequence[str]) -> bool:
+    """Whether the user chose the device. The server says `all` for whichever GPUs it found, so that is no choice."""
+    return list(device) not in ([], ["all"])
+
+
 def parse_visible(value: str) -> tuple[str, ...]:
     """Read a list such as CUDA_VISIBLE_DEVICES as the driver does: up to its first invalid entry."""
     entries = (entry.strip() for entry in value.split(","))

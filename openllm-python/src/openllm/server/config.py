@@ -86,8 +86,8 @@ class ServiceSettings:
         keywords["threads"] = engine.threads or placement.num_threads
         if placement.gpus:
             # A backend that cannot use a GPU refuses one that was named, and otherwise takes the CPU.
-            are_named = engine.device not in ((), ("all",))
-            keywords["device"] = [str(place) for place in range(len(placement.gpus))] if are_named else "all"
+            places = [str(place) for place in range(len(placement.gpus))]
+            keywords["device"] = places if devices.is_named(engine.device) else "all"
             keywords["gpu_memory_utilization"] = engine.gpu_memory_utilization * placement.gpu_share
         return keywords
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from openllm.backends.checks import gpu_indices
 from openllm.backends.ctranslate.conversion import Facts
+from openllm.devices import is_named
 from openllm.engine.cpus import usable_cpus
 from openllm.engine.sampler import Floats
 from openllm_core.engine_config import EngineConfig
@@ -46,7 +47,7 @@ class Hardware(NamedTuple):
 def choose_hardware(config: EngineConfig) -> Hardware:
     gpus = gpu_indices(config.device)
     if gpus and not ctranslate2.get_cuda_device_count():
-        if config.device not in ((), ("all",)):  # The server says `all` for whichever GPUs it found.
+        if is_named(config.device):
             raise GpuNotAvailableError("This build of CTranslate2 cannot use the GPU: pass --device cpu.")
         gpus = []
     device = "cuda" if gpus else "cpu"

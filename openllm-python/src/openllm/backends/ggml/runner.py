@@ -12,6 +12,7 @@ from openllm.backends.checks import gpu_indices
 from openllm.backends.ggml.context import Context, Token
 from openllm.backends.ggml.model import Model
 from openllm.backends.ggml.slots import Slots
+from openllm.devices import is_named
 from openllm.engine.step import BLOCK_SIZE, Chunk
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import GpuNotAvailableError, UnsupportedError
@@ -81,8 +82,7 @@ def _usable_gpus(device: Sequence[str]) -> list[int]:
     gpus = gpu_indices(device)
     if not gpus or llama_cpp.llama_supports_gpu_offload():
         return gpus
-    # The server says `all` for whichever GPUs it found, so that is no sign of the user's wish.
-    if list(device) not in ([], ["all"]):
+    if is_named(device):
         raise GpuNotAvailableError("llama-cpp-python was built without GPU support: rebuild it, or pass --device cpu.")
     return []
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeAlias, cast
 
 from openllm.backends.checks import gpu_indices
+from openllm.devices import is_named
 from openllm.engine.cpus import usable_cpus
 from openllm_core.exceptions import GpuNotAvailableError, UnsupportedError
 
@@ -73,13 +74,11 @@ def start_framework(name: str, num_threads: int | None) -> Framework:
 def choose_device(framework: Framework, device: Sequence[str]) -> str:
     """The CPU or one GPU, as `keras.device` names it."""
     gpus = gpu_indices(device)
-    # The server says `all` for whichever GPUs it found, so that is no sign of the user's wish.
-    is_wish = list(device) not in ([], ["all"])
-    if is_wish and len(gpus) > 1:
+    if is_named(device) and len(gpus) > 1:
         raise UnsupportedError("The flax and tf backends use one GPU: name one, or use --backend pt.", param="device")
     if gpus and gpus[0] < framework.num_gpus():
         return f"gpu:{gpus[0]}"
-    if gpus and is_wish:
+    if gpus and is_named(device):
         raise GpuNotAvailableError(
             "Keras's framework does not see that GPU: install its GPU build, or use --device cpu."
         )

@@ -1,4 +1,4 @@
-"""Where a transformers model lies, in which type, and whether it fits there."""
+"""Where a transformers model lies, in which type, and how much room it has there."""
 
 import attrs
 import torch
