@@ -3,8 +3,9 @@
 import itertools
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 from openllm import store
 from openllm.engine.step import BLOCK_SIZE
@@ -13,6 +14,8 @@ from tools.bench import servers
 from tools.bench.chat import QUESTIONS, ask
 from tools.bench.options import Options
 from tools.bench.report import Row
+
+T = TypeVar("T")
 
 IDLE_S = 5
 WEIGHT_SHARE = {"default": 1, "int8": 1 / 2, "int4": 1 / 4}
@@ -78,15 +81,19 @@ def gap(options: Options) -> Iterator[Row]:
 
 
 def longest_gap(server: servers.Server, seed: str) -> float:
+    return longest_wait(server, lambda: server.lap(race.LOADS["long"]._replace(requests=1), seed))[0]
+
+
+def longest_wait(server: servers.Server, disturb: Callable[[], T]) -> tuple[float, T]:
+    """A running stream's longest wait for a token while `disturb` runs, and what that returned."""
     body = {"model": race.served_model(server.url), "prompt": "Once upon a time", "max_tokens": 2000}
     stream = race.events(f"{server.url}/v1/completions", {**body, **race.SAMPLING, "ignore_eos": True})
     next(stream)
     times = [time.perf_counter()]
     with ThreadPoolExecutor(1) as pool:
-        reading = pool.submit(server.lap, race.LOADS["long"]._replace(requests=1), seed)
+        disturbing = pool.submit(disturb)
         for _ in stream:
             times.append(time.perf_counter())
-            if reading.done():
-                reading.result()
-                return max(later - earlier for earlier, later in itertools.pairwise(times))
-    raise SystemExit("The stream ended before the long prompt had been read.")
+            if disturbing.done():
+                return max(later - earlier for earlier, later in itertools.pairwise(times)), disturbing.result()
+    raise SystemExit("The stream ended before the request beside it had been answered.")

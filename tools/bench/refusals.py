@@ -1,11 +1,9 @@
 """Input past the server's caps: how soon it is refused, and what that costs a stream beside it."""
 
 import io
-import itertools
 import json
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +11,7 @@ import httpx
 
 from tools import race
 from tools.bench import servers
+from tools.bench.operation import longest_wait
 from tools.bench.options import Options
 from tools.bench.report import Row
 
@@ -51,24 +50,15 @@ def refusals(options: Options) -> Iterator[Row]:
 
 
 def beside_a_stream(server: servers.Server, http: httpx.Client, body: bytes) -> Refusal:
-    def refuse() -> float:
-        start = time.perf_counter()
+    def refuse() -> tuple[float, float]:
+        before, start = peak_megabytes(server, since_now=True), time.perf_counter()
         # As a file: of plain bytes, httpx copies all that is left after each write.
         if not (reply := http.post(PATH, content=io.BytesIO(body))).is_client_error:
             raise SystemExit(f"The server answered {reply.status_code}, which is no refusal.")
-        return time.perf_counter() - start
+        return time.perf_counter() - start, before
 
-    stream = race.events(server.url + PATH, {"prompt": "Once", "max_tokens": 2000, "ignore_eos": True, **race.SAMPLING})
-    next(stream)
-    times, before = [time.perf_counter()], peak_megabytes(server, since_now=True)
-    with ThreadPoolExecutor(1) as pool:
-        refusing = pool.submit(refuse)
-        for _ in stream:
-            times.append(time.perf_counter())
-            if refusing.done():
-                longest_wait = max(later - earlier for earlier, later in itertools.pairwise(times))
-                return Refusal(refusing.result(), longest_wait, peak_megabytes(server) - before)
-    raise SystemExit("The stream ended before the refusal came.")
+    wait, (seconds, before) = longest_wait(server, refuse)
+    return Refusal(seconds, wait, peak_megabytes(server) - before)
 
 
 def peak_megabytes(server: servers.Server, *, since_now: bool = False) -> float:
