@@ -96,7 +96,9 @@ def test_a_bad_setting_is_named(settings, words):
 
 @pytest.mark.parametrize("cors", ["0", "false", ""])
 def test_it_starts_with_the_variables_that_a_pod_is_given(tiny, cors):
-    with ServerProcess(tiny, env={"OPENLLM_PORT": "tcp://127.0.0.1:3000", "OPENLLM_CORS": cors}) as pod:
+    # A given port would hide the variable. So it takes the default one, on a loopback address of its own.
+    variables = {"OPENLLM_PORT": "tcp://127.0.0.1:3000", "OPENLLM_CORS": cors}
+    with ServerProcess(tiny, env=variables, host="127.0.0.2", port=None) as pod:
         reply = pod.http.get("/v1/models", headers={"Origin": "https://app.example.com"})
         assert reply.is_success and "access-control-allow-origin" not in reply.headers
 

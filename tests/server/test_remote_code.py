@@ -44,10 +44,11 @@ def own_embedder(tmp_path):
     return with_own_code(checkpoint(MINILM), tmp_path / "encoder", "config.json", **changes)
 
 
-def test_without_the_flag_none_runs(own_tokenizer, own_embedder, tmp_path):
-    with ServerProcess(own_tokenizer, embedding_model=own_embedder) as server:
-        assert server.process.wait(PATIENCE) == 1
-        assert "--trust-remote-code" in server.log()
+def test_without_the_flag_none_runs(tiny, own_tokenizer, own_embedder, tmp_path):
+    for model in (own_tokenizer, tiny):  # The first refusal ends a start, so the embedder's needs a plain model.
+        with ServerProcess(model, embedding_model=own_embedder) as server:
+            assert server.process.wait(PATIENCE) == 1
+            assert "--trust-remote-code" in server.log()
     assert not list(tmp_path.glob("*/ran"))
 
 
