@@ -34,6 +34,8 @@ class Request:
     """Final values: `max_new_tokens` is set, and `eos_token_id` holds every id that ends the model's turn."""
     adapter: str | None = None
     constraint: Constraint | None = None
+    cache_salt: bytes = b""
+    """Only requests with the same salt may share a cached prefix: a hit tells what another request held."""
 
 
 @attrs.define(kw_only=True)
@@ -111,6 +113,8 @@ class ModelFiles:
     path: Path
     cache_dir: Path
     """Where files derived from it (packed, quantised, converted) belong. It may not exist yet."""
+    may_change: bool = False
+    """Whether it lies in a user's folder, where it may be overwritten. Nothing may then stay mapped from it."""
 
 
 @attrs.frozen(kw_only=True)

@@ -35,7 +35,7 @@ class StoredModel:
 
     @property
     def files(self) -> ModelFiles:
-        return ModelFiles(self.path, layout.tag_path(layout.derived_dir(), self.tag))
+        return ModelFiles(self.path, layout.tag_path(layout.derived_dir(), self.tag), may_change=not self.in_store)
 
     @property
     def derived_size(self) -> int:
