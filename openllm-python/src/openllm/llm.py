@@ -24,8 +24,6 @@ from openllm_core.schemas import ChatOutput, EmbeddingsOutput, GenerationOutput,
 
 Messages = str | Sequence[Message]
 
-_NUM_MESSAGES_READ_IN_PLACE = 200
-
 
 class LLM(LoadableModel):
     """A language model, whose weights load on first use. It may be shared among threads and event loops.
@@ -172,8 +170,7 @@ class LLM(LoadableModel):
             )
             return conversation, plan_tool_use(tools, tool_choice, parallel_tool_calls)
 
-        is_long = isinstance(messages, Sequence) and len(messages) > _NUM_MESSAGES_READ_IN_PLACE
-        conversation, use = await asyncio.to_thread(read) if is_long else read()
+        conversation, use = await asyncio.to_thread(read)  # Checking a large one would hold up every stream.
         return await self._requests(*REQUEST_HOOKS).open_chat(conversation, use, kwargs)
 
     def render_chat(
@@ -184,9 +181,10 @@ class LLM(LoadableModel):
         add_generation_prompt: bool | None = None,
         continue_final_message: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        adapter_name: str | None = None,
     ) -> str:
         """The prompt that `chat` would give the model."""
-        return self._parts.chat_format().render(
+        return self._parts.chat_format(adapter_name).render(
             read_conversation(messages, tools, add_generation_prompt, continue_final_message, chat_template_kwargs)
         )
 

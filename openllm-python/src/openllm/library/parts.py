@@ -1,5 +1,6 @@
 """The parts of a model, each loaded when it is first needed. Heavy libraries are imported no earlier than that."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -9,15 +10,24 @@ import attrs
 
 from openllm.backends import load_backend
 from openllm.backends.preflight import is_gguf
+from openllm.library.adapter_names import check_adapter
 from openllm.library.files import Files
 from openllm.library.once import Once
 from openllm.library.pipeline import Pipeline
 from openllm.text.chat_format import ChatFormat
 from openllm.text.tokenizer import Tokenizer
+from openllm.text.tokenizer_files import (
+    checked_templates,
+    find_templates,
+    named_tokens,
+    read_given_templates,
+    read_settings,
+)
 from openllm.text.transformers_tokenizer import TransformersTokenizer, load_transformers_tokenizer
 from openllm_core.backend import ModelFiles, ModelSpec
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import GenerationError, GpuNotAvailableError, UnsupportedError, ValidationError
+from openllm_core.json_files import read_text, without_boms
 from openllm_core.resources import local_resource
 
 if TYPE_CHECKING:
@@ -43,6 +53,7 @@ class Parts:
         self._transformers_tokenizer = Once[Any]()
         self._tokenizer = Once[Tokenizer]()
         self._chat_format = Once[ChatFormat]()
+        self._adapter_formats = {name: Once[ChatFormat]() for name in self._settings.adapter_map.values()}
         self.loaded_pipeline = Once[Pipeline]()
         self.loaded_embedder: Once[Embedder] = Once()
         self.loaded_reranker: Once[Reranker] = Once()
@@ -55,8 +66,12 @@ class Parts:
     def tokenizer(self) -> Tokenizer:
         return self._tokenizer.get(self._load_tokenizer)
 
-    def chat_format(self) -> ChatFormat:
-        return self._chat_format.get(self._load_chat_format)
+    def chat_format(self, adapter: str | None = None) -> ChatFormat:
+        """The model's, or that of an adapter with a template of its own."""
+        if adapter is None:
+            return self._chat_format.get(self._load_chat_format)
+        check_adapter(adapter, self._adapter_formats)
+        return self._adapter_formats[adapter].get(lambda: self._load_adapter_format(adapter))
 
     def pipeline(self) -> Pipeline:
         return self.loaded_pipeline.get(self._load_pipeline)
@@ -70,7 +85,8 @@ class Parts:
     def load(self) -> None:
         self._check_hardware()
         if self.files.generates():
-            self.chat_format()  # First, since a bad template is quick to find.
+            for adapter in (None, *self._adapter_formats):  # First, since a bad template is quick to find.
+                self.chat_format(adapter)
             self.pipeline()
         if self._settings.embedding_model or self.files.embedding_model_id() == self._setup.model_id:
             self.embedder()
@@ -128,7 +144,7 @@ class Parts:
 
     def _spec(self, engine: EngineConfig) -> ModelSpec:
         return ModelSpec(
-            files=self.files.stored().files,
+            files=_without_boms(self.files.stored().files),
             engine=engine,
             trust_remote_code=self._settings.trust_remote_code,
             loader_kwargs=self._setup.loader_kwargs,
@@ -147,10 +163,39 @@ class Parts:
     def _load_chat_format(self) -> ChatFormat:
         tokenizer, config = self.tokenizer(), self._setup.config
         if file := self._settings.chat_template:
-            return ChatFormat({"default": read_template(file)}, tokenizer.special_tokens)
+            return self._format_of(read_given_templates(file), {})
         if config.template and not tokenizer.chat_templates:
             return ChatFormat.for_instructions(config.template, config.system_message)
-        return ChatFormat(tokenizer.chat_templates, tokenizer.special_tokens)
+        return self._format_of(tokenizer.chat_templates, {})
+
+    def _load_adapter_format(self, adapter: str) -> ChatFormat:
+        folder, tokenizer = self.files.adapter_paths()[adapter], self.tokenizer()
+        templates, tokens = find_templates(folder), named_tokens(read_settings(folder))
+        # Trainers save the model's tokenizer beside the adapter, and that copy must not undo `chat_template`.
+        changed = [name for name, token in tokens.items() if token != tokenizer.special_tokens.get(name)]
+        is_copy = templates == tokenizer.chat_templates and not any(name in str(templates) for name in changed)
+        if is_copy or not templates:
+            return self.chat_format()
+        return self._format_of(checked_templates(templates, f"the adapter {adapter!r} in {folder}"), tokens)
+
+    def _format_of(self, templates: Mapping[str, str], own_tokens: Mapping[str, str]) -> ChatFormat:
+        tokenizer = self.tokenizer()
+        return ChatFormat.for_model(
+            templates, {**tokenizer.special_tokens, **own_tokens}, tokenizer, self._named_ends()
+        )
+
+    def _named_ends(self) -> list[int]:
+        """Many chat checkpoints name the token that ends a turn only in their tokenizer."""
+        token = self.tokenizer().special_tokens.get("eos_token")
+        token_id = self.tokenizer().token_id(token) if token else None
+        return [*self.files.config().generation_config.eos_token_id, *([] if token_id is None else [token_id])]
+
+    def _end_ids(self, adapter: str | None) -> list[int]:
+        """Those that the files name, and the one with which the template ends a turn."""
+        end_ids = self._named_ends()
+        with contextlib.suppress(ValidationError):  # A bad template stops chats, and completions need none.
+            end_ids += self.chat_format(adapter).turn_end.token_ids
+        return end_ids
 
     def _load_pipeline(self) -> Pipeline:
         self._refuse_if_closed()
@@ -161,8 +206,8 @@ class Parts:
         tokenizer, config = self.tokenizer(), self.files.config()
         spec = attrs.evolve(
             self._spec(self.engine),
-            draft=self.files.of(draft_model) if draft_model else None,
-            adapters=self.files.adapter_paths(),
+            draft=_without_boms(self.files.of(draft_model)) if draft_model else None,
+            adapters={name: without_boms(path) for name, path in self.files.adapter_paths().items()},
             tokenizer_json=tokenizer.to_json,
         )
         backend = load_backend(self.files.backend_name(), spec)
@@ -194,7 +239,7 @@ class Parts:
         if given and model_id == self._setup.model_id and not self.files.generates():
             message = f"{model_id} embeds or ranks text, and {min(given)} applies only to generation: leave it out."
             raise UnsupportedError(message, param=min(given))
-        return self.files.of(model_id)
+        return _without_boms(self.files.of(model_id))
 
     def _check_hardware(self) -> None:
         if self._setup.config.family.requires_gpu and local_resource() == "cpu":
@@ -208,12 +253,9 @@ class Parts:
 
 
 def read_template(file: str) -> str:
-    try:
-        source = Path(file).expanduser().read_text("utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise ValidationError(
-            f"Cannot read the chat template as a UTF-8 file: {error}", param="chat_template"
-        ) from error
-    if not source.strip():
-        raise ValidationError(f"The chat template {file} is empty: fill it, or leave it out.", param="chat_template")
-    return source.rstrip() if source.rstrip().endswith("%}") else source  # Blank lines that an editor left.
+    read_given_templates(file)
+    return read_text(Path(file).expanduser())
+
+
+def _without_boms(files: ModelFiles) -> ModelFiles:
+    return attrs.evolve(files, path=without_boms(files.path))

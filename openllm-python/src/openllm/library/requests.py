@@ -16,6 +16,7 @@ from openllm.library.streams import GenerationStream
 from openllm.text.chat_format import Conversation
 from openllm.text.messages import Message, read_messages
 from openllm.text.response_format import read_response_format
+from openllm.text.template_inputs import check_input
 from openllm.text.tools import Tool, ToolUse, read_tools
 from openllm_core.configuration import LLMConfig
 from openllm_core.exceptions import ValidationError
@@ -30,6 +31,8 @@ def read_conversation(
     continue_final_message: bool | None,
     chat_template_kwargs: Mapping[str, Any] | None,
 ) -> Conversation:
+    check_input(tools, "tools")
+    check_input(chat_template_kwargs, "chat_template_kwargs")
     read_tools(tools)
     return Conversation(
         messages=read_messages(messages),
@@ -68,7 +71,8 @@ class Requests:
             messages, keywords, for_postprocess = await self._hooks.sanitize_chat(conversation.messages, keywords)
             conversation = attrs.evolve(conversation, messages=messages)
         structure = read_response_format(keywords.get("response_format"))
-        plan = await asyncio.to_thread(lambda: self._parts.chat_format().plan(conversation, use, structure))
+        adapter = keywords.get("adapter_name")
+        plan = await asyncio.to_thread(lambda: self._parts.chat_format(adapter).plan(conversation, use, structure))
         keywords = {**keywords, "response_format": plan.constraint}
         try:
             stream = await self._open(pipeline, plan.prompt, keywords, for_postprocess)

@@ -1,6 +1,6 @@
 """How one model chats: the prompt that a conversation becomes, and what its replies look like."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -10,8 +10,10 @@ from openllm.text.messages import Message, with_short_call_ids, without_system_r
 from openllm.text.reply import THINKING_TAGS, ReplyFormat
 from openllm.text.response_format import Structure, schema_constraint, schema_of
 from openllm.text.template import FAMILY_TEMPLATE, PLAIN_STOPS, PLAIN_TEMPLATE, ChatTemplate
+from openllm.text.tokenizer import Tokenizer
 from openllm.text.tool_formats import MISTRAL, TAGGED, detect_tool_format, read_bare_calls, read_forced_calls
 from openllm.text.tools import Tool, ToolUse, calls_schema, spell_out_tools
+from openllm.text.turn_end import TurnEnd, find_turn_end
 from openllm_core.backend import Constraint
 from openllm_core.exceptions import ValidationError
 
@@ -60,12 +62,22 @@ class ChatFormat:
         """`templates` are by name, and with none the prompt is a plain transcript. They may use the `constants`."""
         self.writes_special_tokens = "default" in templates
         """A checkpoint's template writes BOS where the model wants it. Ours leave that to the tokenizer."""
-        self._turn_ends = () if "default" in templates else PLAIN_STOPS
+        self.turn_end = TurnEnd(stops=() if "default" in templates else PLAIN_STOPS)
         self._default = ChatTemplate(templates.get("default", PLAIN_TEMPLATE), constants)
         for_tools = templates.get("tool_use")
         self._for_tools = ChatTemplate(for_tools, constants) if for_tools else self._default
         self._tool_format = detect_tool_format(self._for_tools.source)
         self._thinking = next((tags for tags in THINKING_TAGS if tags.close in self._default.source), None)
+
+    @classmethod
+    def for_model(
+        cls, templates: Mapping[str, str], constants: Mapping[str, str], tokenizer: Tokenizer, end_ids: Collection[int]
+    ) -> Self:
+        """It also learns how the template ends a turn, where that is not with one of the model's `end_ids`."""
+        chat_format = cls(templates, constants)
+        if "default" in templates:
+            chat_format.turn_end = find_turn_end(chat_format._default, tokenizer, end_ids)
+        return chat_format
 
     @classmethod
     def for_instructions(cls, instruction_format: str, system_message: str | None) -> Self:
@@ -87,7 +99,10 @@ class ChatFormat:
         messages, tools = conversation.messages, conversation.tools
         template = self._default
         if self._tool_format is None:
-            messages, tools = spell_out_tools(messages, tools), ()
+            try:
+                messages, tools = spell_out_tools(messages, tools), ()
+            except TypeError as error:
+                raise ValidationError(f"Tools and their calls must be JSON: {error}.", param="tools") from error
         elif tools or any("tool_calls" in message for message in messages):
             template = self._for_tools
         if self._tool_format is MISTRAL:
@@ -106,7 +121,7 @@ class ChatFormat:
         if use.mode == "forced" or structure.constraint:
             return self._plan_constrained(conversation, use, structure.constraint)
         prompt = self.render(conversation)
-        prompt.markers, prompt.turn_ends = tuple(self._thinking or ()), self._turn_ends
+        prompt.markers, prompt.turn_ends = tuple(self._thinking or ()), self.turn_end.stops
         prompt.is_unfinished = bool(conversation.continue_final_message and conversation.messages[-1]["content"])
         reply = ReplyFormat(thinking=self._thinking, starts_thinking=self._is_thinking(prompt))
         if use.mode == "auto":
@@ -135,10 +150,7 @@ class ChatFormat:
     @cached_property
     def _has_system_role(self) -> bool:
         messages = [{"role": "system", "content": _MARK}, {"role": "user", "content": "Hello"}]
-        try:
-            return _MARK in self._default.render({"messages": messages, "add_generation_prompt": True})
-        except ValidationError:
-            return False
+        return _MARK in (self._default.probe(messages, add_generation_prompt=True) or "")
 
 
 def _render_unfinished(template: ChatTemplate, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:

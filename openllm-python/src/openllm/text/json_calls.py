@@ -104,6 +104,9 @@ def _unquote(arguments: str) -> str:
 
 def _parse(source: str) -> Any:
     try:
-        return json.loads(source)
+        value = json.loads(source)
+        if isinstance(value, str):
+            value.encode()  # An escape may spell half an emoji, which cannot be sent.
     except (ValueError, RecursionError):
         return None
+    return value

@@ -6,16 +6,15 @@ say how text is split. To give the same ids we do the same, for the classes that
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tokenizers
 from tokenizers import decoders, normalizers, pre_tokenizers
 
 from openllm.text.pieces import Pieces
+from openllm.text.tokenizer_files import Settings, find_templates, named_tokens, read_settings
 from openllm_core.exceptions import ModelLoadError
-from openllm_core.json_files import read_json
-
-Settings = Mapping[str, Any]
+from openllm_core.json_files import read_json, read_text
 
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -55,7 +54,7 @@ class LightTokenizer:
 
 def load_light_tokenizer(folder: Path) -> LightTokenizer | None:
     """The folder's tokenizer, or None if it takes transformers to build it."""
-    settings = _read_settings(folder)
+    settings = read_settings(folder)
     if not (folder / "tokenizer.json").is_file() or "auto_map" in settings:
         return None
     backend = read_backend(folder / "tokenizer.json")
@@ -65,35 +64,21 @@ def load_light_tokenizer(folder: Path) -> LightTokenizer | None:
     recipe.arrange(backend, settings)
     backend.no_truncation()
     backend.no_padding()
-    backend.encode_special_tokens = settings.get("split_special_tokens", False)
-    special_tokens = _add_tokens(backend, {**recipe.default_tokens, **settings})
-    return LightTokenizer(backend, special_tokens, _read_templates(folder, settings))
+    try:
+        backend.encode_special_tokens = settings.get("split_special_tokens", False)
+        special_tokens = _add_tokens(backend, {**recipe.default_tokens, **settings})
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        message = f"The tokens in {folder / 'tokenizer_config.json'} are not as transformers saves them: {error!r}."
+        raise ModelLoadError(message) from error
+    return LightTokenizer(backend, special_tokens, find_templates(folder))
 
 
 def read_backend(file: Path) -> tokenizers.Tokenizer:
+    text = read_text(file)
     try:
-        return tokenizers.Tokenizer.from_str(file.read_text("utf-8-sig"))
+        return tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # The library raises nothing narrower.
         raise ModelLoadError(f"{file} is not a tokenizer ({error}): download it again.") from error
-
-
-def _read_settings(folder: Path) -> Settings:
-    settings = read_json(folder / "tokenizer_config.json")
-    if "added_tokens_decoder" in settings:
-        return settings
-    return settings | read_json(folder / "special_tokens_map.json")
-
-
-def _read_templates(folder: Path, settings: Settings) -> dict[str, str]:
-    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
-    if (default := folder / "chat_template.jinja").is_file():
-        files["default"] = default
-    if files:
-        return {name: path.read_text("utf-8-sig") for name, path in files.items()}
-    templates = settings.get("chat_template") or {}
-    if isinstance(templates, list):
-        return {entry["name"]: entry["template"] for entry in templates}
-    return {"default": templates} if isinstance(templates, str) else templates
 
 
 def _class_name(model_config: Settings, settings: Settings, backend: tokenizers.Tokenizer) -> str:
@@ -115,11 +100,7 @@ def _add_tokens(backend: tokenizers.Tokenizer, settings: Settings) -> dict[str, 
     listed = sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda entry: int(entry[0]))
     backend.add_tokens([tokenizers.AddedToken(**token) for _, token in listed])
     extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
-    named = {
-        name: _content(token)
-        for name, token in {**settings, **(extra if isinstance(extra, dict) else {})}.items()
-        if name.endswith("_token") and isinstance(token, str | dict)
-    }
+    named = named_tokens(settings)
     known = {token.content for token in backend.get_added_tokens_decoder().values()}
     wanted = [*named.values(), *(map(_content, extra) if isinstance(extra, list) else [])]
     backend.add_special_tokens([token for token in wanted if token not in known])

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from openllm.text.reply import CALL_ID_LENGTH
+from openllm.text.template_inputs import check_input
 from openllm_core.exceptions import UnsupportedError, ValidationError
 
 Message = Mapping[str, Any]
@@ -15,11 +16,14 @@ _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant"
 
 def read_messages(messages: str | Sequence[Message]) -> list[Message]:
     """Each has a known role and a string for content. A lone string is a user's message."""
+    check_input(messages, "messages")
     if isinstance(messages, str):
         return [{"role": "user", "content": messages}]
     if not isinstance(messages, list | tuple) or not messages:
         raise ValidationError("messages must be a list of one message or more.", param="messages")
-    return [_read_message(message, f"messages[{number}]") for number, message in enumerate(messages)]
+    read = [_read_message(message, f"messages[{number}]") for number, message in enumerate(messages)]
+    check_input([message["tool_calls"] for message in read if "tool_calls" in message], "messages")  # Parsed now.
+    return read
 
 
 def _read_message(given: object, where: str) -> Message:

@@ -1,6 +1,9 @@
 """The Jinja that chat templates are written for. They come with checkpoints, so they run in a sandbox."""
 
 import json
+import re
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -8,17 +11,43 @@ import jinja2
 import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
+import jinja2.runtime
 import jinja2.sandbox
 
 from openllm_core.exceptions import ValidationError
 
+MAX_STEPS = 2**22
+"""Look-ups and calls for one prompt. Some templates go through all the messages once for each message."""
+MAX_PROMPT_CHARACTERS = 2**26
 
-def compile_template(source: str) -> jinja2.Template:
-    try:
-        return _sandbox().from_string(source)
-    except jinja2.TemplateSyntaxError as error:
-        message = f"The chat template is not valid Jinja, at line {error.lineno}: {error.message}"
-        raise ValidationError(message, param="chat_template") from error
+_GO_TEMPLATE = re.compile(r"\{\{-?\s*(if |range )?\$?\.[A-Z]")
+
+_steps_left: ContextVar[Iterator[int]] = ContextVar("steps_left")
+
+
+class Program:
+    """A compiled template, whose every run is bounded."""
+
+    def __init__(self, source: str, name: str) -> None:
+        try:
+            self._template = _Sandbox().from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            is_go = _GO_TEMPLATE.search(source)
+            hint = " It looks like a Go template of Ollama's: give the model's Jinja one." if is_go else ""
+            reason = str(error.message).rstrip(".")
+            message = f"{name} is not valid Jinja, at line {error.lineno}: {reason}.{hint}"
+            raise ValidationError(message, param="chat_template") from error
+        except (RecursionError, SyntaxError) as error:  # Python's own limits on nesting, or a stray `break`.
+            raise ValidationError(f"{name} cannot be compiled: {error}.", param="chat_template") from error
+
+    def run(self, variables: Mapping[str, Any]) -> str:
+        _steps_left.set(iter(range(MAX_STEPS, 0, -1)))
+        pieces, length = [], 0
+        for piece in self._template.generate(variables):
+            if (length := length + len(piece)) > MAX_PROMPT_CHARACTERS:
+                _refuse(f"the prompt would have more than {MAX_PROMPT_CHARACTERS} characters")
+            pieces.append(piece)
+        return "".join(pieces)
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -31,13 +60,39 @@ class _GenerationTag(jinja2.ext.Extension):
         return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
-def _sandbox() -> jinja2.Environment:
-    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
-    )
-    sandbox.filters["tojson"] = _to_json
-    sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda pattern: datetime.now().strftime(pattern))
-    return sandbox
+class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset(["*"])
+
+    def __init__(self) -> None:
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols])
+        self.filters["tojson"] = _to_json
+        self.globals.update(raise_exception=_refuse, strftime_now=lambda pattern: datetime.now().strftime(pattern))
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        _count_step()
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        _count_step()
+        return super().getitem(obj, argument)
+
+    def call(self, context: jinja2.runtime.Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        _count_step()
+        return super().call(context, function, *args, **kwargs)
+
+    def call_binop(self, context: jinja2.runtime.Context, operator: str, left: Any, right: Any) -> Any:
+        """A template may repeat a text as often as a caller's variable says."""
+        for items, times in ((left, right), (right, left)):
+            is_repeated = isinstance(items, str | list | tuple) and isinstance(times, int)
+            if is_repeated and len(items) * times > MAX_STEPS:
+                _refuse(f"it would repeat something to a length of more than {MAX_STEPS}")
+        return super().call_binop(context, operator, left, right)
+
+
+def _count_step() -> None:
+    steps = _steps_left.get(None)  # Jinja works constants out while it compiles.
+    if steps is not None and not next(steps, 0):
+        _refuse(f"they take it more than {MAX_STEPS} steps. Send fewer messages or tools.")
 
 
 def _to_json(

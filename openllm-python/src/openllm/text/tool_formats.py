@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from openllm.text.cursor import Cursor, Reading, discard
@@ -82,15 +82,20 @@ def _read_parameter(cursor: Cursor, reply: Reply, schema: Any) -> Reading[None]:
 def _types(schema: Any) -> set[str]:
     if not isinstance(schema, Mapping):
         return set()
-    declared = schema.get("type", [])
-    options = [*schema.get("anyOf", []), *schema.get("oneOf", [])]
-    return set([declared] if isinstance(declared, str) else declared).union(*map(_types, options))
+    options = [option for key in ("anyOf", "oneOf") for option in _as_list(schema.get(key))]
+    return {kind for kind in _as_list(schema.get("type")) if isinstance(kind, str)}.union(*map(_types, options))
+
+
+def _as_list(value: Any) -> Sequence[Any]:
+    """Nobody has checked that the schema is a valid one."""
+    return value if isinstance(value, list | tuple) else [value]
 
 
 def _typed_value(text: str, types: set[str]) -> Any:
     source = {"True": "true", "False": "false", "None": "null"}.get(text.strip(), text)
     try:
         value = json.loads(source, parse_constant=str)
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # Neither 1e999 nor half an emoji can be sent.
     except (ValueError, RecursionError):
         return text
     return text if types == {"string", "null"} and value is not None else value

@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from openllm.text.pieces import Pieces
+from openllm.text.tokenizer_files import find_templates, read_settings
 from openllm_core.exceptions import ModelLoadError, UnsupportedError
+from openllm_core.json_files import without_boms
 
 
 class TransformersTokenizer:
@@ -18,7 +20,9 @@ class TransformersTokenizer:
         added = [token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.special]
         self.special_ids = frozenset([*tokenizer.all_special_ids, *added])
         templates = tokenizer.chat_template or {}
-        self.chat_templates = {"default": templates} if isinstance(templates, str) else dict(templates)
+        templates = {"default": templates} if isinstance(templates, str) else templates
+        # A subclass's own loader may have read a file with a byte order mark.
+        self.chat_templates = {name: source.removeprefix("\ufeff") for name, source in templates.items()}
         self._pieces = Pieces(self, self._spell)
         self.drops_first_space = self._pieces.drops_first_space
 
@@ -56,14 +60,21 @@ def load_transformers_tokenizer(folder: Path, class_name: str | None, options: M
 
     from openllm.text.light_tokenizer import has_own_splits, read_backend
 
+    templates = {}
+    if "gguf_file" not in options:  # We read them first, since transformers' errors do not say which file is at fault.
+        read_settings(folder)
+        templates = find_templates(folder)
     try:
-        tokenizer = getattr(transformers, class_name or "AutoTokenizer").from_pretrained(folder, **options)
+        loader = getattr(transformers, class_name or "AutoTokenizer")
+        tokenizer = loader.from_pretrained(without_boms(folder), **options)
     except Exception as error:  # A tokenizer's class may raise anything.
         needs_code = "trust_remote_code" in str(error)
         cause = "it runs its own code. If you trust it, pass --trust-remote-code." if needs_code else str(error)
         raise ModelLoadError(f"Cannot load the tokenizer in {folder}: {' '.join(cause.split())}") from error
     if not tokenizer.encode("a b", add_special_tokens=False):  # Without its files, transformers makes an empty one.
         raise ModelLoadError(f"{folder} has no tokenizer: save one there with save_pretrained.")
+    if templates and not tokenizer.chat_template:  # It leaves chat_template.json to a processor.
+        tokenizer.chat_template = templates["default"] if templates.keys() == {"default"} else templates
     if type(tokenizer) is transformers.GPT2Tokenizer and (file := folder / "tokenizer.json").is_file():
         saved = read_backend(file)
         if has_own_splits(saved):
