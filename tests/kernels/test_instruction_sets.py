@@ -1,4 +1,4 @@
-"""The dot product of each instruction set, and its portable twin."""
+"""The dot product of each instruction set, and the portable twins of what a processor may lack."""
 
 import os
 import subprocess
@@ -10,12 +10,25 @@ import pytest
 from llvmlite import ir
 
 from openllm.engine.kernels import dots
-from openllm.engine.kernels.jit import IS_X86
-from openllm.engine.kernels.tiles import INTS
+from openllm.engine.kernels.float16 import HALF_BITS, portable_from_float16, portable_to_float16
+from openllm.engine.kernels.tiles import FLOATS, INTS, portable_rint
+
+
+def assembly(emit, result, operands, triple, features=""):
+    module = ir.Module()
+    function = ir.Function(module, ir.FunctionType(result, operands), "operation")
+    builder = ir.IRBuilder(function.append_basic_block())
+    builder.ret(emit(builder, *function.args))
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    parsed = llvm.parse_assembly(str(module))
+    parsed.verify()
+    return llvm.Target.from_triple(triple).create_target_machine(features=features).emit_assembly(parsed)
 
 
 def test_the_portable_twin_passes_the_products_tests(tmp_path):
-    plain = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "+avx,+f16c" if IS_X86 else "+neon"}
+    # On x86 this is SSE2 alone: no AVX, FMA, F16C or rounding instruction.
+    plain = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
     tests = str(Path(__file__).with_name("test_products.py"))
     program = (
         "import sys, pytest; from openllm.engine.kernels import dots; assert dots.HOST_DOT is dots.portable_dot;"
@@ -36,13 +49,24 @@ def test_the_portable_twin_passes_the_products_tests(tmp_path):
     ],
 )
 def test_each_dot_product_compiles_to_its_instruction(emit, triple, features, instruction, count):
-    module = ir.Module()
-    function = ir.Function(module, ir.FunctionType(INTS, [INTS] * 3), "product")
-    builder = ir.IRBuilder(function.append_basic_block())
-    builder.ret(emit(builder, *function.args))
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    parsed = llvm.parse_assembly(str(module))
-    parsed.verify()
-    assembly = llvm.Target.from_triple(triple).create_target_machine(features=features).emit_assembly(parsed)
-    assert assembly.count(instruction) == count
+    assert assembly(emit, INTS, [INTS] * 3, triple, features).count(instruction) == count
+
+
+@pytest.mark.parametrize(
+    ("emit", "result", "operand"),
+    [
+        (portable_from_float16, FLOATS, HALF_BITS),
+        (portable_to_float16, HALF_BITS, FLOATS),
+        (portable_rint, FLOATS, FLOATS),
+    ],
+)
+def test_the_portable_twins_call_no_library(emit, result, operand):
+    assert "call" not in assembly(emit, result, [operand], "x86_64-linux-gnu")
+
+
+def test_only_the_features_that_numba_compiles_for_are_used():
+    """Numba also turns AVX off unasked, on processors that it distrusts. LLVM aborts on what it was not given."""
+    program = "from openllm.engine.kernels import dots; print(dots.HOST_DOT.__name__)"
+    environment = os.environ | {"NUMBA_ENABLE_AVX": "0"}
+    chosen = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+    assert chosen.strip() in {"portable_dot", "arm_dot"}

@@ -1,10 +1,10 @@
 """Row operations and attention against NumPy."""
 
-import numba
 import numpy as np
 import pytest
 
 from openllm.engine.kernels.attention import Pages, Queries, attend, page_bytes, scratch_size, write_token
+from openllm.engine.kernels.jit import entry_point, kernel
 from openllm.engine.kernels.memory import FLOAT16, FLOAT32, load, store
 from openllm.engine.kernels.pointers import pointer
 from openllm.engine.kernels.products import SPARE_ROWS
@@ -16,12 +16,12 @@ def floats(seed, *shape):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-@numba.njit
+@kernel
 def at(array):
     return pointer(array, np.float32)
 
 
-@numba.njit
+@entry_point
 def row_operations(x, y, size, out):
     rms_norm(at(x), at(y), size, 1e-5, at(out[0]))
     swiglu(at(x), at(y), len(x), at(out[1]))
@@ -43,7 +43,7 @@ def test_row_operations(size):
     np.testing.assert_allclose(out[3, : 2 * half], np.concatenate([turned.real, turned.imag]), rtol=1e-4)
 
 
-@numba.njit
+@entry_point
 def cache_and_attend(cache, format, blocks, keys, values, queries, window, scratch, out):
     num_tokens, group_size, size = out.shape
     pages = Pages(pointer(cache, np.uint8), cache.shape[1], size, format, pointer(blocks, np.int64))

@@ -3,15 +3,15 @@
 import math
 import threading
 
-import numba
 import numpy as np
 import pytest
 
 from openllm.engine.cpus import cpu_quota
+from openllm.engine.kernels.jit import entry_point
 from openllm.engine.kernels.team import Team, share, take_seat
 
 
-@numba.njit(nogil=True)
+@entry_point
 def running_sums(board, member, rows):
     """Each phase reads all that the one before wrote, and adds to cells that a task done twice would spoil."""
     seat = take_seat(board, member)

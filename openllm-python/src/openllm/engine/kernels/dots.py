@@ -9,7 +9,8 @@ from typing import Any
 
 from llvmlite import ir
 
-from openllm.engine.kernels.jit import CPU_FEATURES, call_llvm, intrinsic
+from openllm.engine.kernels.jit import call_llvm, intrinsic
+from openllm.engine.kernels.processor import CPU_FEATURES, allow_cpu_features
 from openllm.engine.kernels.tiles import INTS, LANES, elementwise, pick
 
 
@@ -71,8 +72,8 @@ def _avx2_nibble_dot(builder: Any, sums: Any, codes: Any, activations: Any) -> A
 
 def vnni_dot(builder: Any, sums: Any, codes: Any, activations: Any, bits: int = 256) -> Any:
     def accumulate(total: Any, *registers: Any) -> Any:
-        name = f"llvm.x86.avx512.vpdpbusd.{bits}"
-        return call_llvm(builder, name, total.type, total, *(_as(builder, 8, register) for register in registers))
+        # The bytes go as 32-bit lanes: LLVM 20 takes nothing else, and later releases convert the call.
+        return call_llvm(builder, f"llvm.x86.avx512.vpdpbusd.{bits}", total.type, total, *registers)
 
     return _by_register(builder, bits, accumulate, sums, codes, activations)
 
@@ -88,6 +89,7 @@ def arm_dot(builder: Any, sums: Any, codes: Any, activations: Any) -> Any:
         name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
         return call_llvm(builder, name, total.type, total, *(_as(builder, 8, register) for register in registers))
 
+    allow_cpu_features(builder)
     signed_codes = builder.bitcast(builder.xor(_as(builder, 8, codes), _vector(8, 4 * LANES)(-128)), INTS)
     return _by_register(builder, 128, accumulate, sums, signed_codes, activations)
 

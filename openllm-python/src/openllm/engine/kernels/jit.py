@@ -1,34 +1,15 @@
-"""How kernels are compiled and cached, and what the processor offers them."""
+"""How kernels are compiled."""
 
-import hashlib
-import platform
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import llvmlite.binding
 import llvmlite.ir
 import numba
 import numba.extending
 
+from openllm.engine.kernels.code_cache import CodeCache
+
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-IS_X86 = platform.machine().lower() in {"x86_64", "amd64"}
-
-
-def _cpu_features() -> frozenset[str]:
-    flags = numba.config.CPU_FEATURES
-    if flags is None:
-        flags = llvmlite.binding.get_host_cpu_features().flatten()
-    return frozenset(flag[1:] for flag in flags.split(",") if flag.startswith("+"))
-
-
-CPU_FEATURES = _cpu_features()
-"""LLVM's names for the instruction sets that Numba compiles for."""
-
-SOURCE_DIGEST = hashlib.sha256(
-    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-).hexdigest()[:12]
 
 
 def kernel(function: Function) -> Function:
@@ -39,9 +20,9 @@ def kernel(function: Function) -> Function:
 
 def entry_point(function: Function) -> Function:
     """A kernel that Python calls. It releases the GIL, and is cached on disk with all that it calls."""
-    # Numba names a cache after the function and watches only its file, so it would miss an edit to a callee.
-    function.__qualname__ += f"_{SOURCE_DIGEST}"
-    return cast(Function, numba.njit(error_model="numpy", nogil=True, cache=True)(function))
+    dispatcher: Any = numba.njit(error_model="numpy", nogil=True)(function)
+    dispatcher._cache = CodeCache(function)  # What `cache=True` sets. Numba has no public way to give it another.
+    return cast(Function, dispatcher)
 
 
 def intrinsic(define: Callable[..., Any]) -> Callable[..., Any]:

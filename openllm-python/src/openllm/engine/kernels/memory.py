@@ -5,6 +5,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
+from openllm.engine.kernels.float16 import HALF_BITS, from_float16, to_float16
 from openllm.engine.kernels.jit import intrinsic
 from openllm.engine.kernels.tiles import FLOATS, INTS, LANES, TileType, pick, splat, stack
 
@@ -12,7 +13,6 @@ FLOAT32, FLOAT16, BFLOAT16, INT8, INT4 = range(5)
 """Storage formats. A row of BFLOAT16 lies as 0, 8, 1, 9, ..., so that a shift and a mask widen it."""
 
 _BYTES = ir.VectorType(ir.IntType(8), LANES)
-_HALVES = ir.VectorType(ir.HalfType(), LANES)
 _PAIRS = ir.VectorType(ir.IntType(32), LANES // 2)
 
 
@@ -77,7 +77,7 @@ def widen(_: Any, source: Any, format: Any) -> Any:
 
     def read_row(builder: Any, address: Any) -> Any:
         if format.literal_value == FLOAT16:
-            return builder.fpext(_read(builder, address, _HALVES), FLOATS)
+            return from_float16(builder, _read(builder, address, HALF_BITS))
         if format.literal_value == BFLOAT16:
             pairs = _read(builder, address, _PAIRS)
             low, high = builder.shl(pairs, _PAIRS(16)), builder.and_(pairs, _PAIRS(-0x10000))
@@ -92,7 +92,7 @@ def widen(_: Any, source: Any, format: Any) -> Any:
 @intrinsic
 def store_float16(_: Any, target: Any, row: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        _write(builder, arguments[0], builder.fptrunc(builder.extract_value(arguments[1], 0), _HALVES))
+        _write(builder, arguments[0], to_float16(builder, builder.extract_value(arguments[1], 0)))
 
     return types.void(target, row), emit
 

@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from openllm.engine.kernels.dots import CODE_OFFSET, byte_dot, finish_nibble_dot, nibble_dot
-from openllm.engine.kernels.jit import CPU_FEATURES, entry_point, kernel
+from openllm.engine.kernels.jit import entry_point, kernel
 from openllm.engine.kernels.matrix import GROUP_HEADER_BYTES, SPAN, MatrixRecord
 from openllm.engine.kernels.memory import BFLOAT16, FLOAT16, FLOAT32, INT4, INT8, column, load, store_rows, widen
 from openllm.engine.kernels.pointers import Pointer, pointer, prefetch
+from openllm.engine.kernels.processor import CPU_FEATURES
 from openllm.engine.kernels.quantize import SPAN_SCALE, SPAN_SUM, SPAN_WORDS, quantize_row
 from openllm.engine.kernels.team import Board, Seat, share, take_seat
 from openllm.engine.kernels.tiles import LANES, Tile, fma, int_zeros, to_float, zeros

@@ -21,8 +21,9 @@ from llvmlite import ir
 from numba import types
 from numpy.typing import NDArray
 
-from openllm.engine.kernels.jit import IS_X86, call_llvm, intrinsic, kernel
+from openllm.engine.kernels.jit import call_llvm, intrinsic, kernel
 from openllm.engine.kernels.pointers import Pointer, pointer
+from openllm.engine.kernels.processor import IS_ARM, IS_X86
 
 Board: TypeAlias = NDArray[np.int64]
 """The counters of one kernel run. Each row has cache lines of its own: two shared rows, then one for each member."""
@@ -35,6 +36,7 @@ _ROW = 16
 _CLAIMED, _DONE = 0, _ROW
 # About 0.1 ms. A longer wait means that a member lost its core; napping lets the system give it ours.
 _SPINS_BEFORE_NAP = 4000
+_FULL_SYSTEM = 15
 
 
 class Team:
@@ -84,6 +86,8 @@ def _pause(_: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         if IS_X86:
             call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType())
+        elif IS_ARM:  # Most cores take `yield` for a no-op, while an instruction barrier waits as `pause` does.
+            call_llvm(builder, "llvm.aarch64.isb", ir.VoidType(), ir.IntType(32)(_FULL_SYSTEM))
 
     return types.void(), emit
 

@@ -13,6 +13,7 @@ from numba import types
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from openllm.engine.kernels.jit import call_llvm, intrinsic
+from openllm.engine.kernels.processor import CPU_FEATURES, IS_ARM
 
 LANES = 16
 Tile: TypeAlias = Any
@@ -145,7 +146,20 @@ def absolute(_: Any, tile: Any) -> Any:
 @intrinsic
 def nearest(_: Any, tile: Any) -> Any:
     """Round to whole numbers, which stay floats."""
-    return elementwise(lambda b, x: call_llvm(b, "llvm.rint.v16f32", FLOATS, x), tile)
+    return elementwise(_rint if IS_ARM or "sse4.1" in CPU_FEATURES else portable_rint, tile)
+
+
+def _rint(builder: Any, row: Any) -> Any:
+    return call_llvm(builder, "llvm.rint.v16f32", FLOATS, row)
+
+
+def portable_rint(builder: Any, row: Any) -> Any:
+    """With no instruction for it, LLVM would call the C library for each lane. From 2**23 on, floats are whole."""
+    size, whole = call_llvm(builder, "llvm.fabs.v16f32", FLOATS, row), FLOATS(2.0**23)
+    rounded = builder.select(
+        builder.fcmp_ordered("<", size, whole), builder.fsub(builder.fadd(size, whole), whole), size
+    )
+    return call_llvm(builder, "llvm.copysign.v16f32", FLOATS, rounded, row)
 
 
 @intrinsic
