@@ -43,6 +43,7 @@ MODELS = {
     "linear rope": ("llama", rope("linear")),
     "dynamic rope": ("llama", rope("dynamic")),
     "yarn rope": ("qwen2", rope("yarn", **SHORT)),
+    "yarn rope with mscale": ("llama", rope("yarn", mscale=3.0, mscale_all_dim=0.5, **SHORT)),
     "mistral": ("mistral", {"sliding_window": 20}),
     "qwen2": ("qwen2", {**SLIDING, "max_window_layers": 1, "dtype": "bfloat16"}),
     "qwen3": ("qwen3", {"head_dim": 24}),
@@ -178,9 +179,9 @@ def test_a_second_load_needs_only_the_packed_file(llama, load):
     [
         ({"model_type": "gemma2"}, "gemma2"),
         ({"hidden_act": "gelu"}, "gelu"),
-        ({"logit_scale": 2.0}, "logit_scale"),
+        ({"is_causal": False}, "is_causal"),
         ({"rope_parameters": {"rope_type": "spiral"}}, "spiral"),
-        ({"rope_parameters": {"rope_type": "yarn", "mscale": 2}}, "mscale"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 9.0}}}, "by layer type"),
         ({"num_hidden_layers": 1}, "model.layers.1"),
     ],
 )

@@ -74,9 +74,14 @@ class QuantizedMatrix:
 
     def widened(self) -> NDArray[np.float32]:
         """The weights that the codes stand for, as [output, input]."""
-        codes, groups = self._codes(self._words("qweight"), range(self.width)), self._groups()
-        scales = self._read("scales").T.astype(np.float32)
-        return np.ascontiguousarray(scales[:, groups] * (codes.astype(np.float32) - self._zeros()[:, groups]))
+        return np.concatenate(list(self.widened_slabs(range(self.width))))
+
+    def widened_slabs(self, all_rows: range) -> Iterator[NDArray[np.float32]]:
+        words, groups = self._words("qweight"), self._groups()
+        grids = self._read("scales").T.astype(np.float32), self._zeros()
+        for rows in slabs_of(all_rows, self.depth):
+            scales, zeros = (grid[rows.start : rows.stop, groups] for grid in grids)
+            yield np.ascontiguousarray(scales * (self._codes(words, rows).astype(np.float32) - zeros))
 
     def _codes(self, words: NDArray[np.uint32], rows: range) -> NDArray[np.uint8]:
         """As [output, input]."""

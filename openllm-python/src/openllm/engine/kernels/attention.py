@@ -14,14 +14,16 @@ from openllm.engine.kernels.memory import FLOAT16, FLOAT32, load, store, store_f
 from openllm.engine.kernels.pointers import Pointer, pointer
 from openllm.engine.kernels.products import FLOAT_HEIGHT, SPARE_ROWS, add_float_product
 from openllm.engine.kernels.rows import exp
-from openllm.engine.kernels.tiles import LANES, Tile, maximum, minimum, row_max, row_sum, zeros
+from openllm.engine.kernels.tiles import LANES, Tile, absolute, maximum, row_max, row_sum, where_less, zeros
 
 PAGE_TOKENS = LANES
 ROWS_PER_TASK = 48
 
 _STRETCH = 256
 """Keys scored at a time. Stretches start at fixed positions, so that results do not depend on a prompt's chunks."""
-_FLOAT16_MAX, _FLOAT32_MAX = 65504.0, 3e38
+_FLOAT32_MAX = 3e38
+_FLOAT16_OVERFLOW = 65520.0
+"""The least number that rounds to infinity."""
 
 
 class Pages(NamedTuple):
@@ -61,12 +63,19 @@ def _page(pages: Pages, index: int) -> Pointer:
 
 @kernel
 def write_token(pages: Pages, position: int, key: Pointer, value: Pointer, scratch: Pointer) -> None:
-    """Cache a key and a value. Both are made finite: masked slots are multiplied by 0, and NaN would survive that."""
+    """Cache a key and a value. If the format cannot hold them, every query that sees the token gives NaN.
+
+    The key alone carries that NaN. A masked key's score is overwritten, but a masked value is multiplied by 0, so a
+    NaN there would reach earlier tokens and the page's next owner.
+    """
     page, slot, size = _page(pages, position // PAGE_TOKENS), position % PAGE_TOKENS, pages.head_size
-    limit = _FLOAT32_MAX if pages.format == FLOAT32 else _FLOAT16_MAX
+    limit = np.float32(np.inf if pages.format == FLOAT32 else _FLOAT16_OVERFLOW)
+    fits = True
+    for i in range(size):
+        fits &= (abs(key[i]) < limit) & (abs(value[i]) < limit)
     for start in range(0, size, LANES):
-        keys = minimum(maximum(load(key + start), -limit), limit)
-        values = minimum(maximum(load(value + start), -limit), limit)
+        keys, values = load(key + start) if fits else zeros(1) + np.nan, load(value + start)
+        values = where_less(absolute(values), limit, values, 0.0)
         key_at, value_at = start * PAGE_TOKENS + slot, (size + start) * PAGE_TOKENS + slot * LANES
         if pages.format == FLOAT32:
             store(pointer(page, np.float32) + value_at, values)

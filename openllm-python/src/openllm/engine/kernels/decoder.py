@@ -32,11 +32,15 @@ MODEL = np.dtype(
     [
         ("head", MATRIX),
         *_ints("final_gain", "hidden_size", "num_kv_heads", "group_size", "head_size"),
-        *_ints("key_column", "value_column", "up_column", "cache_format"),
+        *_ints("key_column", "value_column", "up_column", "block_bytes"),
         ("epsilon", np.float64),
     ]
 )
-LAYER = np.dtype(_ints("attention_gain", "mlp_gain", "query_gain", "key_gain", "window", "num_rotary_pairs"))
+LAYER = np.dtype(
+    _ints("attention_gain", "mlp_gain", "query_gain", "key_gain", "window", "num_rotary_pairs")
+    + _ints("cache_format", "page_bytes", "block_offset")
+)
+"""`block_offset` counts the bytes of one block that the layers before it take."""
 LORA = np.dtype([("a", MATRIX), ("b", MATRIX), *_ints("column")])
 """What one adapter adds to one part of a product, from `column` on. All zeros if nothing."""
 
@@ -92,7 +96,7 @@ class _Step(NamedTuple):
 def forward(
     board: Board, member: int, weights: Weights, cache: NDArray[np.uint8], batch: Batch, work: Workspace, logits: Floats
 ) -> None:
-    """`work.hidden` holds the tokens' embeddings. `cache` is [layer, KV head, block, bytes of a page]."""
+    """`work.hidden` holds the tokens' embeddings. `cache` is the bytes of pages, by layer, KV head and block."""
     seat, model, num_rows = take_seat(board, member), weights.model, len(batch.cos)
     step = _Step(seat, num_rows, rows_of(work.spans), pointer(work.private[member], np.float32), batch.adapted)
     hidden, normed, projected = rows_of(work.hidden), rows_of(work.normed), rows_of(work.projected)
@@ -102,10 +106,10 @@ def forward(
         matrices, loras = weights.matrices[index], weights.loras[:, index]
         _normalize(step, model, hidden, layer.attention_gain, normed)
         _project(step, matrices, loras, QKV, normed, projected)
-        _remember(step, model, layer, cache[index], batch, projected)
+        _remember(step, model, layer, cache, batch, projected)
         if index == len(weights.layers) - 1 and not len(batch.wanted):
             return  # The rest of the last layer serves only the logits.
-        _attention(step, model, layer, cache[index], batch, projected, rows_of(work.queries), attended)
+        _attention(step, model, layer, cache, batch, projected, rows_of(work.queries), attended)
         _project(step, matrices, loras, OUT, attended, hidden)
         _normalize(step, model, hidden, layer.mlp_gain, normed)
         _project(step, matrices, loras, GATE_UP, normed, projected)
@@ -153,7 +157,7 @@ def _remember(step: _Step, model: Record, layer: Record, cache: Any, batch: Batc
     for task in share(step.seat, model.num_kv_heads * len(batch.runs)):
         head, run = divmod(task, len(batch.runs))
         first, count, position, table = batch.runs[run]
-        pages = _pages(model, cache, head, batch.blocks, table)
+        pages = _pages(model, layer, cache, head, batch.blocks, table)
         for row in range(first, first + count):
             key = _row(qkv, row) + model.key_column + head * size
             value = _row(qkv, row) + model.value_column + head * size
@@ -177,14 +181,15 @@ def _attention(
             for i in range(group_width):
                 scaled[i] = group[i] * scale
         asking = Queries(_row(queries, head) + first * group_width, count, model.group_size, position, layer.window)
-        pages = _pages(model, cache, head, batch.blocks, table)
+        pages = _pages(model, layer, cache, head, batch.blocks, table)
         attend(asking, pages, step.private, _row(out, first) + head * group_width, out[1])
 
 
 @kernel
-def _pages(model: Record, cache: Any, head: int, blocks: Ints, table: int) -> Pages:
-    start = pointer(cache[head], np.uint8)
-    return Pages(start, cache.shape[2], model.head_size, model.cache_format, pointer(blocks, np.int64) + table)
+def _pages(model: Record, layer: Record, cache: Any, head: int, blocks: Ints, table: int) -> Pages:
+    num_blocks = len(cache) // model.block_bytes
+    start = pointer(cache, np.uint8) + (layer.block_offset + head * layer.page_bytes) * num_blocks
+    return Pages(start, layer.page_bytes, model.head_size, layer.cache_format, pointer(blocks, np.int64) + table)
 
 
 @kernel

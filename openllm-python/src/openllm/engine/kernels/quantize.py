@@ -1,5 +1,6 @@
 """Rounding weights, once, and activations, at every step, to small integers."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,7 @@ SPAN_SCALE, SPAN_SUM = SPAN_WORDS - 2, SPAN_WORDS - 1
 """A span of activations is 32 signed bytes, then their scale, then the scaled sum of the bytes, as 32-bit words."""
 
 _SMALLEST_FLOAT16 = 2.0**-24
+_LEAST_PEAK = 2.0**-12
 # At 4 bits it pays to clip a group's extremes. These are the shares of its range that are tried.
 _RANGES = (1.0, 0.95, 0.9, 0.85, 0.8)
 _NUM_REFITS = 3
@@ -56,8 +58,13 @@ def quantize_row(x: Pointer, depth: int, out: Pointer) -> None:
         out += SPAN_WORDS
 
 
+def can_quantize(slabs: Iterable[NDArray[Any]]) -> bool:
+    """Not if all of a matrix's weights are so small that the float16 scales would lose their digits."""
+    return not all(np.abs(slab.astype(np.float32)).max() < _LEAST_PEAK for slab in slabs)
+
+
 def pack_quantized(weights: NDArray[Any], bits: int) -> Matrix:
-    """Quantise [output, input] weights."""
+    """Quantise [output, input] weights. A group with a weight that is not finite gets NaN for its scale."""
     group_size = GROUP_SIZES[bits]
     panels = np.ascontiguousarray(as_panels(padded(weights, 1, group_size)), np.float32)
     codes = np.empty(panels.shape, np.uint8)
@@ -79,14 +86,15 @@ def _quantize_groups(
     size, top = panels.shape[1] // num_groups, 2**bits - 1
     for group in range(len(panels) * num_groups):
         weights = pointer(panels, np.float32) + group * size * LANES
-        low = high = zeros(1)
+        low = high = zero_or_nan = zeros(1)
         for i in range(size):
-            low, high = minimum(load(weights + i * LANES), low), maximum(load(weights + i * LANES), high)
+            weight = load(weights + i * LANES)
+            low, high, zero_or_nan = minimum(weight, low), maximum(weight, high), fma(weight, 0.0, zero_or_nan)
         scale = (high - low) / top
         if bits == 4:
             scale, low = _best_grid(weights, size, scale, low)
         stored_scale = pointer(scales, np.uint16) + group * LANES
-        store_float16(stored_scale, scale + _SMALLEST_FLOAT16)
+        store_float16(stored_scale, scale + _SMALLEST_FLOAT16 + zero_or_nan)
         scale = widen(stored_scale, FLOAT16)
         fraction = 2 ** (8 - bits)
         zero = minimum(maximum(nearest(low / scale * -fraction), 0), 255) / fraction

@@ -27,8 +27,8 @@ _LN2_LOW = float(np.log(2)) - _LN2_HIGH
 @kernel
 def exp(x: Tile) -> Tile:
     """e to the power x, to float32's precision. It is exactly 0 from -88 down, and stops growing at 88."""
-    x = minimum(maximum(x, -88.0), 88.0)
-    exponent = nearest(x * _LOG2_E)
+    x = minimum(88.0, maximum(-88.0, x))  # In this order they keep a NaN.
+    exponent = maximum(nearest(x * _LOG2_E), -127.0)  # This drops it: NaN has no integer.
     rest = fma(exponent, -_LN2_LOW, fma(exponent, -_LN2_HIGH, x))
     series = fma(fma(fma(rest, 1 / 720, 1 / 120), rest, 1 / 24), rest, 1 / 6)
     series = fma(fma(fma(series, rest, 1 / 2), rest, 1.0), rest, 1.0)

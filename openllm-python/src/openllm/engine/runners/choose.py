@@ -25,7 +25,12 @@ class Chosen(NamedTuple):
 
 def choose_runner(spec: ModelSpec, adapters: Mapping[str, Adapter], role: str = "model") -> Chosen:
     chosen = _load(spec, adapters)
-    logger.info("The %s runs on the %s runner%s.", role, chosen.name, f" ({chosen.reason})" if chosen.reason else "")
+    is_a_fall = chosen.reason is not None and spec.engine.runner == "auto" and chosen.model.device.type == "cpu"
+    if is_a_fall:
+        logger.warning("The %s runs on the %s runner, which is slower (%s).", role, chosen.name, chosen.reason)
+    else:
+        reason = f" ({chosen.reason})" if chosen.reason else ""
+        logger.info("The %s runs on the %s runner%s.", role, chosen.name, reason)
     return chosen
 
 
@@ -47,7 +52,7 @@ def _load(spec: ModelSpec, adapters: Mapping[str, Adapter]) -> Chosen:
         try:
             return Chosen("paged", load_paged(model, spec, adapters), model, reason)
         except UnsupportedError as error:
-            reason = _unless_forced("paged", wanted, error)
+            reason = "; ".join(filter(None, (reason, _unless_forced("paged", wanted, error))))
     return Chosen("plain", load_plain(model, spec, adapters), model, reason)
 
 
@@ -69,7 +74,7 @@ def _load_fused(spec: ModelSpec, adapters: Mapping[str, Adapter]) -> Runner:
             raise UnsupportedError(f"{name} asks for GPUs")
     if _wants_gpu(spec):
         raise UnsupportedError("it is for the CPU, and a GPU is chosen")
-    return load_fused(spec.files, spec.engine, adapters)
+    return load_fused(spec.files, spec.engine, adapters, trust_remote_code=spec.trust_remote_code)
 
 
 def _wants_gpu(spec: ModelSpec) -> bool:

@@ -121,6 +121,8 @@ class PagedRunner:
             for tokens in (second, first)
         ]
         expected = torch.cat([solo[0][5:], solo[1][6:]])
+        if expected.isnan().any():
+            raise ModelLoadError(f"{type(original).__name__} loads but does not run: its logits are NaN")
         if not self._cache.block_bytes(None) or not agree(packed, expected, coarse=coarse):
             raise UnsupportedError("its logits in a packed batch differ from those of a request alone")
         return packed.shape[-1]

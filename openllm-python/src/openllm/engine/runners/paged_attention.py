@@ -93,13 +93,16 @@ class PagedStep:
         if (rule, query.device) not in self._plans:
             self._plans[rule, query.device] = self._plan(rule, query.device, query.dtype)
         slots, gathers = self._plans[rule, query.device]
-        keys.index_copy_(0, slots, key.to(keys.dtype))
+        if key.dtype != keys.dtype:  # A key that overflowed could score -inf, and so pass for a masked one.
+            key = key.to(keys.dtype).nan_to_num_(torch.nan, torch.nan, torch.nan)
+        keys.index_copy_(0, slots, key)
         values.index_copy_(0, slots, value.to(values.dtype))
         output = query.new_empty(*query.shape[:2], value.shape[-1])
         for rows, key_slots, mask in gathers:
             picked = (query.index_select(0, rows), keys.index_select(0, key_slots), values.index_select(0, key_slots))
             by_tile = (tensor.to(query.dtype).unflatten(0, (len(mask), -1)) for tensor in picked)
-            output.index_copy_(0, rows, _attend_tiles(mask, scoring, *by_tile))
+            attend_tiles = _attend_tiles if mask.shape[2] == 1 else _attend_causally
+            output.index_copy_(0, rows, attend_tiles(mask, scoring, *by_tile))
         return output
 
     def _plan(self, rule: MaskRule, device: torch.device, dtype: torch.dtype) -> tuple[torch.Tensor, list[_Gather]]:
@@ -112,6 +115,19 @@ class PagedStep:
             mask = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
             gathers.append(_Gather(rows.flatten(), key_slots.flatten(), mask))
         return torch.from_numpy(self._layout.slots).to(device), gathers
+
+
+def _attend_causally(
+    mask: torch.Tensor, scoring: _Scoring, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
+) -> torch.Tensor:
+    """No mask hides a NaN. It would reach the tokens before its own, whose blocks other requests may share."""
+    output = _attend_tiles(mask, scoring, query, key, value)
+    if output.sum(dtype=torch.float32).isfinite():
+        return output
+    is_broken = ~torch.cat([key, value], -1).isfinite().flatten(2).all(-1)
+    sees_broken = ((mask[:, 0] == 0) & is_broken[:, None]).any(-1)
+    output = _attend_tiles(mask, scoring, query, key.nan_to_num(0, 0, 0), value.nan_to_num(0, 0, 0))
+    return output.masked_fill(sees_broken.view(-1, 1, 1), torch.nan)
 
 
 def _attend_tiles(

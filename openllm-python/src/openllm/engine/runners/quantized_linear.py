@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from openllm.engine.cpus import usable_cpus
 from openllm.engine.kernels.matrix import Matrix, padded
 from openllm.engine.kernels.products import SPARE_ROWS, multiply
-from openllm.engine.kernels.quantize import BITS, HEAD_BITS, pack_quantized
+from openllm.engine.kernels.quantize import BITS, HEAD_BITS, can_quantize, pack_quantized
 from openllm.engine.kernels.team import Team
 from openllm.engine.packed_file import Entry, PackedFile, matrix_entries, slabs_of
 from openllm_core.backend import ModelFiles
@@ -75,14 +76,14 @@ def has_quantized_linears(model: torch.nn.Module) -> bool:
 def quantize_linears(model: PreTrainedModel, files: ModelFiles, config: EngineConfig) -> None:
     """Whatever is not quantised becomes float32, so the model may come in its stored type, which takes less memory."""
     bits, head = BITS[str(config.quantize)], model.get_output_embeddings()
-    names = _called_linears(model)
+    called, logits = _called_linears(model)
+    names = [name for name in called if can_quantize(_slabs(model.get_submodule(name)))]
 
     def entries() -> Iterator[Entry]:
         for name in names:
             module = model.get_submodule(name)
-            weight, own_bits = weight_of(module), HEAD_BITS if module is head else bits
-            slabs = (weight[rows.start : rows.stop] for rows in slabs_of(range(len(weight)), weight.shape[1]))
-            yield from matrix_entries(name, (pack_quantized(slab.float().numpy(), own_bits) for slab in slabs))
+            own_bits = HEAD_BITS if module is head else bits
+            yield from matrix_entries(name, (pack_quantized(slab, own_bits) for slab in _slabs(module)))
 
     # A hook or a loader's option may have changed the weights, so the checkpoint alone does not name them.
     file = PackedFile(files.cache_dir, f"linear-{config.quantize}-{_checksum(model, names):08x}", entries)
@@ -93,23 +94,32 @@ def quantize_linears(model: PreTrainedModel, files: ModelFiles, config: EngineCo
         model.set_submodule(name, QuantizedLinear(Product(file.matrix(name), team), weight.shape, bias))
     model.float()
     model.config.dtype = torch.float32
-    if probe(model).isnan().any():
+    # A model that was broken before fails as it would unquantised.
+    if probe(model).isnan().any() and logits.isfinite().all():
         message = f"{type(model).__name__} reads its weights directly, so it cannot be quantised. Omit --quantize."
         raise UnsupportedError(message, param="quantize")
 
 
-def _called_linears(model: PreTrainedModel) -> list[str]:
-    """Some models multiply by a layer's weight without calling the layer. Such layers must stay as they are."""
+def _slabs(module: torch.nn.Module) -> Iterator[NDArray[np.float32]]:
+    weight = weight_of(module)
+    return (weight[rows.start : rows.stop].float().numpy() for rows in slabs_of(range(len(weight)), weight.shape[1]))
+
+
+def _called_linears(model: PreTrainedModel) -> tuple[list[str], torch.Tensor]:
+    """The layers that a trial calls, and its logits.
+
+    Some models multiply by a layer's weight without calling the layer. Such layers must stay as they are.
+    """
     called: dict[str, None] = {}
     hooks = [
         module.register_forward_pre_hook(lambda *_, name=name: called.setdefault(name))
         for name, module in model.named_modules()
         if is_plain_linear(module) and name.rpartition(".")[2] not in _ROUTERS
     ]
-    probe(model)
+    logits = probe(model)
     for hook in hooks:
         hook.remove()
-    return list(called)
+    return list(called), logits
 
 
 def is_plain_linear(module: torch.nn.Module) -> bool:

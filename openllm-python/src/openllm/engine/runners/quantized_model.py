@@ -74,7 +74,8 @@ def load_quantized(
     for name in (name.removesuffix(".scales") for name in others if name.endswith(".scales")):
         activation = _full_name(model, name)
         model.set_submodule(activation, ScaledActivation(model.get_submodule(activation), tensors[f"{name}.scales"]))
-    if probe(model).isnan().any():
+    # A NaN that is not a placeholder's fails as it would in any checkpoint.
+    if probe(model).isnan().any() and all(tensors[name].isfinite().all() for name in others):
         message = f"{type(model).__name__} reads a quantised weight outside a linear layer. Use the unquantised model."
         raise UnsupportedError(message, param="model")
     return model

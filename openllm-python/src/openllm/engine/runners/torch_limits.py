@@ -4,6 +4,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
+from openllm.engine.config_values import yarn_length
 from openllm_core.exceptions import ValidationError
 
 _HARD_LIMITS = ("max_position_embeddings", "max_seq_len", "seq_length", "max_sequence_length")
@@ -27,17 +28,19 @@ def context_length(config: PreTrainedConfig, max_model_len: int | None, num_rese
 
 
 def position_limit(config: PreTrainedConfig) -> int | None:
-    return _first_set(config.get_text_config(), _HARD_LIMITS)
+    limit = _first_set(config.get_text_config(), _HARD_LIMITS)
+    return limit and max([limit, *map(yarn_length, _ropes(config, "yarn"))])
 
 
 def rope_switch(config: PreTrainedConfig) -> int | None:
     """The length past which LongRoPE gives every position of a sequence, the earlier ones too, other frequencies."""
+    return next((int(rope["original_max_position_embeddings"]) for rope in _ropes(config, "longrope")), None)
+
+
+def _ropes(config: PreTrainedConfig, rope_type: str) -> list[dict[str, Any]]:
     rope: dict[str, Any] = getattr(config.get_text_config(), "rope_parameters", None) or {}
     by_layer_type = [parameters for parameters in rope.values() if isinstance(parameters, dict)]
-    for parameters in by_layer_type or [rope]:
-        if parameters.get("rope_type") == "longrope":
-            return int(parameters["original_max_position_embeddings"])
-    return None
+    return [parameters for parameters in by_layer_type or [rope] if parameters.get("rope_type") == rope_type]
 
 
 def _first_set(config: PreTrainedConfig, names: tuple[str, ...]) -> int | None:

@@ -1,15 +1,75 @@
-"""A Llama-style decoder as data, read from its config.json. Whatever is not understood is refused."""
+"""A Llama-style decoder as data, read from its config.json.
+
+A field that transformers does not read for the model's type is somebody's note. One that it reads, and that is not
+understood here, leaves the model to another runner.
+"""
 
 import itertools
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import attrs
 
+from openllm.engine.config_values import (
+    LOOSE_ROPE_PARAMETERS,
+    NOT_NEGATIVE,
+    OBJECT,
+    ROPE_OBJECTS,
+    SIZE,
+    SWITCH,
+    TEXT,
+    Kind,
+    bad_config,
+    size_up_to,
+    typed_values,
+)
 from openllm.engine.kernels.matrix import round_up
 from openllm.engine.kernels.tiles import LANES
 from openllm.engine.runners.fused.rope import Rope, read_rope
 from openllm_core.exceptions import UnsupportedError
+
+_MOST_LAYERS = _LARGEST_HEAD = 4096
+
+_COMMON_FIELDS = {
+    **dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size", "max_position_embeddings"), SIZE),
+    **dict.fromkeys(("num_attention_heads", "num_key_value_heads", "head_dim"), SIZE),
+    "num_hidden_layers": size_up_to(_MOST_LAYERS),
+    "hidden_act": TEXT,
+    "rms_norm_eps": NOT_NEGATIVE,
+    "tie_word_embeddings": SWITCH,
+    "layer_types": Kind(list[str], "a list of strings"),
+    **dict.fromkeys(ROPE_OBJECTS, OBJECT),
+    **LOOSE_ROPE_PARAMETERS,
+}
+_COUNT = Kind(int, f"a whole number from 0 to {2**40}", lambda value: 0 <= value <= 2**40)
+_WINDOW = {"sliding_window": _COUNT}
+_QWEN_WINDOW = {**_WINDOW, "use_sliding_window": SWITCH, "max_window_layers": _COUNT}
+_NO_ROPE = {"no_rope_layers": Kind(list[bool], "a list of 0s and 1s"), "no_rope_layer_interval": SIZE}
+FIELDS: dict[str, dict[str, Kind]] = {
+    "llama": _COMMON_FIELDS,
+    "mistral": _COMMON_FIELDS | _WINDOW,
+    "qwen2": _COMMON_FIELDS | _QWEN_WINDOW,
+    "qwen3": _COMMON_FIELDS | _QWEN_WINDOW,
+    "smollm3": _COMMON_FIELDS | _WINDOW | {"use_sliding_window": SWITCH} | _NO_ROPE,
+    "phi3": _COMMON_FIELDS | _WINDOW,
+}
+"""What is read, by `model_type`."""
+INERT_FIELDS = frozenset(
+    {"model_type", "architectures", "auto_map", "dtype", "torch_dtype", "use_cache", "initializer_range"}
+    | {"attention_dropout", "resid_pdrop", "embd_pdrop", "pretraining_tp", "chunk_size_feed_forward"}
+    | {"output_hidden_states", "return_dict", "id2label", "label2id", "problem_type", "transformers_version"}
+    | {"pad_token_id", "bos_token_id", "eos_token_id", "_name_or_path"}
+    | {"attention_bias", "mlp_bias"}  # The tensors tell.
+)
+"""transformers reads these, but they have no bearing on the logits."""
+FOREIGN_FIELDS: dict[str, object] = {
+    **dict.fromkeys(("quantization_config", "per_layer_config", "attention_chunk_size", "kv_sharing_modes")),
+    **dict.fromkeys(("transformers_weights", "configuration_files")),
+    "is_causal": True,
+    "is_encoder_decoder": False,
+}
+"""transformers reads these for every type. Each has the one value, but for null, that the kernels compute."""
 
 # What transformers assumes for a field that a config leaves out.
 _COMMON_DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 1e4, "tie_word_embeddings": False}
@@ -22,17 +82,11 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "smollm3": {"num_key_value_heads": 4, "rope_theta": 2e6, "tie_word_embeddings": True, "no_rope_layer_interval": 4},
     "phi3": {"rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096},
 }
-_SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-_UNDERSTOOD = frozenset(
-    {*_SIZES, *_COMMON_DEFAULTS, "model_type", "num_key_value_heads", "head_dim", "attention_bias", "mlp_bias"}
-    | {"max_position_embeddings", "original_max_position_embeddings", "no_rope_layers", "no_rope_layer_interval"}
-    | {"rope_scaling", "rope_parameters", "partial_rotary_factor"}
-    | {"sliding_window", "use_sliding_window", "max_window_layers", "layer_types"}
-    # These have no bearing on the logits.
-    | {"architectures", "auto_map", "dtype", "torch_dtype", "use_cache", "initializer_range", "pretraining_tp"}
-    | {"attention_dropout", "resid_pdrop", "embd_pdrop", "is_llama_config", "transformers.js_config", "unsloth_fixed"}
+_NULL_IS_A_VALUE = ("num_key_value_heads", "head_dim", "sliding_window")
+_REQUIRED = (
+    *("vocab_size", "hidden_size", "intermediate_size"),
+    *("num_hidden_layers", "num_attention_heads", "max_position_embeddings"),
 )
-_NOTE_ENDINGS = ("_token_id", "_version", "_name_or_path")
 
 
 class Part(NamedTuple):
@@ -81,6 +135,9 @@ class Architecture:
     def group_size(self) -> int:
         return self.num_heads // self.num_kv_heads
 
+    def num_rotary_pairs(self, layer: int) -> int:
+        return len(self.rope.frequencies) if self.rotates[layer] else 0
+
     def linear_shapes(self) -> dict[str, tuple[int, int]]:
         """(outputs, inputs) of every layer's linear modules, by name."""
         return {
@@ -95,14 +152,16 @@ def layer_name(layer: int, module: str) -> str:
     return f"model.layers.{layer}.{module}"
 
 
-def read_architecture(stored: Mapping[str, Any]) -> Architecture:
-    config = _checked(stored)
+def read_architecture(stored: Mapping[str, Any], file: Path = Path("config.json")) -> Architecture:
+    config = _checked(stored, file)
     hidden_size, num_heads = config["hidden_size"], config["num_attention_heads"]
     num_kv_heads = config.get("num_key_value_heads") or num_heads
     head_size = config.get("head_dim") or hidden_size // num_heads
     if num_heads % num_kv_heads:
         raise UnsupportedError(f"{num_heads} heads cannot share {num_kv_heads} KV heads evenly")
-    rope, rotates = read_rope(config, head_size), _rotating_layers(config)
+    if not 0 < head_size <= _LARGEST_HEAD:
+        raise bad_config(file, f"a head has {head_size} dimensions, and should have 1 to {_LARGEST_HEAD}")
+    rope, rotates = read_rope(config, head_size, file), _rotating_layers(config)
     return Architecture(
         vocab_size=config["vocab_size"],
         hidden_size=hidden_size,
@@ -112,7 +171,7 @@ def read_architecture(stored: Mapping[str, Any]) -> Architecture:
         epsilon=config["rms_norm_eps"],
         is_tied=config["tie_word_embeddings"],
         has_qk_norm=config["model_type"] == "qwen3",
-        context_length=config["max_position_embeddings"],
+        context_length=max(config["max_position_embeddings"], rope.stretched_length),
         rope=rope,
         windows=_windows(config, rotates),
         rotates=rotates,
@@ -120,16 +179,27 @@ def read_architecture(stored: Mapping[str, Any]) -> Architecture:
     )
 
 
-def _checked(stored: Mapping[str, Any]) -> dict[str, Any]:
+def notes_in(stored: Mapping[str, Any]) -> list[str]:
+    """The fields that are set and that transformers' own class for this type never reads."""
+    known = {*FIELDS[stored["model_type"]], *INERT_FIELDS, *FOREIGN_FIELDS}
+    return [name for name, value in stored.items() if name not in known and value not in (None, False)]
+
+
+def _checked(stored: Mapping[str, Any], file: Path) -> dict[str, Any]:
     model_type = stored.get("model_type")
-    if model_type not in _DEFAULTS:
+    if not isinstance(model_type, str) or model_type not in FIELDS:
         raise UnsupportedError(f"it does not know the architecture {model_type!r}")
-    for name, value in stored.items():
-        if value not in (None, False) and name not in _UNDERSTOOD and not name.endswith(_NOTE_ENDINGS):
+    for name, usual in FOREIGN_FIELDS.items():
+        if stored.get(name) not in (None, usual):
             raise UnsupportedError(f"it does not know the config field {name}")
-    config = _COMMON_DEFAULTS | _DEFAULTS[model_type] | dict(stored)
-    if missing := [name for name in (*_SIZES, "max_position_embeddings") if not config.get(name)]:
+    given = typed_values(stored, FIELDS[model_type], file)
+    given = {name: value for name, value in given.items() if value is not None or name in _NULL_IS_A_VALUE}
+    config = _COMMON_DEFAULTS | _DEFAULTS[model_type] | given | {"model_type": model_type}
+    if missing := [name for name in _REQUIRED if name not in config]:
         raise UnsupportedError(f"the config lacks {missing[0]}")
+    for name in ("layer_types", "no_rope_layers"):
+        if 0 < len(config.get(name, ())) < config["num_hidden_layers"]:
+            raise bad_config(file, f"{name} is shorter than num_hidden_layers")
     if config["hidden_act"] != "silu":
         raise UnsupportedError(f"it does not know the activation {config['hidden_act']}")
     return config

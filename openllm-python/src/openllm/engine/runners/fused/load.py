@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping
 from openllm.engine.adapters import Adapter
 from openllm.engine.checkpoint import Checkpoint, weight_files
 from openllm.engine.cpus import usable_cpus
-from openllm.engine.kernels.memory import FLOAT16, FLOAT32
 from openllm.engine.kernels.quantize import BITS
 from openllm.engine.memory import check_room_for_weights
 from openllm.engine.packed_file import Entry, PackedFile
 from openllm.engine.quantized_config import check_quantize
 from openllm.engine.quantized_weights import quantized_matrices
-from openllm.engine.runners.fused.architecture import Architecture, read_architecture
+from openllm.engine.runners.fused.architecture import Architecture, notes_in, read_architecture
+from openllm.engine.runners.fused.cache_formats import cache_formats
 from openllm.engine.runners.fused.model import FusedModel
 from openllm.engine.runners.fused.packing import Packer
 from openllm.engine.runners.fused.runner import FusedRunner
@@ -27,14 +27,19 @@ logger = logging.getLogger("openllm")
 _ROUNDINGS = {"auto": None, "float32": None, "float16": "float16", "bfloat16": "bfloat16"}
 
 
-def load_fused(files: ModelFiles, config: EngineConfig, adapters: Mapping[str, Adapter]) -> FusedRunner:
-    if not (files.path / "config.json").is_file():
+def load_fused(
+    files: ModelFiles, config: EngineConfig, adapters: Mapping[str, Adapter], *, trust_remote_code: bool = False
+) -> FusedRunner:
+    config_file = files.path / "config.json"
+    if not config_file.is_file():
         raise UnsupportedError("it has no config.json")
     quantization = check_quantize(files.path, config.quantize)
     if config.dtype not in _ROUNDINGS:
         raise UnsupportedError(f"it has no dtype {config.dtype}", param="dtype")
-    understood = {"quantization_config": None} if quantization else {}
-    architecture = read_architecture(read_json(files.path / "config.json") | understood)
+    stored = read_json(config_file) | ({"quantization_config": None} if quantization else {})
+    architecture = read_architecture(stored, config_file)
+    if trust_remote_code and stored.get("auto_map") and (notes := notes_in(stored)):
+        raise UnsupportedError(f"with --trust-remote-code, the checkpoint's own code may read its field {notes[0]}")
     context_length = _context_length(architecture, config.max_model_len)
     for adapter in adapters.values():
         _check_adapter(adapter, architecture)
@@ -49,8 +54,8 @@ def load_fused(files: ModelFiles, config: EngineConfig, adapters: Mapping[str, A
 
     kind = quantization.format if quantization else config.quantize or "whole"
     file = PackedFile(files.cache_dir, f"fused-{rounding or 'stored'}-{kind}", pack)
-    is_exact = "float32" in (config.kv_cache_dtype, config.dtype) and config.kv_cache_dtype != "float16"
-    model = FusedModel(architecture, file, adapters.values(), FLOAT32 if is_exact else FLOAT16)
+    formats = cache_formats(architecture, file, adapters.values(), config)
+    model = FusedModel(architecture, file, adapters.values(), formats)
     return FusedRunner(model, context_length, config.threads or usable_cpus())
 
 

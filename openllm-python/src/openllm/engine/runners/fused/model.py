@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from openllm.engine.adapters import Adapter
+from openllm.engine.kernels.attention import page_bytes
 from openllm.engine.kernels.decoder import GATE_UP, LAYER, LORA, MODEL, MOST_PARTS, QKV, Weights
 from openllm.engine.kernels.matrix import MATRIX, Matrix, address, aligned_zeros, pack_floats
 from openllm.engine.packed_file import PackedFile
@@ -20,18 +21,20 @@ class FusedModel:
     """It owns the memory to which the addresses in `weights` point."""
 
     def __init__(
-        self, architecture: Architecture, file: PackedFile, adapters: Iterable[Adapter], cache_format: int
+        self, architecture: Architecture, file: PackedFile, adapters: Iterable[Adapter], cache_formats: list[int]
     ) -> None:
         self.architecture = architecture
         self.embedding = file.arrays[EMBEDDING]
-        self.cache_format = cache_format
+        self._page_bytes = [page_bytes(architecture.head_size, format) for format in cache_formats]
+        self.block_bytes = architecture.num_kv_heads * sum(self._page_bytes)
         self.adapter_indices: dict[str, int] = {}
         self._file = file
         self._lora_matrices: list[Matrix] = []
         matrices = np.zeros((architecture.num_layers, len(architecture.products)), MATRIX)
         for layer, product in np.ndindex(matrices.shape):
             matrices[layer, product] = file.matrix(product_name(layer, product)).record()
-        self.weights = Weights(self._describe(), self._describe_layers(), matrices, self._pack_loras(list(adapters)))
+        layers = self._describe_layers(cache_formats)
+        self.weights = Weights(self._describe(), layers, matrices, self._pack_loras(list(adapters)))
 
     def _describe(self) -> Any:
         architecture, model = self.architecture, np.zeros(1, MODEL)[0]
@@ -41,16 +44,18 @@ class FusedModel:
             model[name] = getattr(architecture, name)
         _, model["key_column"], model["value_column"], _ = architecture.products[QKV].columns
         _, model["up_column"], _ = architecture.products[GATE_UP].columns
-        model["cache_format"] = self.cache_format
+        model["block_bytes"] = self.block_bytes
         return model
 
-    def _describe_layers(self) -> NDArray[Any]:
+    def _describe_layers(self, cache_formats: list[int]) -> NDArray[Any]:
         architecture = self.architecture
         layers = np.zeros(architecture.num_layers, LAYER)
         for field, module in LAYER_GAINS.items():
             layers[field] = [address(self._file.arrays.get(layer_name(layer, module))) for layer in range(len(layers))]
         layers["window"] = [window or architecture.context_length for window in architecture.windows]
-        layers["num_rotary_pairs"] = np.multiply(architecture.rotates, len(architecture.rope.frequencies))
+        layers["num_rotary_pairs"] = [architecture.num_rotary_pairs(layer) for layer in range(len(layers))]
+        layers["cache_format"], layers["page_bytes"] = cache_formats, self._page_bytes
+        layers["block_offset"] = architecture.num_kv_heads * np.cumsum([0, *self._page_bytes[:-1]])
         return layers
 
     def _pack_loras(self, adapters: list[Adapter]) -> NDArray[Any]:

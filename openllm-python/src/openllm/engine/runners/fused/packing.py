@@ -8,9 +8,11 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
+from openllm.engine.cache_precision import row_lengths
 from openllm.engine.checkpoint import Checkpoint
+from openllm.engine.kernels.decoder import OUT, QKV
 from openllm.engine.kernels.matrix import FLOAT_FORMATS, Matrix, pack_floats, padded
-from openllm.engine.kernels.quantize import HEAD_BITS, pack_quantized
+from openllm.engine.kernels.quantize import HEAD_BITS, can_quantize, pack_quantized
 from openllm.engine.kernels.tiles import LANES
 from openllm.engine.packed_file import Entry, matrix_entries, slabs_of
 from openllm.engine.quantized_weights import QuantizedMatrix, other_tensors
@@ -28,6 +30,10 @@ LAYER_GAINS = {
 
 def product_name(layer: int, product: int) -> str:
     return layer_name(layer, f"product{product}")
+
+
+def lengths_name(layer: int, product: int, part: int) -> str:
+    return f"{product_name(layer, product)}.lengths{part}"
 
 
 @attrs.frozen
@@ -58,12 +64,16 @@ class Packer:
             for index, product in enumerate(architecture.products):
                 parts = [Part(layer_name(layer, part.module), part.rows) for part in product.parts]
                 yield from matrix_entries(product_name(layer, index), self._slabs(parts, product.depth, self.bits))
+            yield from self._attention_lengths(layer)
         head = self._slabs([Part(stored[-1], vocabulary)], architecture.hidden_size, self.bits and HEAD_BITS)
         yield from matrix_entries(HEAD, head)
 
     def _slabs(self, parts: list[Part], depth: int, bits: int | None) -> Iterator[Matrix]:
         floats = [part.module for part in parts if part.module not in self.quantized]
         is_mixed = len({self._read(f"{module}.weight", range(1)).dtype for module in floats}) > 1
+
+        if bits and not all(can_quantize(self._float_slabs(part, depth)) for part in parts):
+            bits = None
 
         def pack(module: str, rows: range) -> Matrix:
             weights = self._read(f"{module}.weight", rows)
@@ -79,6 +89,22 @@ class Packer:
                 if f"{module}.bias" in self.checkpoint.shapes:
                     slab = attrs.evolve(slab, bias=padded(self._read(f"{module}.bias", rows).astype(np.float32), LANES))
                 yield slab
+
+    def _attention_lengths(self, layer: int) -> Iterator[Entry]:
+        """What the cache's format is chosen by: the lengths of QKV's rows and of OUT's columns."""
+        gain = self._read(f"{layer_name(layer, LAYER_GAINS['attention_gain'])}.weight").astype(np.float32)
+        qkv, out = self.architecture.products[QKV], self.architecture.products[OUT]
+        for index, (module, rows) in enumerate(qkv.parts):
+            for slab in self._float_slabs(Part(layer_name(layer, module), rows), qkv.depth):
+                yield lengths_name(layer, QKV, index), row_lengths(slab, gain)
+        ((module, rows),) = out.parts
+        by_slab = [row_lengths(slab.T) for slab in self._float_slabs(Part(layer_name(layer, module), rows), out.depth)]
+        yield lengths_name(layer, OUT, 0), row_lengths(np.transpose(by_slab))
+
+    def _float_slabs(self, part: Part, depth: int) -> Iterator[NDArray[Any]]:
+        if part.module in self.quantized:
+            return self.quantized[part.module].widened_slabs(part.rows)
+        return (self._read(f"{part.module}.weight", rows) for rows in slabs_of(part.rows, depth))
 
     def _read(self, name: str, rows: range | None = None) -> NDArray[Any]:
         array = self.checkpoint.read(name, slice(rows.start, rows.stop) if rows else slice(None))

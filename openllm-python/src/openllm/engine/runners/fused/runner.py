@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from openllm.engine.kernels.attention import ROWS_PER_TASK, page_bytes, scratch_size
+from openllm.engine.kernels.attention import ROWS_PER_TASK, scratch_size
 from openllm.engine.kernels.decoder import DOWN, OUT, Batch, Workspace, forward
 from openllm.engine.kernels.matrix import WIDEST_GROUP, aligned_zeros, round_up
 from openllm.engine.kernels.products import SPARE_ROWS
@@ -27,8 +27,7 @@ class FusedRunner:
         self.context_length = context_length
         self._model = model
         self._team = Team(num_threads)
-        self._page_bytes = page_bytes(architecture.head_size, model.cache_format)
-        self.block_bytes = architecture.num_layers * architecture.num_kv_heads * self._page_bytes
+        self.block_bytes = model.block_bytes
         self._run_length = max(1, ROWS_PER_TASK // architecture.group_size)
         self._work = self._make_workspace(0)
         self._logits = np.empty((0, round_up(self.vocab_size, LANES)), np.float32)
@@ -45,8 +44,7 @@ class FusedRunner:
         if sys.platform == "linux":
             with contextlib.suppress(OSError):
                 memory.madvise(mmap.MADV_NOHUGEPAGE)
-        shape = (self._model.architecture.num_layers, -1, num_blocks, self._page_bytes)
-        self._cache = np.frombuffer(memory, np.uint8).reshape(shape)
+        self._cache = np.frombuffer(memory, np.uint8)
 
     def run(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
         token_ids, batch = self._lay_out(chunks)
