@@ -1,10 +1,12 @@
 """Server-sent events. An event costs one encoding and one write; `Watch` does all the timing."""
 
+import asyncio
 import time
 from collections.abc import AsyncGenerator
 
-from pydantic_core import to_json
 from starlette.types import Send
+
+from openllm.server.encoding import PIECE_BYTES, json_pieces, to_ascii_json
 
 Events = AsyncGenerator[bytes, None]
 """What a handler returns in order to stream."""
@@ -20,9 +22,16 @@ _HEADERS = (
 
 
 def event(data: object, name: str | None = None) -> bytes:
-    # ASCII, because some clients split lines at U+2028 and U+0085 too.
-    line = b"data: %b\n\n" % to_json(data, ensure_ascii=True, inf_nan_mode="null")
-    return line if name is None else b"event: %b\n%b" % (name.encode(), line)
+    return _frame(to_ascii_json(data), name)
+
+
+async def large_event(data: object, name: str | None = None) -> bytes:
+    """The same bytes, for data that may take long to encode."""
+    return _frame(b"".join([piece async for piece in json_pieces(data)]), name)
+
+
+def _frame(json: bytes, name: str | None) -> bytes:
+    return b"data: %b\n\n" % json if name is None else b"event: %b\ndata: %b\n\n" % (name.encode(), json)
 
 
 class EventWriter:
@@ -32,6 +41,7 @@ class EventWriter:
         self._send = send
         self._last_write = time.monotonic()
         self._writing = False
+        self._num_bytes = 0
         self.started = False
 
     @property
@@ -52,3 +62,8 @@ class EventWriter:
         self._writing = True
         await self._send({"type": "http.response.body", "body": data, "more_body": not last})
         self._writing = False
+        # Neither a backlog of events nor a quick reader ever makes a stream wait, so it must give way by itself.
+        self._num_bytes += len(data)
+        if self._num_bytes > PIECE_BYTES:
+            self._num_bytes = 0
+            await asyncio.sleep(0)

@@ -1,17 +1,17 @@
 """A chat reply as Responses and Anthropic tell it: blocks, one after another, that open, grow and close."""
 
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import attrs
 
 from openllm.library.chat_stream import ChatStream
-from openllm.server.dialects.chat_replies import TokenLogprob
+from openllm_core.backend import Logprobs
 from openllm_core.schemas import ChatOutput
 
 Kind = Literal["reasoning", "text", "call"]
 
-Speller = Callable[[ChatOutput], Sequence[TokenLogprob]]
+ScoredToken = tuple[int, Logprobs]
 
 
 @attrs.define
@@ -22,7 +22,7 @@ class Block:
     name: str = ""
     status: Literal["in_progress", "completed", "incomplete"] = "in_progress"
     pieces: list[str] = attrs.Factory(list)
-    logprobs: list[TokenLogprob] = attrs.Factory(list)
+    logprobs: list[ScoredToken] = attrs.Factory(list)
 
     @property
     def text(self) -> str:
@@ -34,22 +34,21 @@ class Change(NamedTuple):
     step: Literal["open", "grow", "close"]
     block: Block
     text: str = ""
-    logprobs: Sequence[TokenLogprob] = ()
+    logprobs: Sequence[ScoredToken] = ()
 
 
 class BlockReader:
     """Reads a chat of one choice. There is always a block, if only an empty text, since clients take the first."""
 
-    def __init__(self, stream: ChatStream, spell_logprobs: Speller = lambda delta: ()) -> None:
+    def __init__(self, stream: ChatStream) -> None:
         self.usage = stream.usage
         self.blocks: list[Block] = []
         self.last = ChatOutput()
         """The latest delta, which in the end says why the reply ended."""
         self.num_reasoning_tokens = 0
         self._stream = stream
-        self._spell_logprobs = spell_logprobs
         self._num_tokens = 0
-        self._textless: list[TokenLogprob] = []
+        self._textless: list[ScoredToken] = []
         """The logprobs of tokens whose text is still to come, such as the first of a character's."""
 
     async def changes(self) -> AsyncGenerator[Change, None]:
@@ -78,7 +77,8 @@ class BlockReader:
             yield from self._grow(delta.reasoning)
         if self.blocks and self.blocks[-1].kind != "text":
             self._textless.clear()
-        self._textless += self._spell_logprobs(delta)
+        if delta.logprobs:
+            self._textless += zip(delta.token_ids, delta.logprobs, strict=False)
         if delta.text:
             yield from self._continue("text")
             yield from self._grow(delta.text, tuple(self._textless))
@@ -101,7 +101,7 @@ class BlockReader:
         self.blocks.append(Block(len(self.blocks), kind, call_id, name))
         yield Change("open", self.blocks[-1])
 
-    def _grow(self, text: str, logprobs: Sequence[TokenLogprob] = ()) -> Iterator[Change]:
+    def _grow(self, text: str, logprobs: Sequence[ScoredToken] = ()) -> Iterator[Change]:
         if text:
             block = self.blocks[-1]
             block.pieces.append(text)

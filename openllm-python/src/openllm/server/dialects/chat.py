@@ -1,10 +1,10 @@
 """OpenAI's /v1/chat/completions."""
 
-import asyncio
-import functools
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal, cast
 
 from pydantic import Field
+from starlette.responses import Response
 
 from openllm.library.chat_stream import ChatStream
 from openllm.llm import LLM
@@ -13,9 +13,11 @@ from openllm.server.body import Integer
 from openllm.server.dialects import chat_replies as replies
 from openllm.server.dialects.conversation import Conversation, JsonObject
 from openllm.server.dialects.sampling import LEAST_LOGPROB, Head, SamplingRequest, reply_head, token_text, usage_reply
+from openllm.server.encoding import has_many_rows, json_response, lazily
 from openllm.server.job import Job
 from openllm.server.limits import MAX_LOGPROBS
 from openllm.server.route import Route
+from openllm_core.backend import Logprobs
 from openllm_core.exceptions import ValidationError
 from openllm_core.schemas import ChatOutput, ToolCall
 
@@ -56,17 +58,16 @@ class ChatRequest(SamplingRequest, Conversation):
         return options
 
 
-async def complete_chat(job: Job, body: ChatRequest) -> replies.ChatCompletion | sse.Events:
+async def complete_chat(job: Job, body: ChatRequest) -> replies.ChatCompletion | Response | sse.Events:
     """Answer a conversation."""
     adapter = job.served.find_adapter(body.model)
     stream = await job.chat(body.message_dicts(), adapter, body.options())
     head = reply_head("chatcmpl", job, body.model)
     if body.stream:
         return _events(job.llm, body, head, stream)
-    write = functools.partial(_choices, job.llm, body, await stream.collect())
-    # Spelling out the logprobs of a long reply would hold up every stream.
-    choices = await asyncio.to_thread(write) if body.logprobs else write()
-    return {**head, "object": "chat.completion", "choices": choices, "usage": usage_reply(stream.usage)}
+    choices, usage = _choices(job.llm, body, await stream.collect()), usage_reply(stream.usage)
+    reply: replies.ChatCompletion = {**head, "object": "chat.completion", "choices": choices, "usage": usage}
+    return await json_response(reply) if body.logprobs else reply
 
 
 async def _events(llm: LLM, body: ChatRequest, head: Head, stream: ChatStream) -> sse.Events:
@@ -74,22 +75,20 @@ async def _events(llm: LLM, body: ChatRequest, head: Head, stream: ChatStream) -
     if body.wants_usage:
         chunk["usage"] = None
 
-    def event(choice: replies.ChunkChoice) -> bytes:
-        chunk["choices"] = [choice]
-        return sse.event(chunk)
-
     calls_begun: dict[int, set[int]] = {}
     async for output in stream:
         if output.index not in calls_begun:
             calls_begun[output.index] = set()
             opening: replies.Delta = {"role": "assistant", "content": ""}
-            yield event({"index": output.index, "delta": opening, "logprobs": None, "finish_reason": None})
+            chunk["choices"] = [{"index": output.index, "delta": opening, "logprobs": None, "finish_reason": None}]
+            yield sse.event(chunk)
         delta = _delta(output, calls_begun[output.index])
-        logprobs = spell_logprobs(llm, output, body.top_logprobs) if body.logprobs else None
+        logprobs = _logprobs(llm, body, output)
         if delta or logprobs or output.finish_reason:
-            yield event(
+            chunk["choices"] = [
                 {"index": output.index, "delta": delta, "logprobs": logprobs, "finish_reason": output.finish_reason}
-            )
+            ]
+            yield await sse.large_event(chunk) if has_many_rows(output.logprobs) else sse.event(chunk)
     if body.wants_usage:
         yield sse.event({**chunk, "choices": [], "usage": usage_reply(stream.usage)})
     yield sse.DONE
@@ -100,7 +99,7 @@ def _choices(llm: LLM, body: ChatRequest, outputs: list[ChatOutput]) -> list[rep
         {
             "index": output.index,
             "message": _message(output),
-            "logprobs": spell_logprobs(llm, output, body.top_logprobs) if body.logprobs else None,
+            "logprobs": _logprobs(llm, body, output),
             "finish_reason": output.finish_reason or "stop",
         }
         for output in outputs
@@ -138,16 +137,21 @@ def _call_piece(call: ToolCall, calls_begun: set[int]) -> replies.CallPiece:
     return {"index": call.index, "id": call.id, "type": "function", "function": function}
 
 
-def spell_logprobs(llm: LLM, output: ChatOutput, num_top: int) -> replies.ChatLogprobs:
+def _logprobs(llm: LLM, body: ChatRequest, output: ChatOutput) -> replies.ChatLogprobs | None:
+    if not body.logprobs:
+        return None
+    tokens = zip(output.token_ids, output.logprobs or (), strict=False)
+    return {"content": lazily(spell_logprobs(llm, body.top_logprobs, tokens)), "refusal": None}
+
+
+def spell_logprobs(llm: LLM, num_top: int, tokens: Iterable[tuple[int, Logprobs]]) -> Iterator[replies.TokenLogprob]:
     def describe(token_id: int, logprob: float) -> replies.TopLogprob:
         token = llm.token_bytes(token_id)
         return {"token": token_text(token), "logprob": max(logprob, LEAST_LOGPROB), "bytes": list(token)}
 
-    content: list[replies.TokenLogprob] = []
-    for token_id, row in zip(output.token_ids, output.logprobs or (), strict=False):
+    for token_id, row in tokens:
         likeliest = sorted(row.items(), key=lambda item: -item[1])[:num_top]
-        content.append({**describe(token_id, row[token_id]), "top_logprobs": [describe(*item) for item in likeliest]})
-    return {"content": content, "refusal": None}
+        yield {**describe(token_id, row[token_id]), "top_logprobs": [describe(*item) for item in likeliest]}
 
 
 ROUTES = (

@@ -2,12 +2,13 @@
 
 import asyncio
 import codecs
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import aclosing
 from typing import Annotated, Any, Literal, NotRequired, cast
 
 import attrs
 from pydantic import Field
+from starlette.responses import Response
 from typing_extensions import TypedDict
 
 from openllm.library.streams import GenerationStream
@@ -23,6 +24,7 @@ from openllm.server.dialects.sampling import (
     token_text,
     usage_reply,
 )
+from openllm.server.encoding import has_many_rows, json_response, lazily
 from openllm.server.interleave import interleave
 from openllm.server.job import Job
 from openllm.server.route import Route
@@ -80,7 +82,7 @@ class Completion(Head):
     usage: NotRequired[CompletionUsage]
 
 
-async def complete(job: Job, body: CompletionRequest) -> Completion | sse.Events:
+async def complete(job: Job, body: CompletionRequest) -> Completion | Response | sse.Events:
     """Continue one prompt or several, given as text or as token ids."""
     adapter, prompts, options = job.served.find_adapter(body.model), body.prompts(), body.options(job.llm)
     num_choices = job.num_choices(options)
@@ -92,11 +94,9 @@ async def complete(job: Job, body: CompletionRequest) -> Completion | sse.Events
         return _events(job, body, reply, streams, writers)
     outputs = await asyncio.gather(*(stream.collect() for stream in streams))
     for writer, output in zip(writers, outputs, strict=True):
-        # Spelling out the logprobs of a long prompt would hold up every stream.
-        reply["choices"] += (
-            writer.write(output) if body.logprobs is None else await asyncio.to_thread(writer.write, output)
-        )
-    return {**reply, "usage": _usage(job, body)}
+        reply["choices"] += [writer.write(output, chunk) for chunk in output.outputs]
+    reply["usage"] = _usage(job, body)
+    return await json_response(reply) if body.echo or body.logprobs is not None else reply
 
 
 async def _events(
@@ -108,10 +108,12 @@ async def _events(
 ) -> sse.Events:
     async with aclosing(interleave(streams)) as deltas:
         async for number, delta in deltas:
-            for choice in writers[number].write(delta):
+            for output in delta.outputs:
+                is_large = has_many_rows(output.logprobs) or writers[number].echoes(output)
+                choice = writers[number].write(delta, output)
                 if choice["text"] or choice["logprobs"] or choice["finish_reason"]:
                     chunk["choices"] = [choice]
-                    yield sse.event(chunk)
+                    yield await sse.large_event(chunk) if is_large else sse.event(chunk)
     if body.wants_usage:
         yield sse.event({**chunk, "choices": [], "usage": _usage(job, body)})
     yield sse.DONE
@@ -129,13 +131,14 @@ class _ChoiceWriter:
         self._body = body
         self._first_index = first_index
         self._first: GenerationOutput | None = None
+        self._prompt_text = ""
         self._spellers: dict[int, LogprobSpeller] = {}
 
-    def write(self, output: GenerationOutput) -> list[TextChoice]:
-        self._first = self._first or output
-        return [self._choice(self._first, chunk) for chunk in output.outputs]
+    def echoes(self, chunk: CompletionChunk) -> bool:
+        return self._body.echo and chunk.index not in self._spellers
 
-    def _choice(self, first: GenerationOutput, chunk: CompletionChunk) -> TextChoice:
+    def write(self, output: GenerationOutput, chunk: CompletionChunk) -> TextChoice:
+        first = self._first = self._first or output
         if self._body.max_tokens == 0:
             chunk = CompletionChunk(chunk.index, "", [], finish_reason="length")
         text, token_ids = chunk.text, chunk.token_ids
@@ -144,8 +147,11 @@ class _ChoiceWriter:
             self._spellers[chunk.index] = LogprobSpeller(self._llm, 0 if self._body.echo else len(first.prompt))
             if self._body.echo:
                 prompt_ids = first.prompt_token_ids or []
-                text, token_ids = (first.prompt or self._llm.detokenize(prompt_ids)) + text, prompt_ids + token_ids
-                rows = [*(first.prompt_logprobs or [None] * len(prompt_ids)), *rows]
+                self._prompt_text = self._prompt_text or first.prompt or self._llm.detokenize(prompt_ids)
+                text = self._prompt_text + text
+                if self._body.logprobs is not None:
+                    token_ids = prompt_ids + token_ids
+                    rows = [*(first.prompt_logprobs or [None] * len(prompt_ids)), *rows]
         return {
             "index": self._first_index + chunk.index,
             "text": text,
@@ -163,15 +169,22 @@ class LogprobSpeller:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def spell(self, token_ids: Sequence[int], rows: Sequence[Logprobs | None]) -> TextLogprobs:
-        spelt: TextLogprobs = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token_id, row in zip(token_ids, rows, strict=False):
-            token = self._llm.token_bytes(token_id)
-            spelt["tokens"].append(token_text(token))
-            spelt["token_logprobs"].append(None if row is None else max(row[token_id], LEAST_LOGPROB))
-            spelt["top_logprobs"].append(None if row is None else self._by_text(row))
-            spelt["text_offset"].append(self._offset)
-            self._offset += len(self._decoder.decode(token))
-        return spelt
+        """The result must be encoded before the next call, as its offsets follow on."""
+        token_ids, rows = token_ids[: len(rows)], rows[: len(token_ids)]
+        return {
+            "tokens": lazily(token_text(self._llm.token_bytes(token_id)) for token_id in token_ids),
+            "token_logprobs": lazily(
+                None if row is None else max(row[token_id], LEAST_LOGPROB)
+                for token_id, row in zip(token_ids, rows, strict=True)
+            ),
+            "top_logprobs": lazily(None if row is None else self._by_text(row) for row in rows),
+            "text_offset": lazily(self._offsets(token_ids)),
+        }
+
+    def _offsets(self, token_ids: Sequence[int]) -> Iterator[int]:
+        for token_id in token_ids:
+            yield self._offset
+            self._offset += len(self._decoder.decode(self._llm.token_bytes(token_id)))
 
     def _by_text(self, row: Logprobs) -> dict[str, float]:
         by_text: dict[str, float] = {}

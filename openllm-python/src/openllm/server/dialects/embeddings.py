@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from typing import Annotated, Literal, cast
 
 from pydantic import Discriminator, Field, Tag
+from starlette.responses import Response
 from typing_extensions import TypedDict
 
 from openllm.server.body import Body, Integer, Items
+from openllm.server.encoding import json_response, lazily
 from openllm.server.job import Job
 from openllm.server.route import Route
 from openllm_core.exceptions import ValidationError
@@ -58,11 +60,11 @@ class NativeEmbeddings(TypedDict):
     num_tokens: int
 
 
-async def embed(job: Job, body: EmbeddingRequest | list[str]) -> EmbeddingList | NativeEmbeddings:
+async def embed(job: Job, body: EmbeddingRequest | list[str]) -> Response:
     """Turn texts, or lists of token ids, into vectors."""
     if isinstance(body, list):
         output = await job.embed(_as_batch(body))
-        return {"embeddings": output.embeddings, "num_tokens": output.num_tokens}
+        return await json_response(NativeEmbeddings(embeddings=lazily(output.embeddings), num_tokens=output.num_tokens))
     model = job.served.name_side_model(body.model, job.llm.embedding_model_id)
     output = await job.embed(
         _as_batch(body.input),
@@ -71,12 +73,12 @@ async def embed(job: Job, body: EmbeddingRequest | list[str]) -> EmbeddingList |
         dimensions=body.dimensions,
     )
     as_text = body.encoding_format == "base64"
-    data: list[Embedding] = [
+    data: list[Embedding] = lazily(
         {"object": "embedding", "index": index, "embedding": _base64(vector) if as_text else vector}
         for index, vector in enumerate(output.embeddings)
-    ]
+    )
     usage: EmbeddingUsage = {"prompt_tokens": output.num_tokens, "total_tokens": output.num_tokens}
-    return {"object": "list", "model": model, "data": data, "usage": usage}
+    return await json_response(EmbeddingList(object="list", model=model, data=data, usage=usage))
 
 
 def _as_batch(inputs: str | list[str] | list[int] | list[list[int]]) -> Sequence[str] | Sequence[Sequence[int]]:

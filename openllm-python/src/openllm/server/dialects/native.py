@@ -3,6 +3,7 @@
 import asyncio
 from typing import Any, Self
 
+import attrs
 from pydantic import Field, model_validator
 from starlette.responses import PlainTextResponse, Response
 from typing_extensions import TypedDict
@@ -11,11 +12,13 @@ from openllm.library.streams import GenerationStream
 from openllm.server import sse
 from openllm.server.body import Body, Items
 from openllm.server.dialects.conversation import Conversation
+from openllm.server.encoding import has_many_rows, json_response, lazily
 from openllm.server.job import Job
 from openllm.server.route import GET, Route
 from openllm_core.backend import Logprobs
 from openllm_core.exceptions import NotFoundError, ValidationError
 from openllm_core.generation import GenerationConfig
+from openllm_core.schemas import GenerationOutput
 from openllm_core.suggestions import did_you_mean
 
 _SETTINGS = GenerationConfig.keywords() | {"generation_config", "response_format"}
@@ -81,7 +84,8 @@ class AgentOutput(TypedDict):
 
 async def generate(job: Job, body: GenerationInput) -> object:
     """Continue a prompt."""
-    return (await (await _open(job, body)).collect()).model_dump()
+    output = await (await _open(job, body)).collect()
+    return await json_response(_dump_lazily(output)) if _is_large(output) else output.model_dump()
 
 
 async def generate_stream(job: Job, body: GenerationInput) -> sse.Events:
@@ -139,8 +143,21 @@ def generation_options(job: Job, config: dict[str, Any]) -> dict[str, Any]:
 
 async def _events(stream: GenerationStream) -> sse.Events:
     async for delta in stream:
-        yield sse.event(delta.model_dump())
+        yield await sse.large_event(_dump_lazily(delta)) if _is_large(delta) else sse.event(delta.model_dump())
     yield sse.DONE
+
+
+def _is_large(output: GenerationOutput) -> bool:
+    return has_many_rows(output.prompt_logprobs) or any(has_many_rows(chunk.logprobs) for chunk in output.outputs)
+
+
+def _dump_lazily(output: GenerationOutput) -> dict[str, Any]:
+    chunks = [
+        attrs.asdict(chunk, recurse=False) | {"logprobs": chunk.logprobs and lazily(chunk.logprobs)}
+        for chunk in output.outputs
+    ]
+    prompt_logprobs = output.prompt_logprobs and lazily(output.prompt_logprobs)
+    return attrs.asdict(output, recurse=False) | {"outputs": chunks, "prompt_logprobs": prompt_logprobs}
 
 
 ROUTES = (

@@ -2,14 +2,20 @@
 
 import itertools
 import time
+from collections.abc import Sequence
+from typing import Any
+
+from starlette.responses import Response
 
 from openllm.server import sse
 from openllm.server.dialects import responses_replies as replies
-from openllm.server.dialects.blocks import Block, BlockReader, Change
+from openllm.server.dialects.blocks import Block, BlockReader, Change, ScoredToken
 from openllm.server.dialects.chat import spell_logprobs
+from openllm.server.dialects.chat_replies import TokenLogprob
 from openllm.server.dialects.conversation import JsonObject
 from openllm.server.dialects.responses_request import ResponseRequest
 from openllm.server.dialects.translation import renaming
+from openllm.server.encoding import has_many_rows, json_response, lazily
 from openllm.server.errors import Failure, openai_body
 from openllm.server.job import Job
 from openllm.server.route import Route
@@ -18,20 +24,22 @@ _FIELD_NAMES = {"messages": "input", "response_format": "text.format"}
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _EVENT_NAMES = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 
+_Event = dict[str, Any]
 
-async def respond(job: Job, body: ResponseRequest) -> replies.Response | sse.Events:
+
+async def respond(job: Job, body: ResponseRequest) -> replies.Response | Response | sse.Events:
     """Answer a text or a conversation. Nothing is stored."""
     adapter = job.served.find_adapter(body.model)
     with renaming(_FIELD_NAMES):
         stream = await job.chat(body.messages(), adapter, body.options())
-    reader = BlockReader(stream, lambda delta: spell_logprobs(job.llm, delta, body.top_logprobs)["content"])
+    reader = BlockReader(stream)
     writer = _ResponseWriter(job, body, reader)
     if body.stream:
         events = _EventWriter(writer)
         job.failure_events = events.failed
         return events.tell(reader)
     await reader.read_all()
-    return writer.finished()
+    return await json_response(writer.finished()) if writer.has_logprobs else writer.finished()
 
 
 class _ResponseWriter:
@@ -40,7 +48,22 @@ class _ResponseWriter:
     def __init__(self, job: Job, body: ResponseRequest, reader: BlockReader) -> None:
         self._job = job
         self._reader = reader
+        self._num_top = body.top_logprobs
         self.begun = _empty_response(job, body)
+
+    @property
+    def has_logprobs(self) -> bool:
+        return any(block.logprobs for block in self._reader.blocks)
+
+    def forget_logprobs(self) -> None:
+        for block in self._reader.blocks:
+            block.logprobs.clear()
+
+    def spell(self, tokens: Sequence[ScoredToken]) -> list[TokenLogprob]:
+        return lazily(spell_logprobs(self._job.llm, self._num_top, tokens)) if tokens else []
+
+    def text(self, block: Block) -> replies.OutputText:
+        return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": self.spell(block.logprobs)}
 
     def so_far(self) -> replies.Response:
         usage = self._reader.usage
@@ -78,7 +101,7 @@ class _ResponseWriter:
         is_new = block.status == "in_progress" and not block.pieces
         if block.kind == "reasoning":
             return {**head, "type": "reasoning", "summary": [], "content": [] if is_new else [_thought(block)]}
-        return {**head, "type": "message", "role": "assistant", "content": [] if is_new else [_text(block)]}
+        return {**head, "type": "message", "role": "assistant", "content": [] if is_new else [self.text(block)]}
 
 
 class _EventWriter:
@@ -88,64 +111,72 @@ class _EventWriter:
 
     async def tell(self, reader: BlockReader) -> sse.Events:
         for name in ("response.created", "response.in_progress"):
-            yield self._event(name, {"response": self._writer.begun})
+            yield _encode([self._event(name, {"response": self._writer.begun})])
         steps = {"open": self._opened, "grow": self._grown, "close": self._closed}
         async for change in reader.changes():
-            yield steps[change.step](change)
+            events = steps[change.step](change)
+            logprobs = change.block.logprobs if change.step == "close" else change.logprobs
+            yield await _encode_large(events) if has_many_rows(logprobs) else _encode(events)
         response = self._writer.finished()
-        yield self._event(f"response.{response['status']}", {"response": response})
+        events = [self._event(f"response.{response['status']}", {"response": response})]
+        yield await _encode_large(events) if self._writer.has_logprobs else _encode(events)
 
     def failed(self, failure: Failure) -> bytes:
         # The schema has the error's fields in the event itself, but the openai package raises only for `error`.
         fields: replies.EventFields = {"code": failure.code, "message": failure.message, "param": failure.param}
         error = self._event("error", {**fields, "error": openai_body(failure)["error"]})
         cause: replies.ResponseError = {"code": "server_error", "message": failure.message}
+        self._writer.forget_logprobs()  # The deltas have told them, and there is no time to spell them again.
         response: replies.Response = {**self._writer.so_far(), "status": "failed", "error": cause}
-        return error + self._event("response.failed", {"response": response})
+        return _encode([error, self._event("response.failed", {"response": response})])
 
-    def _opened(self, change: Change) -> bytes:
+    def _opened(self, change: Change) -> list[_Event]:
         block = change.block
-        events = self._item_event("added", block)
-        return events if block.kind == "call" else events + self._part_event("added", block)
+        events = [self._item_event("added", block)]
+        return events if block.kind == "call" else [*events, self._part_event("added", block)]
 
-    def _grown(self, change: Change) -> bytes:
+    def _grown(self, change: Change) -> list[_Event]:
         fields: replies.EventFields = {"delta": change.text}
         if change.block.kind == "text":
-            fields["logprobs"] = list(change.logprobs)
-        return self._content_event("delta", change.block, fields)
+            fields["logprobs"] = self._writer.spell(change.logprobs)
+        return [self._content_event("delta", change.block, fields)]
 
-    def _closed(self, change: Change) -> bytes:
+    def _closed(self, change: Change) -> list[_Event]:
         block = change.block
         if block.kind == "call":
-            events = self._content_event("done", block, {"name": block.name, "arguments": block.text})
+            events = [self._content_event("done", block, {"name": block.name, "arguments": block.text})]
         else:
             fields: replies.EventFields = {"text": block.text}
             if block.kind == "text":
-                fields["logprobs"] = block.logprobs
-            events = self._content_event("done", block, fields) + self._part_event("done", block)
-        return events + self._item_event("done", block)
+                fields["logprobs"] = self._writer.spell(block.logprobs)
+            events = [self._content_event("done", block, fields), self._part_event("done", block)]
+        return [*events, self._item_event("done", block)]
 
-    def _item_event(self, step: str, block: Block) -> bytes:
+    def _item_event(self, step: str, block: Block) -> _Event:
         item = self._writer.item(block)
         return self._event(f"response.output_item.{step}", {"output_index": block.index, "item": item})
 
-    def _part_event(self, step: str, block: Block) -> bytes:
-        part = _text(block) if block.kind == "text" else _thought(block)
+    def _part_event(self, step: str, block: Block) -> _Event:
+        part = self._writer.text(block) if block.kind == "text" else _thought(block)
         return self._event(f"response.content_part.{step}", {**self._place(block), "part": part})
 
-    def _content_event(self, step: str, block: Block, fields: replies.EventFields) -> bytes:
+    def _content_event(self, step: str, block: Block, fields: replies.EventFields) -> _Event:
         return self._event(f"response.{_EVENT_NAMES[block.kind]}.{step}", {**self._place(block), **fields})
 
     def _place(self, block: Block) -> replies.EventFields:
         place: replies.EventFields = {"item_id": self._writer.item_id(block), "output_index": block.index}
         return place if block.kind == "call" else {**place, "content_index": 0}
 
-    def _event(self, name: str, fields: replies.EventFields) -> bytes:
-        return sse.event({"type": name, "sequence_number": next(self._numbers), **fields}, name)
+    def _event(self, name: str, fields: replies.EventFields) -> _Event:
+        return {"type": name, "sequence_number": next(self._numbers), **fields}
 
 
-def _text(block: Block) -> replies.OutputText:
-    return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": block.logprobs}
+def _encode(events: Sequence[_Event]) -> bytes:
+    return b"".join([sse.event(event, event["type"]) for event in events])
+
+
+async def _encode_large(events: Sequence[_Event]) -> bytes:
+    return b"".join([await sse.large_event(event, event["type"]) for event in events])
 
 
 def _thought(block: Block) -> replies.ReasoningText:

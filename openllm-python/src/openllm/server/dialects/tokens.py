@@ -4,11 +4,13 @@ import asyncio
 from typing import Annotated
 
 from pydantic import Discriminator, Field, Tag
+from starlette.responses import Response
 from typing_extensions import TypedDict
 
 from openllm.server.body import Body, Items
 from openllm.server.dialects.conversation import Conversation
 from openllm.server.dialects.sampling import token_text
+from openllm.server.encoding import json_response, lazily
 from openllm.server.job import Job
 from openllm.server.limits import MAX_INPUT_CHARS
 from openllm.server.route import Route
@@ -50,10 +52,10 @@ class Text(TypedDict):
     prompt: str
 
 
-async def tokenize(job: Job, body: TokenizeText | TokenizeChat) -> Tokens:
+async def tokenize(job: Job, body: TokenizeText | TokenizeChat) -> Response:
     """The token ids that the model would be given for a prompt or a conversation."""
     job.served.find_adapter(body.model)
-    return await asyncio.to_thread(_tokenize, job, body)
+    return await json_response(await asyncio.to_thread(_tokenize, job, body))
 
 
 def _tokenize(job: Job, body: TokenizeText | TokenizeChat) -> Tokens:
@@ -65,7 +67,7 @@ def _tokenize(job: Job, body: TokenizeText | TokenizeChat) -> Tokens:
         messages, options = body.message_dicts(), body.template_options()
         job.check_chat(messages, options)
         tokens = llm.tokenize_chat(messages, **options)
-    texts = [token_text(llm.token_bytes(token)) for token in tokens] if body.return_token_strs else None
+    texts = lazily(token_text(llm.token_bytes(token)) for token in tokens) if body.return_token_strs else None
     return {"count": len(tokens), "max_model_len": llm.context_length, "tokens": tokens, "token_strs": texts}
 
 
