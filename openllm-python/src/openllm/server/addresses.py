@@ -6,8 +6,6 @@ import socket
 
 from openllm_core.exceptions import ValidationError
 
-_DEAD_PEER_MILLISECONDS = 60_000
-
 
 def host_name(authority: str) -> str:
     """`Example.com:80` is `example.com`, and `[::1]:80` is `::1`."""
@@ -34,17 +32,13 @@ def is_local_name(host: str) -> bool:
 def listen(host: str, port: int, backlog: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=backlog, dualstack_ipv6=host == "::")
+        return socket.create_server((host, port), family=family, backlog=backlog, dualstack_ipv6=host == "::")
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             message = f"Port {port} is in use on {host}: stop what uses it, or choose another with --port."
             raise ValidationError(message, param="port") from None
         message = f"Cannot listen on {host}, port {port}: {error.strerror}: check --host and --port."
         raise ValidationError(message, param="host") from None
-    if hasattr(socket, "TCP_USER_TIMEOUT"):
-        # Connections inherit this. Closing one waits for its unsent data, which a stalled client never takes.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _DEAD_PEER_MILLISECONDS)
-    return listener
 
 
 def url_of(listener: socket.socket, *, tls: bool) -> str:

@@ -2,14 +2,16 @@
 
 import asyncio
 import codecs
+import re
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import pydantic
 from pydantic_core import ErrorDetails, from_json
 from starlette.requests import ClientDisconnect, Request
 
+from openllm.server.encoding import turn
 from openllm.server.errors import Failure
-from openllm.server.limits import MAX_BODY_BYTES, MAX_DEPTH, MAX_JSON_NODES
+from openllm.server.limits import MAX_BODY_BYTES, MAX_DEPTH, MAX_JSON_NODES, SMALL_BODY_BYTES
 from openllm.server.watch import hung_up
 from openllm_core.exceptions import UnsupportedError, ValidationError
 
@@ -58,6 +60,9 @@ class Body(pydantic.BaseModel):
 
 
 async def read_body(request: Request) -> bytearray:
+    """Only a POST has one. Other requests may come with no key, and what they send is not kept."""
+    if request.method != "POST":
+        return bytearray()
     too_large = Failure(413, "body_too_large", f"The body is over this server's limit of {MAX_BODY_BYTES} bytes.")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
@@ -78,13 +83,49 @@ async def read_body(request: Request) -> bytearray:
 async def read_json(request: Request) -> object:
     """Parse the body as JSON whatever its content type says, as `curl -d` needs. Nothing else is ever decoded."""
     body = await read_body(request)
+    if len(body) <= SMALL_BODY_BYTES:
+        return _parse_body(body)
+    async with turn():
+        return _parse_body(body)
+
+
+def _parse_body(body: bytearray) -> object:
     if has_too_many_nodes(body):
         message = f"The body is over this server's limit of {MAX_JSON_NODES} strings, arrays and objects."
         raise Failure(413, "body_too_large", message)
     try:
-        return from_json(body.removeprefix(codecs.BOM_UTF8) or b"{}", allow_inf_nan=False)
+        return parse_json(body.removeprefix(codecs.BOM_UTF8) or b"{}")
     except ValueError as error:
-        raise Failure(400, "invalid_json", f"The body is not JSON of at most {MAX_DEPTH} levels: {error}.") from None
+        raise Failure(400, "invalid_json", f"The body {error}.") from None
+
+
+def parse_json(text: bytes | bytearray) -> Any:
+    """The `ValueError` holds the cause and the cure, to follow the name of what was parsed."""
+    text = text.removeprefix(codecs.BOM_UTF8)
+    try:
+        return from_json(text, allow_inf_nan=False)
+    except ValueError as error:
+        raise ValueError(_explain(text, str(error))) from None
+
+
+def _explain(text: bytes | bytearray, error: str) -> str:
+    problem, _, place = error.rpartition(" at ")
+    if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "is in UTF-16: send it as UTF-8"
+    if "hex escape" in problem:  # The parser's two errors about surrogates. Bad digits are an "invalid escape".
+        return f"has a lone surrogate, such as half an emoji, at {place}: cut texts only between whole characters"
+    if problem == "invalid unicode code point":
+        return f"is not UTF-8 in a string at {place}: send it as UTF-8, and cut texts only between whole characters"
+    if problem == "recursion limit exceeded":
+        return f"is over this server's limit of {MAX_DEPTH} levels of JSON at {place}: nest it less deeply"
+    if problem == "number out of range":
+        return f"has a number with too many digits at {place}: send it as a string"
+    if problem.startswith("EOF"):
+        return f"ends before its JSON does, at {place}: look for a missing quote or bracket"
+    line, column = map(int, re.findall(r"\d+", place))
+    if re.match(rb"NaN|Infinity", text.split(b"\n", line)[line - 1][column - 1 :]):
+        return f"has NaN or Infinity at {place}, which JSON lacks: give a finite number"
+    return f"is not JSON: {error}"
 
 
 def late_body() -> Failure:

@@ -1,4 +1,4 @@
-"""The caps on one request. Each is checked before any tokenizing, and stated in docs/operations.md."""
+"""The caps on connections and requests. Each is checked before the costly work, and stated in docs/operations.md."""
 
 from collections.abc import Mapping, Sequence, Sized
 from typing import Any
@@ -9,8 +9,21 @@ from openllm_core.backend import Constraint
 from openllm_core.exceptions import ValidationError
 from openllm_core.generation import GenerationConfig
 
+MAX_CONNECTIONS = 4096
+"""For each worker, or fewer if its limit on open files is lower."""
+MAX_PIPELINED = 16
+MAX_GRPC_CALLS = 1024
+"""At once on one connection. A client holds back any more."""
 MAX_HEAD_BYTES = 64 * 2**10
+"""Also for trailers, for a chunk's extensions, and for what is pipelined behind a running request."""
+MAX_HEADERS = 256
+MAX_CHUNKS = 2**16
 MAX_BODY_BYTES = 8 * 2**20
+MAX_DISCARDED_BYTES = 64 * 2**20
+"""How much of a refused request is read before its connection is dropped."""
+MAX_HELD_BYTES = 128 * 2**20
+"""The bodies of all of a worker's requests, but for the small ones."""
+SMALL_BODY_BYTES = 64 * 2**10
 MAX_DEPTH = 200
 """The JSON parser's own limit."""
 MAX_JSON_NODES = 2**18
@@ -18,6 +31,8 @@ MAX_JSON_NODES = 2**18
 MAX_SEQUENCES = 256
 """Prompts times choices, in one completion request."""
 MAX_LOGPROBS = 20
+MAX_REPLY_ENTRIES = 2**20
+"""Tokens, and the logprobs beside them, over all of a request's choices. Echoed prompts may have as many again."""
 MAX_STOPS = 64
 MAX_STOP_CHARS = 1024
 MAX_TOKEN_LIST = 8192

@@ -6,7 +6,6 @@ from typing import Any
 
 import bentoml
 import psutil
-import uvicorn.config
 
 from openllm.devices import detect_machine
 from openllm.llm import LLM
@@ -15,7 +14,7 @@ from openllm.server.app import create_router
 from openllm.server.config import ServiceSettings
 from openllm.server.dialects import ROUTES
 from openllm.server.gate import Gate
-from openllm.server.http_protocol import BoundedHttpProtocol
+from openllm.server.http_protocol import replace_uvicorns_server
 from openllm.server.launch import exposure_warning
 from openllm.server.loading import load_llm
 from openllm.server.logs import configure_logging
@@ -74,7 +73,7 @@ def create_service(settings: ServiceSettings, llm: LLM | None = None) -> "bentom
 
 def _as_bentoml_worker(server: ServerSettings) -> ServerSettings:
     """Under `bentoml serve`, BentoML binds the port and makes the HTTP server. Our guards must hold all the same."""
-    uvicorn.config.HTTP_PROTOCOLS["auto"] = f"{BoundedHttpProtocol.__module__}:{BoundedHttpProtocol.__name__}"
+    replace_uvicorns_server()
     # Its --host never reaches a service, but the socket that this process was given tells.
     bound = [each.laddr.ip for each in psutil.Process().net_connections("tcp") if each.status == psutil.CONN_LISTEN]
     server = server.updated(host=min(bound, key=is_loopback, default=server.host))

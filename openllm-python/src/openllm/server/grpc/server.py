@@ -9,10 +9,11 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from openllm.server.addresses import listen
+from openllm.server.connections import IDLE_SECONDS, room_for_connections
 from openllm.server.grpc.calls import Calls
 from openllm.server.grpc.gate import Gate
 from openllm.server.grpc.health import Health
-from openllm.server.limits import MAX_BODY_BYTES
+from openllm.server.limits import MAX_BODY_BYTES, MAX_GRPC_CALLS
 from openllm.server.served import ServedModel
 from openllm.settings import ServerSettings
 from openllm_client.proto import FILE, SERVICE
@@ -21,6 +22,10 @@ from openllm_core.exceptions import ValidationError
 _LAST_WORDS_SECONDS = 1.0
 _OPTIONS = (
     ("grpc.max_receive_message_length", MAX_BODY_BYTES),
+    # gRPC cannot drop a silent connection to make room, only turn the newcomer away. So silence must end soon.
+    ("grpc.server_handshake_timeout_ms", 5_000),
+    ("grpc.max_connection_idle_ms", IDLE_SECONDS * 1000),
+    ("grpc.max_concurrent_streams", MAX_GRPC_CALLS),
     # A peer that has vanished is found out within about a minute, and its work ends.
     ("grpc.keepalive_time_ms", 40_000),
     ("grpc.keepalive_timeout_ms", 20_000),
@@ -42,7 +47,11 @@ class GrpcServer:
         self._server = grpc.aio.server(
             handlers=[self._calls.handler()],
             interceptors=[Gate(settings.api_key)],
-            options=[*_OPTIONS, ("grpc.so_reuseport", int(shares_port))],
+            options=[
+                *_OPTIONS,
+                ("grpc.so_reuseport", int(shares_port)),
+                ("grpc.max_allowed_incoming_connections", room_for_connections()),
+            ],
         )
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         _enable_reflection(self._server)
