@@ -22,6 +22,8 @@ jobs:
         python: ["3.11", "3.13"]
     steps:
       - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0  # A test makes stores with the code of an earlier release.
       - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}

@@ -57,7 +57,7 @@ def test_a_bento_holds_its_models_its_settings_and_no_secret(model, home):
     assert tags == set(built["models"]) == {str(each.tag) for each in bentoml.get(built["tag"]).info.models}
 
     assert list(path.rglob("*.safetensors")) == []
-    assert (store.resolve(manifest["models"][model]).path / "model.safetensors").samefile(f"{model}/model.safetensors")
+    assert {file.stat().st_nlink for tag in tags for file in store.resolve(tag).path.iterdir()} == {1}
     assert list((home / "openllm/builds").iterdir()) == []
 
     files = contents(path)

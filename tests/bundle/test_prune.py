@@ -53,11 +53,8 @@ def test_a_bento_is_completed_where_it_is_taken(tags):
         store.resolve("ours:v1")
 
 
-def test_prune_asks_before_it_deletes_an_unfinished_download(tmp_path):
-    blob = tmp_path / "cache/models--org--cut/blobs/abc"
-    partial = hub_cache.partial_path(blob)
-    write_files(blob.parent, {partial.name: b"half"})
-    hub_cache.record_download("org/cut", blob)
+def test_prune_asks_before_it_deletes_an_unfinished_download():
+    partial = write_files(hub_cache.own_dir("org/cut"), {"abc.incomplete": b"half"}) / "abc.incomplete"
     assert "--yes" in openllm("prune", "org/cut").error
     with on_terminal("prune") as terminal:
         terminal.expect_exact("Delete unfinished downloads and cached files? [y/N]")

@@ -6,9 +6,11 @@ import json
 import os
 import pathlib
 import pty
+import re
 import shutil
 import termios
 import time
+import types
 
 import bentoml
 import huggingface_hub
@@ -57,10 +59,10 @@ def test_a_download_cut_halfway_is_resumed_by_the_next_try(hub, ignores_ranges):
     assert weight_offsets(hub) == [0 if ignores_ranges else 150_000]
 
 
-def test_a_killed_download_is_resumed(hub):
+def test_a_killed_download_is_resumed(hub, home):
     hub.cut_at, hub.hold_at_cut = 150_000, True
     with start_python("store.resolve('org/model')") as process:
-        while not any(file.stat().st_size > 100_000 for file in hub.cache.rglob("*.openllm.incomplete")):
+        while not any(file.stat().st_size > 100_000 for file in home.rglob("*.incomplete")):
             assert process.poll() is None, process.stderr.read()
             time.sleep(0.05)
         process.kill()
@@ -93,15 +95,14 @@ def test_a_disk_that_fills_during_the_download():
 
 
 def test_a_disk_that_fills_while_the_entry_is_written(monkeypatch):
-    copy = shutil.copyfile
+    usage = shutil.disk_usage
 
-    def no_space(source, target, **options):
-        if str(target).endswith("tokenizer.json"):
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        return copy(source, target, **options)
+    def no_space(path):
+        return usage(path)._replace(free=10) if "models" in pathlib.Path(path).parts else usage(path)
 
     with monkeypatch.context() as patch:
-        patch.setattr("shutil.copyfile", no_space)
+        patch.setattr("shutil.disk_usage", no_space)
+        patch.setattr("openllm.store.copying._clone", lambda *_: False)
         assert "No space left" in failure(ModelLoadError)
     assert_next_try_succeeds()
 
@@ -147,6 +148,12 @@ def test_an_entry_that_a_crash_left_is_repaired(lost):
     assert_next_try_succeeds()
 
 
+def test_a_damaged_entry_is_repaired_from_its_own_commit(hub):
+    os.truncate(store.resolve("org/model").path / "model.safetensors", 10)
+    hub.add("org/model", model_files(1))
+    assert_next_try_succeeds()
+
+
 def test_an_entry_of_a_later_format_is_left_alone():
     marker = store.resolve("org/model").path / "openllm.json"
     marker.write_text(json.dumps({"format_version": 2}))
@@ -159,6 +166,7 @@ def test_an_entry_of_a_later_format_is_left_alone():
 @pytest.mark.parametrize("trouble", ["down", "stalled", "removed", "new version is cut"])
 def test_a_stored_model_starts_whatever_the_hub_does(hub, trouble, caplog, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 10**9)
+    monkeypatch.setenv("OPENLLM_USE_LOCAL_LATEST", "0")
     model = store.resolve("org/model")
     if trouble == "down":
         hub.close()
@@ -177,7 +185,7 @@ def test_a_stored_model_starts_whatever_the_hub_does(hub, trouble, caplog, monke
 def test_the_hub_is_not_asked_when_a_variable_says_so(hub, monkeypatch, variable):
     store.resolve("org/model")
     hub.add("org/model", model_files(1))
-    latest = store.resolve("org/model")
+    latest = store.import_model("org/model")
     hub.add("org/model", model_files(2), revision="early")
     early = store.resolve("org/model:early")
     hub.requests.clear()
@@ -193,10 +201,10 @@ def test_offline_a_model_in_the_hubs_cache_is_enough(monkeypatch):
     assert_next_try_succeeds()
 
 
-def test_offline_the_hubs_cache_refills_a_store_that_was_lost(home, monkeypatch):
+def test_weights_that_were_downloaded_refill_a_store_that_was_lost(hub):
     shutil.rmtree(store.resolve("org/model").path.parent)
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert_next_try_succeeds()
+    assert weight_offsets(hub) == [0]
 
 
 def test_a_model_that_is_nowhere_on_disk(hub, monkeypatch):
@@ -204,6 +212,67 @@ def test_a_model_that_is_nowhere_on_disk(hub, monkeypatch):
     assert f"Could not get org/model from {hub.url}" in failure(ModelLoadError)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert "HF_HUB_OFFLINE is set" in failure(ModelLoadError)
+
+
+STEPS = [
+    ("GET", "/api/models/org/model"),
+    *((method, name) for name in ("tokenizer.json", "model.safetensors") for method in ("HEAD", "GET")),
+]
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    waits = []
+    monkeypatch.setattr("time.sleep", waits.append)
+    return waits
+
+
+@pytest.mark.parametrize("status", [408, 429, 503])
+@pytest.mark.parametrize("step", STEPS, ids=" ".join)
+def test_a_busy_hub_is_waited_for(hub, waits, step, status):
+    hub.refusals += [(*step, status, {})] * 4
+    assert_next_try_succeeds()
+    assert hub.refusals == []
+    assert waits[:3] == [1, 2, 4]
+
+
+@pytest.mark.parametrize("step", STEPS, ids=" ".join)
+def test_a_rate_limit_is_waited_out_for_as_long_as_the_hub_says(hub, waits, step):
+    hub.refusals += [(*step, 429, {"RateLimit": '"resolvers";r=0;t=55'})] * 2
+    assert_next_try_succeeds()
+    assert max(waits) >= 55
+
+
+@pytest.mark.parametrize("step", STEPS, ids=" ".join)
+def test_a_hub_that_stays_busy_is_named_as_the_cause(hub, waits, step):
+    hub.refusals += [(*step, 503, {})] * 50
+    assert failure(ModelLoadError).endswith("(503: Service Unavailable): try again later.")
+
+
+@pytest.mark.parametrize("step", STEPS, ids=" ".join)
+@pytest.mark.parametrize(
+    ("status", "reason"),
+    [
+        (401, 'User Access Token "laptop" is expired'),
+        (401, "Invalid credentials in Authorization header"),
+        (403, "This file is not available in your region"),
+    ],
+)
+def test_a_refusal_gives_the_hubs_own_reason(hub, step, status, reason):
+    hub.refusals += [(*step, status, {"X-Error-Message": reason})] * 2
+    message = failure((ModelLoadError, NotFoundError))
+    assert f"({status}: {reason})" in message
+    assert step == STEPS[0] or f"{step[1]} of org/model" in message
+    assert not re.search("spelling|network|Did you mean", message)
+
+
+def test_a_file_too_large_for_plain_http_is_left_to_the_client(hub, home, monkeypatch):
+    limits = {"HF_HUB_DOWNLOAD_TIMEOUT": 10, "MAX_HTTP_DOWNLOAD_SIZE": 1000}
+    monkeypatch.setattr("openllm.store.download.constants", types.SimpleNamespace(**limits))
+    assert_next_try_succeeds()
+    assert list(hub.cache.rglob("*.safetensors")) == []
+    store.prune()
+    assert [file for file in home.rglob("*") if file.is_file() and file.stat().st_size > 1000] == []
 
 
 def test_a_gated_model(hub, monkeypatch):

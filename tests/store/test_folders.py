@@ -7,7 +7,11 @@ import bentoml
 import pytest
 
 from openllm import store
+from openllm.backends import default_backend
+from openllm.store import entries
+from openllm.store.importing import import_adapter
 from openllm_core import ModelLoadError, NotFoundError, ValidationError
+from tests.support.bentos import ADAPTER_FILES
 from tests.support.store import model_files, read_files, weights, write_files
 
 
@@ -95,7 +99,7 @@ def test_new_weights_get_a_new_cache_even_with_the_same_size_and_time(here):
     file = write_files(here / "m", model_files()) / "model.safetensors"
     before, status = store.resolve("./m", model_version="v1").files.cache_dir, file.stat()
     assert store.resolve("./m").files.cache_dir == before
-    file.write_bytes(weights(1))
+    file.write_bytes(weights()[:10_000] + b"new" + weights()[10_003:])
     os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert store.resolve("./m", model_version="v1").files.cache_dir != before
 
@@ -105,7 +109,7 @@ def test_a_gguf_file(here):
     (here / "linked.gguf").symlink_to("blob")
     for name in ("m-Q4_0.gguf", "big-m-Q4_0.gguf", "linked.gguf"):
         assert store.resolve(name).files.path == here / name
-        assert store.import_model(name).path.samefile(here / name)
+        assert store.import_model(name).path.read_bytes() == (here / name).read_bytes()
     with pytest.raises(ModelLoadError, match="give the folder"):
         store.resolve("./blob")
 
@@ -114,7 +118,6 @@ def test_an_imported_version_outlives_its_folder(here):
     folder = write_files(here / "m", model_files() | {"optimizer.pt": b"x"})
     model = store.import_model("./m", model_version="V1")
     assert model.tag.endswith(":v1")
-    assert (model.path / "model.safetensors").samefile(folder / "model.safetensors")
     assert store.import_model("./m", model_version="v1") == model
     (folder / "config.json").write_text("edited")
     with pytest.raises(ValidationError, match="choose another version"):
@@ -124,13 +127,70 @@ def test_an_imported_version_outlives_its_folder(here):
     assert read_files(model.path) == model_files()
 
 
-def test_weights_overwritten_through_the_link_never_pass_for_the_old_version(here):
+def test_a_gguf_file_is_known_by_its_first_bytes(here):
+    blob = write_files(here, {"sha256-abc123": b"GGUF" + weights()}) / "sha256-abc123"
+    assert store.names_gguf("sha256-abc123")
+    assert store.resolve("sha256-abc123").path == blob
+    stored = store.import_model(blob, model_version="v1")
+    assert (stored.format, stored.path.read_bytes()) == ("gguf", blob.read_bytes())
+    assert default_backend(stored.path) == "ggml"
+
+
+def test_a_gguf_file_that_is_named_is_taken_with_its_own_parts(here):
+    parts = ["m-00001-of-00002.gguf", "m-00002-of-00002.gguf"]
+    write_files(here, {name: weights(seed) for seed, name in enumerate(["m.gguf", *parts])})
+    assert read_files(store.import_model("m.gguf").path.parent).keys() == {"m.gguf"}
+    assert read_files(store.import_model(parts[1]).path.parent).keys() == set(parts)
+    (here / parts[1]).unlink()
+    with pytest.raises(ModelLoadError, match=f"lacks {parts[1]}"):
+        store.resolve(parts[0])
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "legacy", "gguf", "adapter"])
+def test_no_write_to_a_folder_reaches_its_stored_version(here, kind):
+    files = {
+        "safetensors": model_files(),
+        "legacy": {"config.json": b"{}", "pytorch_model.bin": weights()},
+        "gguf": {"m.gguf": weights()},
+        "adapter": ADAPTER_FILES,
+    }[kind]
+    folder = write_files(here / "m", files)
+    stored = import_adapter(folder) if kind == "adapter" else store.import_model(folder, model_version="v1")
+    write_files(folder, {name: data[::-1] for name, data in files.items()})
+    opened = store.resolve(stored.tag)
+    assert read_files(opened.path.parent if kind == "gguf" else opened.path) == files
+    assert not opened.files.may_change
+
+
+def test_touching_a_folder_or_logging_into_it_makes_no_new_version(here):
     folder = write_files(here / "m", model_files())
-    os.utime(folder / "model.safetensors", (1, 1))
-    store.import_model(folder, model_version="v1")
-    (folder / "model.safetensors").write_bytes(weights(1))
-    with pytest.raises(ModelLoadError, match="have changed"):
-        store.resolve(folder, model_version="v1")
+    served, stored = store.resolve(folder), store.import_model(folder, model_version="v1")
+    for file in folder.iterdir():
+        os.utime(file, (1, 1))
+    write_files(folder, {"log.txt": b"step 1", "scores.json": b"[]"})
+    assert store.resolve(folder) == served
+    assert store.import_model(folder, model_version="v1") == stored
+
+
+def test_a_version_that_is_deleted_and_given_again_gets_a_new_cache(here):
+    first = store.import_model(write_files(here / "m", model_files(0)), model_version="v1")
+    bentoml.models.delete(first.tag)
+    second = store.import_model(write_files(here / "m", model_files(1)), model_version="v1")
+    assert first.tag == second.tag
+    assert first.files.cache_dir != second.files.cache_dir
+
+
+def test_a_folder_that_changes_while_it_is_imported_is_not_stored(here, monkeypatch):
+    folder, copy = write_files(here / "m", model_files(0)), entries.copy_file
+
+    def copy_then_save(*arguments):
+        copy(*arguments)
+        write_files(folder, model_files(1))
+
+    monkeypatch.setattr(entries, "copy_file", copy_then_save)
+    with pytest.raises(ModelLoadError, match="changed while"):
+        store.import_model(folder, model_version="v1")
+    assert store.list_models() == bentoml.models.list() == []
 
 
 @pytest.mark.parametrize("version", ["latest", "my version", "../up", "v" * 64])

@@ -1,5 +1,6 @@
 """A user's own `import_model`."""
 
+import os
 from pathlib import Path
 
 import bentoml
@@ -36,6 +37,46 @@ def test_a_hook_runs_once_and_never_passes_for_the_original(hub, tmp_path, way):
     hub.close()
     assert store.import_with(hook, "org/model", store.make_tag("org/model", variant="Merged")) == model
     assert calls == ["org/model"]
+
+
+@pytest.mark.parametrize("way", ["folder", "default", "hard link", "symbolic link", "linked folder"])
+def test_what_a_hook_stores_shares_no_bytes_with_a_folder(tmp_path, way):
+    folder = write_files(tmp_path / "m", model_files(0))
+
+    def hook(model_id, tag):
+        if way in ("folder", "default"):
+            return folder if way == "folder" else store.import_model(model_id, tag)
+        with bentoml.models.create(tag):
+            pass
+        root = Path(bentoml.models.get(tag).path)
+        for original in [folder] if way == "linked folder" else folder.iterdir():
+            (os.link if way == "hard link" else os.symlink)(original, root / original.name)
+        return root
+
+    model = store.import_with(hook, str(folder), store.make_tag(folder, variant="Linking"))
+    write_files(folder, model_files(1))
+    assert read_files(model.path / "m" if way == "linked folder" else model.path) == model_files(0)
+
+
+def test_a_hook_may_write_into_what_it_got_from_the_hub(hub):
+    hub.add("org/model", model_files(0))
+
+    def hook(model_id, tag):
+        return write_files(store.import_model(model_id, tag).path, model_files(1))
+
+    store.import_with(hook, "org/model", store.make_tag("org/model", variant="Editing"))
+    assert read_files(store.resolve("org/model").path) == model_files(0)
+
+
+def test_what_a_hook_stored_stays_until_its_original_is_imported_again(hub):
+    def stored():
+        return store.import_with(store.import_model, "org/model", store.make_tag("org/model", variant="Plain"))
+
+    for seed in (0, 1):
+        hub.add("org/model", model_files(seed))
+        assert read_files(stored().path) == model_files(0)
+    store.import_model("org/model")
+    assert read_files(stored().path) == model_files(1)
 
 
 def test_with_a_version_a_hook_may_have_its_own_source(hub):

@@ -3,6 +3,7 @@
 import json
 
 import bentoml
+import huggingface_hub
 import pytest
 
 from openllm import store
@@ -28,10 +29,12 @@ def test_only_the_needed_files_are_downloaded(hub):
     assert bentoml.models.get(model.tag).path == str(model.path)
 
 
-def test_weights_lie_on_disk_once_and_are_fetched_once(hub):
-    sha = hub.add("org/model", model_files())
+@pytest.mark.parametrize("cached_revision", ["main", "older"])
+def test_weights_lie_on_disk_once_and_are_fetched_once(hub, cached_revision):
+    hub.add("org/model", model_files())
+    hub.add("org/model", model_files() | {"README.md": b""}, revision="older")
+    cached = huggingface_hub.hf_hub_download("org/model", "model.safetensors", revision=cached_revision)
     model = store.resolve("org/model")
-    cached = hub.cache / "models--org--model/snapshots" / sha / "model.safetensors"
     assert (model.path / "model.safetensors").samefile(cached)
     assert not (model.path / "model.safetensors").is_symlink()
     hub.downloads.clear()
@@ -43,7 +46,7 @@ def test_a_commit_that_keeps_the_weights_shares_them(hub):
     hub.add("org/model", model_files())
     old = store.resolve("org/model")
     hub.add("org/model", model_files() | {"config.json": b'{"new": 1}'})
-    new = store.resolve("org/model")
+    new = store.import_model("org/model")
     assert new.tag != old.tag
     assert new.files.cache_dir != old.files.cache_dir
     assert (new.path / "model.safetensors").samefile(old.path / "model.safetensors")
@@ -65,6 +68,44 @@ def test_legacy_weights_are_taken_when_there_are_no_others(hub):
     assert store.resolve("org/old").format == "legacy"
     with pytest.raises(ValidationError, match="one of safetensors, legacy"):
         store.resolve("org/old", serialisation="pickle")
+
+
+def test_the_stored_version_stays_until_it_is_imported_again(hub):
+    hub.add("org/model", model_files(0))
+    first = store.resolve("org/model")
+    hub.add("org/model", model_files(1))
+    hub.requests.clear()
+    assert (store.resolve("org/model"), store.make_tag("org/model"), hub.requests) == (first, first.tag, [])
+    second = store.import_model("org/model")
+    assert read_files(second.path) == model_files(1)
+    assert store.resolve("org/model") == second
+    hub.add("org/model", model_files(0))  # The change is taken back.
+    assert store.import_model("org/model").tag == store.resolve("org/model").tag == first.tag
+
+
+def test_a_variable_makes_every_start_follow_the_hub(hub, monkeypatch):
+    monkeypatch.setenv("OPENLLM_USE_LOCAL_LATEST", "0")
+    for seed in (0, 1):
+        hub.add("org/model", model_files(seed))
+        assert read_files(store.resolve("org/model").path) == model_files(seed)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin", "m-Q8_0.gguf"])
+def test_a_version_stays_in_any_format_and_when_its_code_is_added(hub, name):
+    hub.add("org/model", {"config.json": b"{}", name: weights(0), "modeling.py": b"old"})
+    first = store.resolve("org/model")
+    hub.add("org/model", {"config.json": b"{}", name: weights(1), "modeling.py": b"new"})
+    assert store.resolve("org/model").tag == store.resolve("org/model", trust_remote_code=True).tag == first.tag
+    assert first.format == "gguf" or (first.path / "modeling.py").read_bytes() == b"old"
+
+
+def test_an_adapter_stays_until_it_is_imported_again(hub):
+    versions = [{"adapter_config.json": b"{}", "adapter_model.safetensors": weights(seed)} for seed in (0, 1)]
+    for files in versions:
+        hub.add("org/lora", files)
+        assert read_files(store.resolve_adapter("org/lora")) == versions[0]
+    store.import_model("org/lora")
+    assert read_files(store.resolve_adapter("org/lora")) == versions[1]
 
 
 def test_revisions(hub):
@@ -111,7 +152,7 @@ def test_a_family_name_is_its_default_model(hub):
 
 
 def test_adapters(hub):
-    adapter = {"adapter_config.json": b"{}", "adapter_model.safetensors": weights()}
+    adapter = {"adapter_config.json": b"{}", "adapter_model.safetensors": weights(), "chat_template.jinja": b"t"}
     hub.add("org/lora", adapter | {"adapter_model.bin": b"x", "checkpoint-1/adapter_config.json": b"x"})
     hub.add("org/model", model_files())
     assert read_files(store.resolve_adapter("org/lora")) == adapter
@@ -140,6 +181,30 @@ def test_one_gguf_quantisation(hub, monkeypatch, suffix, expected):
     assert store.resolve(f"org/m-GGUF{suffix}") == model
 
 
+WHOLE, THIRDS = ["m-Q8_0.gguf"], [f"m-Q8_0-0000{number}-of-00003.gguf" for number in (1, 2, 3)]
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        (WHOLE + THIRDS, WHOLE),
+        (SPLIT + THIRDS, SPLIT),
+        (SPLIT[:1] + THIRDS, THIRDS),
+        ([*WHOLE, "old/m-Q8_0.gguf"], WHOLE),
+    ],
+)
+def test_a_gguf_that_is_there_twice_is_fetched_once(hub, names, expected):
+    hub.add("org/m-GGUF", {name: weights(seed, 100) for seed, name in enumerate(names)})
+    assert store.resolve("org/m-GGUF").path.as_posix().endswith(expected[0])
+    assert [name for name, _ in hub.downloads] == expected
+
+
+def test_a_stored_quantisation_does_not_pass_for_the_default_one(hub):
+    hub.add("org/m-GGUF", {name: weights(seed, 100) for seed, name in enumerate(GGUF)})
+    store.resolve("org/m-GGUF:F16")
+    assert store.resolve("org/m-GGUF").path.name == "m-Q4_K_M.gguf"
+
+
 def test_a_missing_quantisation_lists_those_there_are(hub):
     hub.add("org/m-GGUF", dict.fromkeys(GGUF[:2], b"x"))
     with pytest.raises(NotFoundError, match="no Q2_K: name one of m-Q4_K, m-Q4_K_M"):
@@ -160,9 +225,8 @@ def test_make_tag_downloads_no_weights(hub):
     assert store.import_model("org/model").tag == tag
 
 
-def test_a_stored_model_resolves_without_bentoml_or_the_hub_client(hub, monkeypatch):
+def test_a_stored_model_resolves_without_bentoml_or_the_hub_client(hub):
     hub.add("org/model", model_files())
     store.resolve("org/model")
-    monkeypatch.setenv("OPENLLM_USE_LOCAL_LATEST", "1")
     code = "import sys; store.resolve('org/model'); print({'bentoml', 'huggingface_hub'} & set(sys.modules))"
     assert start_python(code).communicate() == ("set()\n", "")

@@ -1,6 +1,7 @@
 """Listing and freeing."""
 
 import json
+from pathlib import Path
 
 import bentoml
 import huggingface_hub
@@ -42,7 +43,7 @@ def test_prune_frees_what_we_downloaded_and_nothing_else(hub, tmp_path):
         pass
     for model_id in ("org/ours", "org/theirs", folder):
         store.import_model(model_id)
-    assert len(weights()) < store.prune() < len(weights()) + 10_000
+    assert 2 * len(weights()) < store.prune() < 2 * len(weights()) + 10_000, "our download, and the folder's copy"
     assert store.list_models() == []
     assert [str(model.tag) for model in bentoml.models.list()] == ["legacy-classifier:v1"]
     assert read_files(folder) == model_files(2)
@@ -50,6 +51,22 @@ def test_prune_frees_what_we_downloaded_and_nothing_else(hub, tmp_path):
     assert large_files(hub.cache)
     assert huggingface_hub.scan_cache_dir(hub.cache).warnings == []
     assert read_files(store.resolve("org/ours").path) == model_files(0)
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_another_program_keeps_its_download_through_our_imports_and_prunes(hub, home, is_first):
+    hub.add("org/model", model_files(0))
+    if not is_first:
+        store.import_model("org/model")
+    for name in model_files():
+        huggingface_hub.hf_hub_download("org/model", name)
+    store.import_model("org/model")
+    hub.add("org/model", model_files(1))
+    store.import_model("org/model")
+    store.prune()
+    assert read_files(Path(huggingface_hub.snapshot_download("org/model", local_files_only=True))) == model_files(0)
+    assert large_files(home) == []
+    assert {file.read_bytes() for file in large_files(hub.cache)} == {weights(0)}
 
 
 def test_prune_one_model(hub):

@@ -1,4 +1,4 @@
-"""A small Hugging Face Hub on loopback, which can be gated, stall, cut a download or damage one."""
+"""A small Hugging Face Hub on loopback, which can be gated, refuse, stall, cut a download or damage one."""
 
 import hashlib
 import json
@@ -27,6 +27,7 @@ class Hub(ThreadingHTTPServer):
         self.damaging = False
         self.ignores_ranges = False
         self.claimed_size = None
+        self.refusals = []  # (method, the end of a path, status, headers), each for one request
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -54,10 +55,15 @@ class _Handler(BaseHTTPRequestHandler):
         if hub.stalled:
             hub.closing.wait()
             return
+        for refusal in hub.refusals:
+            if refusal[0] == self.command and path.endswith(refusal[1]):
+                hub.refusals.remove(refusal)
+                self._reply(*refusal[2:])
+                return
         match = _INFO.fullmatch(path) or _FILE.fullmatch(path)
         key = match and (match["repo"], match["revision"] or "main")
         if not key or key[0] not in {repo for repo, _ in hub.commits}:
-            self._reply(401, {"X-Error-Code": "RepoNotFound"})
+            self._reply(401, {"X-Error-Message": "Invalid username or password."})
         elif key not in hub.commits:
             self._reply(404, {"X-Error-Code": "RevisionNotFound"})
         elif match.re is _INFO:

@@ -1,6 +1,7 @@
 """What an inference backend is: token ids in, token ids out. All text handling lies above it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -106,6 +107,10 @@ class Backend(Protocol):
         """Fail what still runs, and free the model."""
 
 
+Reading = Callable[[], AbstractContextManager[None]]
+"""Gives a context in which to read files. It raises if they have changed since they were opened, or do so within it."""
+
+
 @attrs.frozen
 class ModelFiles:
     """A checkpoint on disk."""
@@ -115,6 +120,8 @@ class ModelFiles:
     """Where files derived from it (packed, quantised, converted) belong. It may not exist yet."""
     may_change: bool = False
     """Whether it lies in a user's folder, where it may be overwritten. Nothing may then stay mapped from it."""
+    reading: Reading = attrs.field(default=nullcontext, eq=False, repr=False)
+    """A backend is made within it. It needs it again to put a file in `cache_dir`, or to read the checkpoint later."""
 
 
 @attrs.frozen(kw_only=True)

@@ -8,6 +8,7 @@ from openllm.backends.ctranslate.architectures import check_for_ctranslate
 from openllm.backends.keras import architectures as keras_architectures
 from openllm.backends.vllm.preflight import check_for_vllm
 from openllm.engine.quantized_config import check_quantize
+from openllm.store.folders import is_gguf as is_gguf
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import UnsupportedError
 from openllm_core.json_files import read_json
@@ -56,7 +57,7 @@ def check_options(backend: str, engine: EngineConfig, others: Collection[str] = 
 
 
 def check_checkpoint(backend: str, path: Path, engine: EngineConfig, *, has_own_loader: bool = False) -> None:
-    """`path` is a `.gguf` file, which need not be there yet, or a folder that may hold only its `config.json`."""
+    """`path` is a GGUF file, which need not be there yet, or a folder that may hold only its `config.json`."""
     if is_gguf(path):
         if backend in (*_KERAS, "pt", "vllm", "ctranslate"):
             _refuse("backend", f"The {backend} backend cannot read a GGUF file: leave out --backend, or use ggml.")
@@ -70,10 +71,6 @@ def check_checkpoint(backend: str, path: Path, engine: EngineConfig, *, has_own_
         check_for_vllm(path, read_json(path / "config.json"), engine)
     elif backend == "pt" and not has_own_loader:
         _check_for_pt(path, engine)
-
-
-def is_gguf(path: Path) -> bool:
-    return path.suffix == ".gguf" and not path.is_dir()
 
 
 def _check_for_pt(folder: Path, engine: EngineConfig) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -56,13 +56,13 @@ class Recipe:
         return recipe
 
     def store_models(self) -> tuple[Manifest, store.StoredModel]:
-        """Download or link all that the settings name. The second result is the model itself."""
+        """Download or copy all that the settings name. The second result is the model itself."""
         model, main = self.setup.model, self._store_main_model()
         self._check_backend(main.path)
         tags = {self.setup.model_id: main.tag}
         for model_id in filter(None, map(self.settings.get, _SIDE_MODELS)):
             if model_id not in tags:
-                tags[model_id] = store.import_model(model_id, trust_remote_code=model.trust_remote_code).tag
+                tags[model_id] = _stored(model_id, trust_remote_code=model.trust_remote_code).tag
         settings = {**self.settings, "backend": self._backend.name(main.path)}
         if self.template:
             settings["chat_template"] = TEMPLATE_FILE
@@ -76,8 +76,7 @@ class Recipe:
                 return llm.ensure_pretrained_exists()
         wanted = {name: getattr(self.setup.model, name) for name in ("model_version", "serialisation")}
         wanted["trust_remote_code"] = self.setup.model.trust_remote_code
-        found = store.resolve(self.setup.model_id, vet=self._check_backend, **wanted)
-        return found if found.in_store else store.import_model(self.setup.model_id, **wanted)
+        return _stored(self.setup.model_id, vet=self._check_backend, **wanted)
 
     @property
     def _backend(self) -> BackendChoice:
@@ -92,6 +91,12 @@ class Recipe:
         own = {name: value for name, field in fields.items() if (value := field.read_environment()) is not None}
         values = (CONFIG_VARIABLE.read_environment() or {}) | own
         return {name: value for name, value in values.items() if name not in fields or not fields[name].secret}
+
+
+def _stored(model_id: str, vet: Callable[[Path], None] | None = None, **wanted: Any) -> store.StoredModel:
+    """The version that `start` would serve, as an entry."""
+    found = store.resolve(model_id, vet=vet, **wanted)
+    return found if found.in_store else store.import_model(model_id, **wanted)
 
 
 def _read_settings(keywords: Mapping[str, Any]) -> dict[str, Any]:

@@ -30,7 +30,8 @@ _stored_model_argument = click.argument("model", required=False, shell_complete=
 def import_(model: str | None, model_id: str | None, output: Output, **flags: Any) -> None:
     """Download a model into the store, or add a folder to it.
 
-    `run` and `start` download what they need by themselves, so this is for getting ready to work offline.
+    `run` and `start` download what they need by themselves and then keep to that version, so this is for taking the
+    hub's newer one, or for getting ready to work offline.
 
     \b
       openllm import HuggingFaceTB/SmolLM2-135M-Instruct

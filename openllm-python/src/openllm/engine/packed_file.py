@@ -1,10 +1,13 @@
 """Packed weights on disk. They are written once and then mapped, so restarts are quick and workers share them.
 
-A file holds aligned arrays, then a JSON index of them, then that index's offset as eight little-endian bytes.
+A file holds aligned arrays, then a JSON index of them, then that index's offset as eight little-endian bytes, then a
+checksum. That is checked at every start: its time and size say nothing of a file that a disk has damaged.
 """
 
 import contextlib
+import itertools
 import json
+import logging
 import mmap
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -12,42 +15,52 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
+import xxhash
 from filelock import FileLock
 from numpy.typing import NDArray
 
 from openllm.engine.kernels.matrix import Matrix, round_up
 from openllm.engine.kernels.tiles import LANES
-from openllm_core.exceptions import ModelLoadError
+from openllm.store.contents import hash_file
+from openllm_core.backend import Reading
 
-FORMAT_VERSION = 1
+logger = logging.getLogger("openllm")
+
+FORMAT_VERSION = 2
 """Raise it with any change to the file, to the matrices' layout or to how weights are rounded."""
 
 Entry: TypeAlias = tuple[str, NDArray[Any]]
 """A named array. Entries that follow each other under one name are joined along their first axis."""
 
 _ALIGNMENT = 64
+_CHECKSUM_BYTES = 16
 _SLAB_WEIGHTS = 2**20
 
 
 class PackedFile:
-    def __init__(self, folder: Path, name: str, make_entries: Callable[[], Iterable[Entry]]) -> None:
-        """Map the file of this name, after writing it if it is not there."""
+    def __init__(
+        self,
+        folder: Path,
+        name: str,
+        make_entries: Callable[[], Iterable[Entry]],
+        reading: Reading = contextlib.nullcontext,
+    ) -> None:
+        """Map the file of this name, after writing it if it is not there whole. Entries are made within `reading`."""
         path = folder / f"{name}.v{FORMAT_VERSION}.packed"
-        if not path.exists():
-            try:
+        try:
+            if not _is_whole(path):
                 folder.mkdir(parents=True, exist_ok=True)
                 with FileLock(path.with_suffix(".lock")):
-                    if not path.exists():
-                        _write(path, make_entries())
-            except OSError as error:
-                message = (
-                    f"Cannot write packed weights to {folder}: {error.strerror}. Free space, or move BENTOML_HOME."
-                )
-                raise ModelLoadError(message) from error
-        try:
+                    if not _is_whole(path):
+                        if path.exists():
+                            logger.warning("%s is damaged, and is made again.", path)
+                        _write(path, make_entries, reading)
             self.arrays = _map(path)
-        except (ValueError, TypeError) as error:
-            raise ModelLoadError(f"{path} is damaged. Delete it, and it is made again.") from error
+        except OSError as error:
+            cure = "Free space, or move BENTOML_HOME"
+            logger.warning("Packing into memory, since %s cannot be written: %s. %s.", folder, error.strerror, cure)
+            with reading():
+                self.arrays = _join(make_entries())
 
     def matrix(self, name: str) -> Matrix:
         format, group_size = self.arrays[f"{name}.layout"][0].tolist()
@@ -74,23 +87,46 @@ def matrix_entries(name: str, slabs: Iterable[Matrix]) -> Iterator[Entry]:
         yield f"{name}.order", slab.order
 
 
-def _write(path: Path, entries: Iterable[Entry]) -> None:
-    partial = path.with_suffix(".partial")
-    index: dict[str, dict[str, Any]] = {}
+def _is_whole(path: Path) -> bool:
+    if not path.exists() or (length := path.stat().st_size - _CHECKSUM_BYTES) <= 0:
+        return False
+    with path.open("rb") as file:
+        file.seek(length)
+        return file.read() == _checksum(path, hash_file(path, length))
+
+
+def _checksum(path: Path, digest: str) -> bytes:
+    """It takes in the file's name and its folder's, so that it fits no file of other weights or another precision."""
+    return xxhash.xxh3_128_digest(os.fsencode(f"{path.parent.name}/{path.name} {digest}"))
+
+
+def _write(path: Path, make_entries: Callable[[], Iterable[Entry]], reading: Reading) -> None:
+    partial, digest = path.with_suffix(".partial"), xxhash.xxh3_128()
     try:
-        with partial.open("wb") as file:
-            for name, array in entries:
-                if name not in index:
-                    file.write(bytes(-file.tell() % _ALIGNMENT))
-                    index[name] = {"offset": file.tell(), "dtype": array.dtype.name, "shape": [0, *array.shape[1:]]}
-                index[name]["shape"][0] += len(array)
-                file.write(np.ascontiguousarray(array).view(np.uint8).data)
-            file.write(json.dumps(index).encode() + file.tell().to_bytes(8, "little"))
+        with reading(), partial.open("wb") as file:
+            for piece in _pieces(make_entries()):
+                digest.update(piece)
+                file.write(piece)
+            file.write(_checksum(path, digest.hexdigest()))
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _pieces(entries: Iterable[Entry]) -> Iterator[bytes | memoryview]:
+    index: dict[str, dict[str, Any]] = {}
+    offset = 0
+    for name, array in entries:
+        if name not in index:
+            yield bytes(-offset % _ALIGNMENT)
+            offset = round_up(offset, _ALIGNMENT)
+            index[name] = {"offset": offset, "dtype": array.dtype.name, "shape": [0, *array.shape[1:]]}
+        index[name]["shape"][0] += len(array)
+        yield np.ascontiguousarray(array).view(np.uint8).data
+        offset += array.nbytes
+    yield json.dumps(index).encode() + offset.to_bytes(8, "little")
 
 
 def _map(path: Path) -> dict[str, NDArray[Any]]:
@@ -99,5 +135,17 @@ def _map(path: Path) -> dict[str, NDArray[Any]]:
     # Fewer TLB misses, where the system and its file system offer huge pages.
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
-    index = json.loads(memory[int.from_bytes(memory[-8:], "little") : -8])
+    end = len(memory) - _CHECKSUM_BYTES - 8
+    index = json.loads(memory[int.from_bytes(memory[end : end + 8], "little") : end])
     return {name: np.ndarray(at["shape"], at["dtype"], memory, at["offset"]) for name, at in index.items()}
+
+
+def _join(entries: Iterable[Entry]) -> dict[str, NDArray[Any]]:
+    """The arrays as a file would give them: aligned, and read-only."""
+    arrays = {}
+    for name, group in itertools.groupby(entries, lambda entry: entry[0]):
+        slabs = [array for _, array in group]
+        shape, memory = (sum(map(len, slabs)), *slabs[0].shape[1:]), mmap.mmap(-1, sum(s.nbytes for s in slabs) or 1)
+        arrays[name] = np.concatenate(slabs, out=np.ndarray(shape, slabs[0].dtype, memory))
+        arrays[name].flags.writeable = False
+    return arrays

@@ -7,12 +7,14 @@ from pathlib import Path
 from openllm.devices import Placement
 from openllm.llm import LLM
 from openllm.server.config import ServiceSettings
+from openllm.store import pins
 from openllm_core.exceptions import ValidationError
 
 
 def load_llm(settings: ServiceSettings, placement: Placement) -> LLM:
-    """Confine this process to its share of the machine, then download and load the model."""
+    """Confine this process to its share of the machine, then download and load the version that its server serves."""
     placement.apply()
+    pins.join_server()
     llm = find_class(settings.server.llm_class)(**settings.llm_keywords(placement))
     llm.load()
     return llm

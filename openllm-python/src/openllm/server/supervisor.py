@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import attrs
 import psutil
@@ -22,6 +23,7 @@ from prometheus_client.multiprocess import mark_process_dead
 
 from openllm.devices import Placement
 from openllm.server.config import ServiceSettings
+from openllm.store import pins
 from openllm.usage_reports import NO_USAGE_REPORTS
 from openllm_core import exceptions
 
@@ -66,6 +68,7 @@ class Supervisor:
         """Return once `stop` has ended the workers. Raise what kept a worker from loading."""
         with (
             tempfile.TemporaryDirectory(prefix="openllm-metrics-", ignore_cleanup_errors=True) as self._metrics_dir,
+            pins.PinFolder(Path(self._metrics_dir)).kept(),
             selectors.DefaultSelector() as self._selector,
             self._stop_requests,
             self._stop_sender,
@@ -144,11 +147,12 @@ class Supervisor:
 
     def _run_module(self, module: str, sockets: Sequence[socket.socket]) -> subprocess.Popen[bytes]:
         descriptors = [each.fileno() for each in sockets]
+        folders = dict.fromkeys(["PROMETHEUS_MULTIPROC_DIR", pins.FOLDER_VARIABLE], self._metrics_dir)
         return subprocess.Popen(
             [sys.executable, "-P", "-m", module, *map(str, descriptors)],
             stdin=subprocess.DEVNULL,
             pass_fds=descriptors,
-            env={**os.environ, **NO_USAGE_REPORTS, "PROMETHEUS_MULTIPROC_DIR": self._metrics_dir},
+            env={**os.environ, **NO_USAGE_REPORTS, **folders},
         )
 
     def _reap(self, worker: _Worker) -> int:

@@ -1,6 +1,7 @@
 """Our entries in BentoML's model store. An entry counts only once its marker, which is written last, is there."""
 
 import contextlib
+import functools
 import json
 import logging
 import os
@@ -14,8 +15,12 @@ from types import ModuleType
 import attrs
 import cattrs
 
-from openllm.store import layout, tags
+from openllm.store import hub_cache, layout, links, tags
+from openllm.store.contents import Contents
+from openllm.store.copying import copy_file, draft_of
+from openllm.store.selection import defining, is_weights
 from openllm.store.stored_model import StoredModel
+from openllm_core.backend import Reading
 from openllm_core.exceptions import ModelLoadError
 
 logger = logging.getLogger("openllm")
@@ -33,12 +38,11 @@ class Marker:
     main_file: str = ""
     with_code: bool = False
     revisions: dict[str, float] = attrs.Factory(dict)
-    """The hub's branches and tags that led here, each with the time when it first did."""
-    fingerprint: str | None = None
-    """That of the folder it came from."""
+    """The hub's branches and tags that led here, each with the time when it last came to."""
     sizes: dict[str, int] = attrs.Factory(dict)
+    fingerprint: str | None = None
     shared: dict[str, tuple[int, int]] = attrs.Factory(dict)
-    """The inode and time of each file that is shared with a user's folder, where it might be overwritten."""
+    """This and `fingerprint` are set only where weights are linked to a user's folder: see `links`."""
 
 
 @attrs.frozen
@@ -48,7 +52,12 @@ class Entry:
     marker: Marker
 
     @property
+    def format(self) -> str:
+        return self.tag.partition("-")[0]
+
+    @property
     def model(self) -> StoredModel:
+        """For a listing. To read its files, `open` it."""
         return StoredModel(
             tag=self.tag,
             model_id=self.marker.model_id,
@@ -59,15 +68,56 @@ class Entry:
 
     @property
     def is_intact(self) -> bool:
-        return all(self._is_unchanged(name) for name in self.marker.sizes)
+        return self._has_its_files() and links.is_as_imported(self)
 
-    def _is_unchanged(self, name: str) -> bool:
-        try:
-            status = (self.root / name).stat()
-        except FileNotFoundError:
-            return False
-        inode, modified = self.marker.shared.get(name, (None, None))
-        return status.st_size == self.marker.sizes[name] and (status.st_ino != inode or status.st_mtime_ns == modified)
+    def open(self) -> StoredModel:
+        if _is_commit(self.tag, self.marker):
+            return self.model
+        if links.linked_files(self):
+            try:
+                self._detach()
+            except OSError as error:
+                message = (
+                    "%s shares its weights with %s, and is lost if they are overwritten. They cannot be copied: %s."
+                )
+                logger.warning(message, self.tag, self.marker.model_id, error.strerror)
+        contents = self._contents()
+        if not links.linked_files(self):
+            return attrs.evolve(self.model, contents=contents)
+        with contents.reading():
+            self.check()
+        return attrs.evolve(self.model, contents=contents, is_linked=True)
+
+    def check(self) -> None:
+        if not self._has_its_files():
+            raise ModelLoadError(f"The files of {self.tag} have changed or gone: run `openllm prune {self.tag}`.")
+        if not links.is_as_imported(self):
+            raise ModelLoadError(
+                f"OpenLLM 1.0 linked {self.tag} to the files of {self.marker.model_id}, which have since been "
+                f"overwritten, or changed too much to tell: run `openllm prune {self.tag}`, and import it again."
+            )
+
+    def _has_its_files(self) -> bool:
+        files = {self.root / name: size for name, size in self.marker.sizes.items()}
+        return all(file.is_file() and file.stat().st_size == size for file, size in files.items())
+
+    def _contents(self) -> Contents:
+        files = {name: self.root / name for name in defining(self.marker.sizes)}
+        return Contents.read(self.model.path, functools.partial(dict, files))
+
+    def _detach(self) -> None:
+        """Put a copy in the place of each link. Whenever this stops, every file is whole."""
+        with locked(self.tag):
+            for file in links.linked_files(self):
+                logger.info("Copying %s of %s, which it shares with %s.", file.name, self.tag, self.marker.model_id)
+                copy_file(file, file, reading=self._checked_reading)
+            _write_marker(self.root, attrs.evolve(self.marker, fingerprint=None, shared={}))
+
+    @contextlib.contextmanager
+    def _checked_reading(self) -> Iterator[None]:
+        with self._contents().reading():
+            self.check()
+            yield
 
 
 def find(tag: str, models_dir: Path | None = None) -> Entry | None:
@@ -100,14 +150,15 @@ def locked(tag: str) -> Iterator[None]:
         yield
 
 
-def publish(tag: str, files: Mapping[str, Path], marker: Marker) -> Entry:
-    """See that the entry holds these files. One that is in use is only added to."""
+def publish(tag: str, files: Mapping[str, Path], marker: Marker, reading: Reading) -> Entry:
+    """See that the entry holds these files, which are read within `reading`. One that is in use is only added to."""
+    place = _link_or_copy if _is_commit(tag, marker) else _copy
     with locked(tag):
         entry = find(tag)
         if entry is not None and entry.is_intact:
             for name in files.keys() - entry.marker.sizes.keys():
-                _place(files[name], entry.root / name)
-            revisions, with_code = marker.revisions | entry.marker.revisions, marker.with_code or entry.marker.with_code
+                place(files[name], entry.root / name)
+            revisions, with_code = entry.marker.revisions | marker.revisions, marker.with_code or entry.marker.with_code
             return seal(tag, entry.root, attrs.evolve(entry.marker, revisions=revisions, with_code=with_code))
         remove(tag)
         # BentoML copies whatever it is given, so the entry is made empty and filled afterwards.
@@ -116,25 +167,40 @@ def publish(tag: str, files: Mapping[str, Path], marker: Marker) -> Entry:
             pass
         root = Path(models.get(tag).path)
         try:
-            for name, file in files.items():
-                _place(file, root / name)
-            return seal(tag, root, marker)
+            with reading():
+                for name, file in files.items():
+                    place(file, root / name)
+            return seal(tag, root, attrs.evolve(marker, created=time.time(), fingerprint=None, shared={}))
         except BaseException:
             remove(tag)
             raise
 
 
+def adopt(tag: str, root: Path, marker: Marker) -> Entry:
+    """Finish an entry that a hook has filled, perhaps with links."""
+    for path in list(root.rglob("*")):
+        if path.is_symlink() and path.is_dir():
+            original = path.resolve()
+            path.unlink()
+            shutil.copytree(original, path, copy_function=lambda file, target: copy_file(Path(file), Path(target)))
+        elif path.is_file() and (path.is_symlink() or path.stat().st_nlink > 1):
+            copy_file(path, path)
+    return seal(tag, root, marker)
+
+
 def seal(tag: str, root: Path, marker: Marker) -> Entry:
-    """Write the marker, in one step, for the files that are there now."""
+    """Write the marker for the files that are there now."""
+    own = (root / "model.yaml", root / MARKER, root / f".{MARKER}")
+    files = [file for file in layout.files_under(root) if file not in (*own, draft_of(file))]
+    marker = attrs.evolve(marker, sizes={file.relative_to(root).as_posix(): file.stat().st_size for file in files})
+    _write_marker(root, marker)
+    return Entry(tag, root, marker)
+
+
+def _write_marker(root: Path, marker: Marker) -> None:
     draft = root / f".{MARKER}"
-    own = (root / "model.yaml", root / MARKER, draft)
-    stats = {file.relative_to(root).as_posix(): file.stat() for file in layout.files_under(root) if file not in own}
-    shared = {name: (status.st_ino, status.st_mtime_ns) for name, status in stats.items() if status.st_nlink > 1}
-    sizes = {name: status.st_size for name, status in stats.items()}
-    marker = attrs.evolve(marker, sizes=sizes, shared=shared if marker.fingerprint else {})
     draft.write_text(json.dumps(attrs.asdict(marker), indent=2))
     draft.replace(root / MARKER)
-    return Entry(tag, root, marker)
 
 
 def remove(tag: str) -> None:
@@ -181,17 +247,27 @@ def _is_ours(tag: str, root: Path) -> bool:
     return _LABEL in import_bentoml().models.get(tag).info.labels
 
 
-def _place(file: Path, target: Path) -> None:
-    """Link weights, so that they lie on disk once. Copy the small files, which people edit in place."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    target.unlink(missing_ok=True)
-    if target.suffix in (".safetensors", ".bin", ".gguf"):
+def _is_commit(tag: str, marker: Marker) -> bool:
+    """Whether the entry is a hub's commit as it is. A hook may have changed what it got from there."""
+    return bool(marker.revisions) and not tag.startswith("custom-")
+
+
+def _link_or_copy(file: Path, target: Path) -> None:
+    """Downloaded weights are linked, so that they lie on disk once."""
+    if is_weights(target.name) and hub_cache.is_blob(file):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.unlink(missing_ok=True)
         try:
             target.hardlink_to(file.resolve())
             return
         except OSError as error:
             logger.warning("Copying %s into the store, since it cannot be linked there: %s.", file, error.strerror)
-    shutil.copyfile(file, target)
+    _copy(file, target)
+
+
+def _copy(file: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    copy_file(file, target)
 
 
 def import_bentoml() -> ModuleType:

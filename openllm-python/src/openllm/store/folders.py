@@ -1,17 +1,18 @@
 """A model in a folder or a file of the user's. Nothing is ever written there."""
 
-import hashlib
+import contextlib
+import functools
 import os
 from pathlib import Path
 
 import attrs
 
-from openllm.store.selection import Listing, Selection, Wanted, gguf_stem
+from openllm.store.contents import Contents
+from openllm.store.selection import Listing, Selection, Wanted, defining, gguf_parts, gguf_stem
 from openllm.store.tags import tag_name
 from openllm_core.exceptions import ModelLoadError, NotFoundError
 
-_NUM_SAMPLES = 16
-_SAMPLE_BYTES = 4096
+_GGUF_MAGIC = b"GGUF"
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -34,34 +35,49 @@ class Folder:
     def tag_name(self) -> str:
         return tag_name(self.selection.format, gguf_stem(self.path.name), identity=str(self.path))
 
-    def fingerprint(self) -> str:
-        """Changes with the files, without reading gigabytes. The samples are for tools that reset a file's time."""
-        digest = hashlib.sha256()
-        for name, file in self.files.items():
-            status = file.stat()
-            digest.update(os.fsencode(f"{name}\0{status.st_size}\0{status.st_mtime_ns}\0"))
-            with file.open("rb") as stream:
-                for offset in range(0, status.st_size, max(_SAMPLE_BYTES, status.st_size // _NUM_SAMPLES)):
-                    stream.seek(offset)
-                    digest.update(stream.read(_SAMPLE_BYTES))
-        return digest.hexdigest()[:16]
+    def contents(self) -> Contents:
+        wanted = Wanted(
+            is_adapter=self.selection.format == "adapter",
+            with_code=any(name.endswith(".py") for name in self.selection.support),
+        )
+        return Contents.read(self.path, functools.partial(_defining_files, self.path, wanted, self.selection.weights))
 
 
 def read_folder(path: Path, wanted: Wanted) -> Folder:
     if not path.exists():
         raise NotFoundError(f"There is no file or folder at {path}: check the path.")
     if path.is_dir():
-        root = path
-    elif path.suffix == ".gguf":
-        root, wanted = path.parent, attrs.evolve(wanted, quant=path.name)
+        # Two levels hold any model, and spare a walk through a whole home folder that was named by mistake.
+        files = [*path.glob("*"), *path.glob("*/*")]
+        names = {file.relative_to(path).as_posix() for file in files if os.path.isfile(file)}  # noqa: PTH113 (never raises)
+        folder = Folder(path, Listing(str(path), names, path.joinpath).select(wanted))
+    elif is_gguf(path):
+        folder = Folder(path.parent, Selection("gguf", gguf_parts(path.name), []))
     else:
-        raise ModelLoadError(f"{path} is a file, and not a .gguf one: give the folder that holds the model.")
-    # Two levels hold any model, and spare a walk through a whole home folder that was named by mistake.
-    files = [*root.glob("*"), *root.glob("*/*")] if root == path else root.glob("*.gguf")
-    names = {file.relative_to(root).as_posix() for file in files if os.path.isfile(file)}  # noqa: PTH113 (never raises)
-    folder = Folder(root, Listing(str(path), names, root.joinpath).select(wanted))
-    for name in folder.selection.weights:
-        with (root / name).open("rb") as stream:
-            if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise ModelLoadError(f"{root / name} is only a Git LFS pointer: run `git lfs pull` in {root}.")
+        raise ModelLoadError(f"{path} is a file, and not a GGUF one: give the folder that holds the model.")
+    for file in map(folder.root.joinpath, folder.selection.weights):
+        if not file.is_file():
+            raise ModelLoadError(f"{folder.root} lacks {file.name}: get every part of the model.")
+        if _begins_with(file, _LFS_POINTER):
+            raise ModelLoadError(f"{file} is only a Git LFS pointer: run `git lfs pull` in {folder.root}.")
     return folder
+
+
+def is_gguf(path: Path) -> bool:
+    """By its name, since the file may be yet to come, or by its first bytes, since Ollama names files by hash."""
+    if path.suffix == ".gguf":
+        return not path.is_dir()
+    with contextlib.suppress(OSError):
+        return path.is_file() and _begins_with(path, _GGUF_MAGIC)
+    return False
+
+
+def _begins_with(file: Path, prefix: bytes) -> bool:
+    with file.open("rb") as stream:
+        return stream.read(len(prefix)) == prefix
+
+
+def _defining_files(path: Path, wanted: Wanted, weights: list[str]) -> dict[str, Path]:
+    """Listed anew each time, since a file that appears changes a model too. Loaders prefer safetensors to `weights`."""
+    folder = read_folder(path, wanted)
+    return {name: folder.root / name for name in defining([*folder.selection.names, *weights])}

@@ -12,11 +12,11 @@ import attrs
 from openllm.settings import ModelSettings
 from openllm.store import bentos, entries, inventory, layout, pins, tags
 from openllm.store.entries import Entry, Marker
-from openllm.store.folders import Folder, read_folder
+from openllm.store.folders import Folder, is_gguf, read_folder
 from openllm.store.references import HubReference, parse_reference
 from openllm.store.selection import Wanted
 from openllm.store.stored_model import StoredModel
-from openllm.store.versions import Version, find_stored, find_version
+from openllm.store.versions import Version, find_stored, find_version, follows_the_hub
 from openllm_core.auto import AutoConfig
 from openllm_core.exceptions import ModelLoadError, NotFoundError, ValidationError
 
@@ -44,7 +44,8 @@ class _Request:
             entry = entries.find(self.model_id)
             if entry is None:
                 raise NotFoundError(f"{self.model_id} is not in the store: `openllm models` lists what is.")
-            return _intact(entry)
+            entry.check()
+            return entry
         reference = parse_reference(self.model_id, self.version)
         if isinstance(reference, HubReference):
             return reference
@@ -56,19 +57,23 @@ class _Request:
             return None
         ending = f":{tags.checked_version(self.version)}"
         for entry in entries.find_all():
-            if entry.marker.model_id == str(path) and entry.tag.endswith(ending) and entry.model.format != "custom":
-                return _intact(entry)
+            if entry.marker.model_id == str(path) and entry.tag.endswith(ending) and entry.format != "custom":
+                entry.check()
+                return entry
         return None
 
-    def version_of(self, source: Entry | Folder | HubReference) -> Version:
+    def wanted_of(self, reference: HubReference) -> Wanted:
+        return attrs.evolve(self.wanted, quant=reference.quant)
+
+    def version_of(self, source: Entry | Folder | HubReference, *, is_import: bool = False) -> Version:
         if isinstance(source, Entry):
             return Version.of_entry(source)
         if isinstance(source, HubReference):
-            return find_version(source, attrs.evolve(self.wanted, quant=source.quant))
-        fingerprint = source.fingerprint()
-        marker = Marker(model_id=str(source.path), main_file=source.selection.main_file, fingerprint=fingerprint)
-        tag = f"{source.tag_name}:{tags.checked_version(self.version or fingerprint)}"
-        return Version(tag, marker, frozenset(source.files), lambda: source.files)
+            return find_version(source, self.wanted_of(source), is_import=is_import)
+        contents = source.contents()
+        marker = Marker(model_id=str(source.path), main_file=source.selection.main_file)
+        tag = f"{source.tag_name}:{tags.checked_version(self.version or contents.fingerprint)}"
+        return Version(tag, marker, frozenset(), lambda: source.files, reading=contents.reading)
 
 
 def resolve(
@@ -78,16 +83,18 @@ def resolve(
     serialisation: str | None = None,
     trust_remote_code: bool = False,
     vet: Callable[[Path], None] | None = None,
+    tag: str | None = None,
 ) -> StoredModel:
-    """A model's files, downloaded if need be. A folder or a `.gguf` file is served where it lies.
+    """A model's files, downloaded if need be. A folder or a GGUF file is served where it lies.
 
     `vet` may refuse a download. It gets the name of the `.gguf` file, or a folder that holds `config.json`.
+    `tag` is the version that this id meant before, which is preferred for as long as it can be had.
     """
     request = _Request.of(model_id, model_version, serialisation, trust_remote_code)
     if not trust_remote_code and AutoConfig.infer_class_from_id(request.model_id).family.trust_remote_code:
         raise ModelLoadError(f"{request.model_id} runs code of its own: if you trust it, pass --trust-remote-code.")
     with _explained(request.model_id):
-        return _resolve(request, vet)
+        return _resolve(request, vet, tag)
 
 
 def names_gguf(model_id: str) -> bool:
@@ -95,20 +102,25 @@ def names_gguf(model_id: str) -> bool:
     if tags.is_tag(model_id):
         return model_id.startswith("gguf-")
     source = parse_reference(model_id)
-    return bool(source.quant) if isinstance(source, HubReference) else source.suffix == ".gguf" and not source.is_dir()
+    return bool(source.quant) if isinstance(source, HubReference) else is_gguf(source)
 
 
 def resolve_adapter(adapter_id: ModelId) -> Path:
     """The folder of a PEFT adapter, downloaded if need be."""
+    return find_adapter(adapter_id).path
+
+
+def find_adapter(adapter_id: ModelId, tag: str | None = None) -> StoredModel:
+    """As `resolve`, for a PEFT adapter."""
     with _explained(str(adapter_id)):
-        return _resolve(_Request(os.fspath(adapter_id), None, Wanted(is_adapter=True))).path
+        return _resolve(_Request(os.fspath(adapter_id), None, Wanted(is_adapter=True)), tag=tag)
 
 
 def import_adapter(adapter_id: ModelId) -> StoredModel:
-    """Put a PEFT adapter in the store, a folder too."""
+    """Put a PEFT adapter in the store, a folder too. A stored version of the hub's stays."""
     request = _Request(os.fspath(adapter_id), None, Wanted(is_adapter=True))
     with _explained(request.model_id):
-        return request.version_of(request.locate()).store().model
+        return request.version_of(request.locate()).store().open()
 
 
 def import_model(
@@ -119,14 +131,19 @@ def import_model(
     serialisation: str | None = None,
     trust_remote_code: bool = False,
 ) -> StoredModel:
-    """Put a model in the store, a folder too. `tag`, from `make_tag`, replaces the tag that it would get."""
+    """Put a model in the store, a folder too. A hub id means the hub's current version from then on.
+
+    `tag`, from `make_tag`, replaces the tag that it would get.
+    """
     request = _Request.of(model_id, model_version, serialisation, trust_remote_code)
     with _explained(request.model_id):
         source = request.locate()
         if isinstance(source, Entry):
             _refuse_to_overwrite(source, request)
-        version = request.version_of(source)
-        return attrs.evolve(version, tag=_checked_tag(tag or version.tag)).store().model
+        elif isinstance(source, HubReference) and _is_stored_adapter(source):
+            request = attrs.evolve(request, wanted=Wanted(is_adapter=True))
+        version = request.version_of(source, is_import=tag is None)
+        return attrs.evolve(version, tag=_checked_tag(tag or version.tag)).store().open()
 
 
 def make_tag(
@@ -153,13 +170,15 @@ def make_tag(
         name = tags.tag_name("custom", variant, Path(str(source)).name, identity=identity)
         if model_version:
             return f"{name}:{tags.checked_version(model_version)}"
+        earlier = next((entry for entry in entries.find_all() if entry.tag.startswith(f"{name}:")), None)
+        if earlier and isinstance(source, HubReference) and not _has_moved_on(source, request, since=earlier):
+            return earlier.tag
         try:
             return f"{name}:{request.version_of(request.locate()).tag.partition(':')[2]}"
         except (ModelLoadError, NotFoundError):
-            earlier = [entry.tag for entry in entries.find_all() if entry.tag.startswith(f"{name}:")]
             if not earlier:
                 raise
-            return earlier[0]
+            return earlier.tag
 
 
 def import_with(hook: Callable[[str, str], Any], model_id: str, tag: str) -> StoredModel:
@@ -169,13 +188,13 @@ def import_with(hook: Callable[[str, str], Any], model_id: str, tag: str) -> Sto
     """
     with _explained(model_id):
         if (entry := pins.find(model_id) or entries.find(_checked_tag(tag))) and entry.is_intact:
-            return entry.model
+            return entry.open()
         with entries.locked(tag):
             if (entry := entries.find(tag)) and entry.is_intact:
-                return entry.model
+                return entry.open()
             entries.remove(tag)
             try:
-                return _adopt(hook(model_id, tag), model_id, tag).model
+                return _adopt(hook(model_id, tag), model_id, tag).open()
             except BaseException:
                 entries.remove(tag)
                 raise
@@ -185,53 +204,66 @@ def _adopt(result: Any, model_id: str, tag: str) -> Entry:
     root = layout.tag_path(layout.models_dir(), tag)
     if root.exists():
         entry = entries.find(tag)
-        return entries.seal(tag, root, entry.marker if entry else Marker(model_id=model_id))
+        return entries.adopt(tag, root, entry.marker if entry else Marker(model_id=model_id))
     path = getattr(result, "path", result)
     if not isinstance(path, str | os.PathLike):
         raise ModelLoadError(f"import_model must return a store entry or a folder, not {type(result).__name__}.")
     folder = read_folder(Path(path), Wanted(with_code=True))
-    marker = Marker(model_id=model_id, main_file=folder.selection.main_file, fingerprint=folder.fingerprint())
-    return entries.publish(tag, folder.files, marker)
+    marker = Marker(model_id=model_id, main_file=folder.selection.main_file)
+    return entries.publish(tag, folder.files, marker, folder.contents().reading)
 
 
-def _resolve(request: _Request, vet: Callable[[Path], None] | None = None) -> StoredModel:
+def _resolve(request: _Request, vet: Callable[[Path], None] | None = None, tag: str | None = None) -> StoredModel:
     if pinned := pins.find(request.model_id, is_adapter=request.wanted.is_adapter):
-        return pinned.model
+        return pinned.open()
+    if tag and (entry := entries.find(tag)) and entry.is_intact and _has_code(entry, request):
+        return entry.open()
     source = request.locate()
     if isinstance(source, Folder):
-        # The version is always the fingerprint, so that files derived from older weights are never used.
-        tag = f"{source.tag_name}:{source.fingerprint()}"
+        contents = source.contents()
+        tag = f"{source.tag_name}:{contents.fingerprint}"
         inventory.note_source(tag, source.path)
-        return StoredModel(tag=tag, model_id=str(source.path), path=source.path, size=0)
+        return StoredModel(tag=tag, model_id=str(source.path), path=source.path, size=0, contents=contents)
+    if tag and isinstance(source, HubReference):
+        source = attrs.evolve(source, revision=tag.partition(":")[2])
     version = request.version_of(source)
     try:
         if vet and (preview := version.preview()):
             vet(preview)
-        return version.store().model
+        return version.store().open()
     except (ModelLoadError, NotFoundError, OSError) as error:
-        wanted = attrs.evolve(request.wanted, quant=getattr(source, "quant", None))
-        older = find_stored(source, wanted) if isinstance(source, HubReference) else None
-        if older is None:
+        older = find_stored(source, request.wanted_of(source)) if isinstance(source, HubReference) else None
+        if older is None or not (follows_the_hub() or older.tag == version.tag):
             raise
         logger.warning("Using %s, since the hub's version could not be stored. %s", older.tag, error)
-        return older.model
+        return older.open()
+
+
+def _has_code(entry: Entry, request: _Request) -> bool:
+    return entry.marker.with_code or not request.wanted.with_code or not entry.marker.revisions
+
+
+def _is_stored_adapter(reference: HubReference) -> bool:
+    return find_stored(reference, Wanted(is_adapter=True)) is not None and find_stored(reference, Wanted()) is None
+
+
+def _has_moved_on(reference: HubReference, request: _Request, *, since: Entry) -> bool:
+    """Whether the user has asked for the hub's current version since a hook made this entry."""
+    original = find_stored(reference, request.wanted_of(reference))
+    imported = original.marker.revisions.get(reference.revision or "main", 0) if original else 0
+    return follows_the_hub() or imported > since.marker.created
 
 
 def _refuse_to_overwrite(entry: Entry, request: _Request) -> None:
     source = Path(entry.marker.model_id)
-    if request.version is None or not source.exists():
+    if request.version is None or not source.is_absolute() or not source.exists():
         return
-    if read_folder(source, request.wanted).fingerprint() != entry.marker.fingerprint:
+    stored = entry.open().contents
+    if stored is None or read_folder(source, request.wanted).contents().digests != stored.digests:
         raise ValidationError(
             f"{entry.tag} holds other files: choose another version, or run `openllm prune {entry.tag}`.",
             param="model_version",
         )
-
-
-def _intact(entry: Entry) -> Entry:
-    if not entry.is_intact:
-        raise ModelLoadError(f"The files of {entry.tag} have changed or gone: run `openllm prune {entry.tag}`.")
-    return entry
 
 
 def _checked_tag(tag: str) -> str:

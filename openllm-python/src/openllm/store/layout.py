@@ -27,7 +27,11 @@ def derived_dir() -> Path:
 
 
 def downloads_dir() -> Path:
-    return home() / "openllm" / "downloads-v1"
+    return home() / "openllm" / "downloads-v2"
+
+
+def digests_dir() -> Path:
+    return home() / "openllm" / "digests-v1"
 
 
 def locks_dir() -> Path:

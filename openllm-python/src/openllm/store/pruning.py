@@ -48,9 +48,11 @@ class Pruning:
         """Return the bytes freed."""
         num_bytes = sum(model.derived_size for model in self.models)
         for model in self.models:
-            shutil.rmtree(model.files.cache_dir, ignore_errors=True)
+            shutil.rmtree(model.derived_dir, ignore_errors=True)
         if self.derived_only:
             return num_bytes
+        if self.repo_ids is None:
+            shutil.rmtree(layout.digests_dir(), ignore_errors=True)
         if self.bento:
             num_bytes += layout.size_of(self.bento.root)
             entries.import_bentoml().delete(self.bento.tag)
@@ -70,7 +72,7 @@ def prune(model_id: str | os.PathLike[str] | None = None, *, derived_only: bool 
     """Delete what `list_models(model_id)` lists, or only its derived files, and return the bytes freed.
 
     A model that a Bento needs stays, unless `model_id` is that Bento's tag: then both go. Users' folders, other
-    BentoML models and what other programs put in the hub's cache stay too.
+    BentoML models and the hub client's cache stay too.
     """
     return plan_pruning(model_id, derived_only=derived_only).carry_out()
 

@@ -15,7 +15,17 @@ _WEIGHTS = {"safetensors": "model.safetensors", "legacy": "pytorch_model.bin"}
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _SUPPORT = ("*.json", "*.txt", "*.model", "*.model.v*", "*.spm", "*.tiktoken", "*.jinja", "*.codes")
 _NOT_SUPPORT = ("*.index.json", "trainer_state.json", "*_results.json", "openllm.json", ".*")
-_GGUF_ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$")
+_READ_BY_LOADERS = (
+    "*config*",
+    "*token*",
+    "*vocab*",
+    "*merges*",
+    "*template*",
+    "*.index.json",
+    "modules.json",
+    "tekken*",
+)
+_GGUF_ENDING = re.compile(r"(-\d{5}-of-(?P<num_parts>\d{5}))?\.gguf$")
 _DEFAULT_QUANT = "Q4_K_M"
 
 
@@ -66,7 +76,7 @@ class Listing:
         weights = [name for name in _ADAPTER_WEIGHTS if name in self.names]
         if not weights or "adapter_config.json" not in self.names:
             raise ModelLoadError(f"{self.source} is not a PEFT adapter: it needs adapter_config.json and its weights.")
-        return Selection("adapter", weights[:1], ["adapter_config.json"])
+        return Selection("adapter", weights[:1], self._support([""], _SUPPORT))
 
     def _select_checkpoint(self, wanted: Wanted) -> Selection:
         folders = ["", *self._module_folders()]
@@ -88,10 +98,12 @@ class Listing:
             for folder in folders
             for name in next(filter(None, (self._weights(folder, each) for each in (kind, *_WEIGHTS))), [])
         ]
-        patterns = (*_SUPPORT, "*.py") if wanted.with_code else _SUPPORT
-        support = [name for folder in (*folders, "additional_chat_templates/") for name in self._in(folder, patterns)]
+        support = self._support(folders, (*_SUPPORT, "*.py") if wanted.with_code else _SUPPORT)
         indexes = [name for name in weights if name.endswith(".json")]
         return Selection(kind, [name for name in weights if name not in indexes], support + indexes)
+
+    def _support(self, folders: list[str], patterns: Collection[str]) -> list[str]:
+        return [name for folder in (*folders, "additional_chat_templates/") for name in self._in(folder, patterns)]
 
     def _module_folders(self) -> list[str]:
         """Where a sentence-transformers model keeps its pooling and its dense layers."""
@@ -132,7 +144,13 @@ class Listing:
             fitting = list(models)
         if not fitting:
             raise NotFoundError(f"{self.source} has no {quant or _DEFAULT_QUANT}: name one of {', '.join(models)}.")
-        return models[min(fitting, key=len)]
+        # The one model may be there whole and split, split in two ways, or in two folders.
+        copies = sorted({tuple(gguf_parts(name)) for name in models[min(fitting, key=len)]}, key=lambda c: (len(c), c))
+        whole = next((parts for parts in copies if all(name in self.names for name in parts)), None)
+        if whole is None:
+            missing = next(name for name in copies[0] if name not in self.names)
+            raise ModelLoadError(f"{self.source} lacks {missing}: get every part of the model.")
+        return list(whole)
 
     def _read(self, name: str, extract: Callable[[Any], list[str]]) -> list[str]:
         data = self.fetch(name).read_bytes()
@@ -145,6 +163,28 @@ class Listing:
 def gguf_stem(name: str) -> str:
     """What the parts of one split model have in common."""
     return _GGUF_ENDING.sub("", PurePosixPath(name).name)
+
+
+def gguf_parts(name: str) -> list[str]:
+    """All the files of the copy that this one belongs to."""
+    ending = _GGUF_ENDING.search(name)
+    if ending is None or not (num_parts := int(ending["num_parts"] or 0)):
+        return [name]
+    return [f"{name[: ending.start()]}-{number:05}-of-{num_parts:05}.gguf" for number in range(1, num_parts + 1)]
+
+
+def defining(names: Collection[str]) -> list[str]:
+    """Without the logs, notes and results that lie beside a model. But a model's own code may read anything."""
+    has_code = any(name.endswith(".py") for name in names)
+    return [
+        name
+        for name in names
+        if has_code or not name.endswith((".json", ".txt")) or _matches(PurePosixPath(name).name, _READ_BY_LOADERS)
+    ]
+
+
+def is_weights(name: str) -> bool:
+    return name.endswith((".safetensors", ".bin", ".gguf"))
 
 
 def is_quant(name: str, quant: str) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 
 from openllm.store import layout
+from openllm.store.contents import Contents
 from openllm_core.backend import ModelFiles
 
 
@@ -23,6 +24,10 @@ class StoredModel:
     """The bytes that its entry holds."""
     created: datetime | None = None
     """When it was stored. None if it is served where it lies."""
+    contents: Contents | None = attrs.field(default=None, eq=False, repr=False)
+    """None in a mere listing, and for a hub's commit, which its tag identifies."""
+    is_linked: bool = attrs.field(default=False, eq=False, repr=False)
+    """Whether its entry still shares weights with a user's folder."""
 
     @property
     def in_store(self) -> bool:
@@ -34,13 +39,30 @@ class StoredModel:
         return self.tag.partition("-")[0]
 
     @property
+    def identity(self) -> str:
+        """The tag, and the fingerprint if the tag is only a name: one that was deleted can be given again."""
+        return " ".join(filter(None, [self.tag, self._fingerprint]))
+
+    @property
     def files(self) -> ModelFiles:
-        return ModelFiles(self.path, layout.tag_path(layout.derived_dir(), self.tag), may_change=not self.in_store)
+        files = ModelFiles(
+            self.path, self.derived_dir / self._fingerprint, may_change=self.is_linked or not self.in_store
+        )
+        return attrs.evolve(files, reading=self.contents.reading) if self.contents else files
+
+    @property
+    def derived_dir(self) -> Path:
+        return layout.tag_path(layout.derived_dir(), self.tag)
 
     @property
     def derived_size(self) -> int:
         """The bytes of the packed, quantised and converted files made from it."""
-        return layout.size_of(self.files.cache_dir)
+        return layout.size_of(self.derived_dir)
+
+    @property
+    def _fingerprint(self) -> str:
+        fingerprint = self.contents.fingerprint if self.contents else ""
+        return "" if self.tag.endswith(f":{fingerprint}") else fingerprint
 
     def model_dump(self) -> dict[str, Any]:
         """Its facts, ready for JSON."""

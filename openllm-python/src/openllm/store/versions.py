@@ -1,5 +1,6 @@
-"""Decide which version of a hub model is meant: the hub's if it answers, else the one that is here."""
+"""Decide which version of a hub model is meant: the stored one, until the user asks for the hub's."""
 
+import contextlib
 import logging
 import os
 import re
@@ -16,6 +17,7 @@ from openllm.store.references import HubReference
 from openllm.store.selection import Selection, Wanted, gguf_stem, is_quant
 from openllm.store.tags import tag_name
 from openllm_core.auto import CONFIG_MAPPING
+from openllm_core.backend import Reading
 from openllm_core.exceptions import ModelLoadError, NotFoundError, OpenLLMException
 from openllm_core.fields import Field
 from openllm_core.suggestions import did_you_mean
@@ -25,12 +27,9 @@ logger = logging.getLogger("openllm")
 USE_LOCAL_LATEST = Field(
     name="use_local_latest",
     type=bool,
-    default=False,
-    description="Start a stored model without asking the hub for a newer version.",
+    description="With 0, every start asks the hub for a stored model's newer version. With 1, no import does either.",
     variables=("OPENLLM_USE_LOCAL_LATEST",),
 )
-_TIMEOUT_WITH_STORED_COPY = 2.0
-_TIMEOUT = 20.0
 _COMMIT = re.compile(r"[0-9a-f]{7,40}")
 
 
@@ -44,6 +43,7 @@ class Version:
     fetch: Callable[[], Mapping[str, Path]]
     fetch_config: Callable[[], Path] | None = None
     """Downloads `config.json` alone. It is set where the rest may be a long download."""
+    reading: Reading = contextlib.nullcontext
 
     @classmethod
     def of_entry(cls, entry: Entry) -> "Version":
@@ -63,35 +63,60 @@ class Version:
         entry = entries.find(self.tag)
         if entry and entry.is_intact and self._adds_nothing_to(entry.marker):
             return entry
-        return entries.publish(self.tag, self.fetch(), self.marker)
+        return entries.publish(self.tag, self.fetch(), self.marker, self.reading)
 
     def _adds_nothing_to(self, marker: Marker) -> bool:
-        return self.names <= marker.sizes.keys() and self.marker.revisions.keys() <= marker.revisions.keys()
+        return self.names <= marker.sizes.keys() and self.marker.revisions.items() <= marker.revisions.items()
 
 
-def find_version(reference: HubReference, wanted: Wanted) -> Version:
-    stored = find_stored(reference, wanted)
-    if stored and _needs_no_hub(stored, reference, wanted):
-        return Version.of_entry(stored)
+def find_version(reference: HubReference, wanted: Wanted, *, is_import: bool = False) -> Version:
+    stored, kept = find_stored(reference, wanted), _kept_entry(reference, wanted, is_import=is_import)
+    if kept and _needs_no_hub(kept, wanted):
+        return Version.of_entry(kept)
     try:
         if _is_offline():
             raise ModelLoadError(f"{reference} is not stored and HF_HUB_OFFLINE is set: unset it, or give a folder.")
         from openllm.store import hub
 
-        commit = hub.look_up(reference, wanted, _TIMEOUT_WITH_STORED_COPY if stored else _TIMEOUT)
+        # Whatever a kept version lacks comes from its own commit.
+        asked = attrs.evolve(reference, revision=kept.tag.partition(":")[2]) if kept else reference
+        commit = hub.look_up(asked, wanted, is_hurried=stored is not None and not is_import)
         version = _hub_version(reference, wanted, commit.sha, commit.selection, commit.download)
+        if stored and stored.tag == version.tag:  # It is the latest already, so there is nothing to write.
+            revisions = version.marker.revisions | stored.marker.revisions
+            version = attrs.evolve(version, marker=attrs.evolve(version.marker, revisions=revisions))
         return attrs.evolve(version, fetch_config=commit.download_config)
     except (ModelLoadError, NotFoundError) as error:
         on_disk = Version.of_entry(stored) if stored else _cached_version(reference, wanted)
+        if kept and on_disk and on_disk.tag != kept.tag:
+            on_disk = None
         if on_disk is None:
-            raise type(error)(f"{error}{_near_miss(reference.repo_id)}") from error.__cause__
+            hint = _near_miss(reference.repo_id) if isinstance(error, NotFoundError) or _is_offline() else ""
+            raise type(error)(f"{error}{hint}") from error.__cause__
         if not _is_offline():
             logger.warning("Using %s, which is on disk. %s", on_disk.tag, error)
         return on_disk
 
 
 def find_stored(reference: HubReference, wanted: Wanted) -> Entry | None:
-    """The newest entry that the reference can mean. Without a revision, one that came from `main` goes first."""
+    """The whole entry that the reference means best."""
+    return next((entry for entry in _fitting_entries(reference, wanted) if entry.is_intact), None)
+
+
+def follows_the_hub() -> bool:
+    return USE_LOCAL_LATEST.read_environment() is False
+
+
+def _kept_entry(reference: HubReference, wanted: Wanted, *, is_import: bool) -> Entry | None:
+    """The entry whose commit stays, wherever the hub's branch has moved."""
+    entry, revision = next(iter(_fitting_entries(reference, wanted)), None), reference.revision or "main"
+    if entry is None or _is_commit_of(entry, revision) or USE_LOCAL_LATEST.read_environment():
+        return entry
+    return entry if revision in entry.marker.revisions and not is_import and not follows_the_hub() else None
+
+
+def _fitting_entries(reference: HubReference, wanted: Wanted) -> list[Entry]:
+    """The last imported first. Without a revision, those that came from `main` go before the rest."""
     revision = reference.revision or "main"
     fitting = [
         entry
@@ -99,17 +124,16 @@ def find_stored(reference: HubReference, wanted: Wanted) -> Entry | None:
         if entry.marker.model_id.lower() == reference.repo_id.lower()
         and (reference.revision is None or revision in entry.marker.revisions or _is_commit_of(entry, revision))
         and _has_format(entry, wanted)
-        and entry.is_intact
     ]
-    return max(
+    return sorted(
         fitting,
         key=lambda entry: (
             revision in entry.marker.revisions,
-            entry.model.format == "safetensors",
+            entry.format == "safetensors",
             is_quant(entry.marker.main_file, "Q4_K_M"),
             entry.marker.revisions.get(revision, 0),
         ),
-        default=None,
+        reverse=True,
     )
 
 
@@ -120,7 +144,7 @@ def _near_miss(repo_id: str) -> str:
 
 
 def _has_format(entry: Entry, wanted: Wanted) -> bool:
-    kind = entry.model.format
+    kind = entry.format
     if wanted.is_adapter:
         return kind == "adapter"
     if wanted.quant:
@@ -132,9 +156,12 @@ def _is_commit_of(entry: Entry, revision: str) -> bool:
     return _COMMIT.fullmatch(revision) is not None and entry.tag.partition(":")[2].startswith(revision)
 
 
-def _needs_no_hub(entry: Entry, reference: HubReference, wanted: Wanted) -> bool:
-    is_settled = USE_LOCAL_LATEST.read_environment() or _is_commit_of(entry, reference.revision or "")
-    return bool(is_settled) and (entry.marker.with_code or not wanted.with_code)
+def _needs_no_hub(entry: Entry, wanted: Wanted) -> bool:
+    # Where no format is named, only the hub's list of files tells whether a less usual one is the one to take.
+    is_usual = entry.format in ("safetensors", "adapter") or is_quant(entry.marker.main_file, "Q4_K_M")
+    is_meant = is_usual or wanted.quant or wanted.serialisation or USE_LOCAL_LATEST.read_environment()
+    has_code = entry.marker.with_code or not wanted.with_code or entry.format == "gguf"
+    return bool(is_meant) and has_code and entry.is_intact
 
 
 def _is_offline() -> bool:

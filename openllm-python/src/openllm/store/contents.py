@@ -1,0 +1,122 @@
+"""Know files by their bytes. Names, sizes and times can stay while the bytes change, as under Nix or with `cp -p`."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import attrs
+import xxhash
+
+from openllm.store import layout
+from openllm_core.exceptions import ModelLoadError, OpenLLMException
+
+_SECOND = 10**9
+_COARSEST_CLOCK = 2 * _SECOND
+_LARGE_BYTES = 2**24
+_PIECE_BYTES = 2**20
+
+
+class ModelChangedError(ModelLoadError):
+    """A model's files are not those that it was opened with."""
+
+
+class Stamp(NamedTuple):
+    """Every write changes it, since no program can set `changed`."""
+
+    device: int
+    inode: int
+    size: int
+    modified: int
+    changed: int
+
+    @classmethod
+    def of(cls, file: Path) -> Self:
+        status = file.stat()
+        return cls(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+@attrs.frozen
+class Contents:
+    """What a model's files held when it was opened."""
+
+    path: Path
+    digests: Mapping[str, str]
+    _list_files: Callable[[], Mapping[str, Path]]
+
+    @classmethod
+    def read(cls, path: Path, list_files: Callable[[], Mapping[str, Path]]) -> Self:
+        return cls(path, {name: digest_of(file) for name, file in list_files().items()}, list_files)
+
+    @property
+    def fingerprint(self) -> str:
+        return xxhash.xxh3_64_hexdigest(ascii(sorted(self.digests.items())).encode())
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Raise unless all that is read within is of these contents."""
+        stamps = self._stamps()
+        if stamps is None or self.read(self.path, self._list_files).digests != self.digests:
+            raise self.changed()
+        try:
+            yield
+        except Exception as error:
+            if self._stamps() != stamps:  # A file that is half written looks damaged.
+                raise self.changed() from error
+            raise
+        if self._stamps() != stamps:
+            raise self.changed()
+
+    def changed(self) -> ModelChangedError:
+        return ModelChangedError(f"The files of {self.path} changed while they were in use: start again.")
+
+    def _stamps(self) -> dict[str, Stamp] | None:
+        try:
+            return {name: Stamp.of(file) for name, file in self._list_files().items()}
+        except (OSError, OpenLLMException):
+            return None
+
+
+_known: dict[Stamp, str] = {}
+
+
+def digest_of(file: Path) -> str:
+    """The hash of a file. That of a large one is remembered for as long as its stamp stays."""
+    stamp = Stamp.of(file)
+    # A second write within one tick of the file system's clock would leave the stamp as it is. And what Windows
+    # gives for `changed` is the time of creation.
+    if stamp.size < _LARGE_BYTES or abs(time.time_ns() - stamp.changed) < _COARSEST_CLOCK or os.name == "nt":
+        return hash_file(file)
+    if stamp not in _known:
+        # The file systems of images, such as SquashFS, give whole seconds, and may give the same to the next image.
+        _known[stamp] = _noted_digest(file, stamp) if stamp.changed % _SECOND else hash_file(file)
+    return _known[stamp]
+
+
+def hash_file(file: Path, length: int | None = None) -> str:
+    """Of the whole file, or of its first `length` bytes. It goes at several gigabytes a second."""
+    digest = xxhash.xxh3_128()
+    with file.open("rb", buffering=0) as stream:
+        while piece := stream.read(_PIECE_BYTES if length is None else min(_PIECE_BYTES, length - stream.tell())):
+            digest.update(piece)
+    return digest.hexdigest()
+
+
+def _noted_digest(file: Path, stamp: Stamp) -> str:
+    note = layout.digests_dir() / xxhash.xxh3_128_hexdigest(os.fsencode(file))
+    with contextlib.suppress(OSError, ValueError):
+        digest, check = note.read_text().split()
+        if check == _check(digest, stamp):
+            return digest
+    digest = hash_file(file)
+    with contextlib.suppress(OSError):  # Serving needs no writable home.
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(f"{digest} {_check(digest, stamp)}")
+    return digest
+
+
+def _check(digest: str, stamp: Stamp) -> str:
+    """It fits neither another stamp nor a damaged note."""
+    return xxhash.xxh3_64_hexdigest(f"{digest} {stamp}".encode())
