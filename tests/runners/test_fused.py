@@ -213,11 +213,14 @@ def test_a_model_that_cannot_load_says_why(changes, message, llama, load):
         load(llama)
 
 
-def test_damaged_files_are_named(llama, load, tmp_path):
-    load(llama).close()
+def test_a_damaged_packed_file_is_made_again_and_damaged_weights_are_named(llama, load, tmp_path):
+    expected = logits_of(load(llama), [5, 6, 7])
     (packed,) = tmp_path.glob("cache/*.packed")
-    for file in (packed, llama / "model.safetensors"):
-        file.write_bytes(file.read_bytes()[:5000])
-        with pytest.raises(ModelLoadError, match=f"{file.name} is damaged"):
-            load(llama)
-        file.unlink()
+    half = packed.read_bytes()[:5000]
+    packed.unlink()  # It is still mapped.
+    packed.write_bytes(half)
+    np.testing.assert_array_equal(logits_of(load(llama), [5, 6, 7]), expected)
+    packed.unlink()
+    (llama / "model.safetensors").write_bytes(half)
+    with pytest.raises(ModelLoadError, match=r"model\.safetensors is damaged"):
+        load(llama)

@@ -15,13 +15,12 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
-import xxhash
 from filelock import FileLock
 from numpy.typing import NDArray
 
 from openllm.engine.kernels.matrix import Matrix, round_up
 from openllm.engine.kernels.tiles import LANES
-from openllm.store.contents import hash_file
+from openllm.store.contents import hash_file, new_hash
 from openllm_core.backend import Reading
 
 logger = logging.getLogger("openllm")
@@ -97,11 +96,11 @@ def _is_whole(path: Path) -> bool:
 
 def _checksum(path: Path, digest: str) -> bytes:
     """It takes in the file's name and its folder's, so that it fits no file of other weights or another precision."""
-    return xxhash.xxh3_128_digest(os.fsencode(f"{path.parent.name}/{path.name} {digest}"))
+    return new_hash(os.fsencode(f"{path.parent.name}/{path.name} {digest}")).digest()
 
 
 def _write(path: Path, make_entries: Callable[[], Iterable[Entry]], reading: Reading) -> None:
-    partial, digest = path.with_suffix(".partial"), xxhash.xxh3_128()
+    partial, digest = path.with_suffix(".partial"), new_hash()
     try:
         with reading(), partial.open("wb") as file:
             for piece in _pieces(make_entries()):

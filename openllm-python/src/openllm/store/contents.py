@@ -1,6 +1,8 @@
 """Know files by their bytes. Names, sizes and times can stay while the bytes change, as under Nix or with `cp -p`."""
 
 import contextlib
+import functools
+import hashlib
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -8,10 +10,11 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 import attrs
-import xxhash
 
 from openllm.store import layout
 from openllm_core.exceptions import ModelLoadError, OpenLLMException
+
+new_hash = functools.partial(hashlib.blake2b, digest_size=16)
 
 _SECOND = 10**9
 _COARSEST_CLOCK = 2 * _SECOND
@@ -52,7 +55,7 @@ class Contents:
 
     @property
     def fingerprint(self) -> str:
-        return xxhash.xxh3_64_hexdigest(ascii(sorted(self.digests.items())).encode())
+        return new_hash(ascii(sorted(self.digests.items())).encode()).hexdigest()[:16]
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -96,8 +99,8 @@ def digest_of(file: Path) -> str:
 
 
 def hash_file(file: Path, length: int | None = None) -> str:
-    """Of the whole file, or of its first `length` bytes. It goes at several gigabytes a second."""
-    digest = xxhash.xxh3_128()
+    """Of the whole file, or of its first `length` bytes."""
+    digest = new_hash()
     with file.open("rb", buffering=0) as stream:
         while piece := stream.read(_PIECE_BYTES if length is None else min(_PIECE_BYTES, length - stream.tell())):
             digest.update(piece)
@@ -105,7 +108,7 @@ def hash_file(file: Path, length: int | None = None) -> str:
 
 
 def _noted_digest(file: Path, stamp: Stamp) -> str:
-    note = layout.digests_dir() / xxhash.xxh3_128_hexdigest(os.fsencode(file))
+    note = layout.digests_dir() / new_hash(os.fsencode(file)).hexdigest()
     with contextlib.suppress(OSError, ValueError):
         digest, check = note.read_text().split()
         if check == _check(digest, stamp):
@@ -119,4 +122,4 @@ def _noted_digest(file: Path, stamp: Stamp) -> str:
 
 def _check(digest: str, stamp: Stamp) -> str:
     """It fits neither another stamp nor a damaged note."""
-    return xxhash.xxh3_64_hexdigest(f"{digest} {stamp}".encode())
+    return new_hash(f"{digest} {stamp}".encode()).hexdigest()

@@ -7,10 +7,9 @@ from pathlib import Path
 
 import attrs
 import ctranslate2
-import xxhash
 from filelock import FileLock
 
-from openllm.store.contents import hash_file
+from openllm.store.contents import hash_file, new_hash
 from openllm_core.backend import ModelFiles
 from openllm_core.exceptions import ModelLoadError
 
@@ -60,7 +59,7 @@ def _is_whole(folder: Path) -> bool:
 def _checksum(folder: Path) -> bytes:
     """It takes in the name of the folder above, so that it fits no conversion of other weights."""
     files = sorted(file for file in folder.iterdir() if file.is_file() and file.name != _CHECKSUM_FILE)
-    return xxhash.xxh3_128_digest(ascii([folder.parent.name, *((f.name, hash_file(f)) for f in files)]).encode())
+    return new_hash(ascii([folder.parent.name, *((file.name, hash_file(file)) for file in files)]).encode()).digest()
 
 
 def _convert(files: ModelFiles, folder: Path, trust_remote_code: bool) -> None:
