@@ -8,6 +8,7 @@ import pytest
 from openllm_core.backend import Constraint
 from openllm_core.exceptions import ValidationError
 from tests.support.backends import complete, generate, outputs_of, request, tokenizer_of
+from tests.support.constraints import schema
 from tests.support.models import SMOLLM, STORY_GREEDY, STORY_PROMPT
 
 PERSON = {
@@ -20,10 +21,6 @@ PERSON = {
     "required": ["name", "age", "pets"],
     "additionalProperties": False,
 }
-
-
-def schema(value):
-    return Constraint("json_schema", json.dumps(value))
 
 
 def encode(text):

@@ -1,3 +1,7 @@
+import pytest
+
+from openllm.text.response_format import schema_constraint
+from openllm_core.exceptions import ValidationError
 from openllm_core.json_schemas import closed, moved
 
 POINT = {"type": "object", "properties": {"x": {"type": "number"}}}
@@ -25,3 +29,12 @@ def test_only_references_move():
     assert moved(schema, "#/t") == {
         "anyOf": [{"$ref": "#/t"}, {"$ref": "#/t"}, {"$ref": "#/t/$defs/A"}, {"const": own}]
     }
+
+
+@pytest.mark.parametrize("use", [closed, schema_constraint])
+def test_a_schema_that_is_too_deep_is_refused(use):
+    schema = {}
+    for _ in range(100_000):
+        schema = {"items": schema}
+    with pytest.raises(ValidationError, match="nests"):
+        use(schema)

@@ -3,11 +3,14 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from openllm_core.exceptions import ValidationError
+
 Schema = Mapping[str, Any]
 
 _HOLD_SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
-_HOLD_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf", "not")
+_HOLD_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf", "not")
 _ADD_PROPERTIES = frozenset(["anyOf", "oneOf", "$ref", "if"])
+_MAX_DEPTH = 200
 
 
 def closed(schema: Schema) -> dict[str, Any]:
@@ -49,12 +52,14 @@ def _parts(schema: object) -> Iterator[dict[str, Any]]:
         )
 
 
-def _copy(schema: Schema) -> dict[str, Any]:
+def _copy(schema: Schema, depth: int = 0) -> dict[str, Any]:
     """Unlike `deepcopy`, it gives a part that is used twice two copies, so that each is rewritten once."""
-    return {key: _copy_value(value) for key, value in schema.items()}
+    return {key: _copy_value(value, depth + 1) for key, value in schema.items()}
 
 
-def _copy_value(value: Any) -> Any:
+def _copy_value(value: Any, depth: int) -> Any:
+    if depth > _MAX_DEPTH:
+        raise ValidationError(f"The schema nests more than {_MAX_DEPTH} levels deep, or holds itself: use $ref.")
     if isinstance(value, list | tuple):
-        return [_copy_value(item) for item in value]
-    return _copy(value) if isinstance(value, Mapping) else value
+        return [_copy_value(item, depth + 1) for item in value]
+    return _copy(value, depth) if isinstance(value, Mapping) else value

@@ -5,21 +5,24 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import attrs
+import jsonschema
 import numpy as np
 import psutil
 import pytest
 
-from openllm_core.backend import Constraint
 from openllm_core.exceptions import GenerationError, NotFoundError, OverloadedError, UnsupportedError, ValidationError
 from tests.full.vllm.processes import family_below, wait_until_gone
-from tests.support.backends import complete, generate, open_backend, outputs_of, request
+from tests.support.backends import complete, generate, open_backend, outputs_of, request, tokenizer_of
+from tests.support.constraints import AMBIGUOUS, chained_rules, grammar, regex, schema
 from tests.support.exactness import reference_logits, reference_model
+from tests.support.models import SMOLLM
 from tests.support.server import eventually
 from tests.support.tiny import tiny_adapter
 
 PROMPT = [504, 1010, 77, 3000, 1010, 77, 9, 41000]
-EOS = 2
-DIGITS = Constraint("regex", r"[0-9]{2,}")
+EOS, TURN_END = 2, 5
+DIGITS, WORDS = regex(r"[0-9]{2,}"), regex("[a-z ]+")
 SCHEMA = {"properties": {"a": {"enum": ["é", 1]}, "b": {"type": "boolean"}}, "type": "object", "required": ["a", "b"]}
 BLOCK_BYTES = 128 * 2 * 2 * 2 * 32 * 4
 
@@ -80,10 +83,14 @@ LIKES = {77: 9.0, 600: 9.5, 700: 10.0}
         {"logit_bias": {700: 100}, "stop_token_ids": [700], "min_new_tokens": 2},
         {"logit_bias": {700: 100}, "stop_token_ids": [700], "ignore_eos": True},
         {"logit_bias": {EOS: 100}, "constraint": DIGITS},
-        {"constraint": Constraint("grammar", 'root ::= ("yes" | "no") "!"')},
-        {"constraint": Constraint("grammar", 'start: /[a-c]{3}/ <|im_start|> "x"')},
-        {"constraint": Constraint("json_schema", "true")},
-        {"constraint": Constraint("json_schema", json.dumps(SCHEMA)), "max_new_tokens": 30},
+        {"logit_bias": {TURN_END: 100}, "constraint": WORDS, "eos_token_id": [EOS, TURN_END]},
+        {"logit_bias": {EOS: 100}, "constraint": WORDS, "eos_token_id": [EOS, TURN_END]},
+        {"logit_bias": {TURN_END: 100}, "constraint": WORDS, "eos_token_id": [TURN_END]},
+        {"logit_bias": {EOS: 100}, "constraint": WORDS, "eos_token_id": [TURN_END]},
+        {"logit_bias": {TURN_END: 100}, "constraint": schema({"type": "integer"}), "eos_token_id": [EOS, TURN_END]},
+        {"constraint": grammar('root ::= [a-c]+ "c" [!?]'), "logit_bias": {83: 50, 17: 100}},
+        {"constraint": grammar('start: /[a-c]{3}/ <|im_start|> "x"')},
+        {"constraint": schema(True)},
     ],
     ids=str,
 )
@@ -115,10 +122,45 @@ def test_bad_requests_leave_the_engine_well(backend):
     with pytest.raises(NotFoundError):
         result_of(backend, adapter="unknown")
     with pytest.raises(ValidationError, match="cannot be enforced"):
-        result_of(backend, constraint=Constraint("regex", "("))
-    with pytest.raises(ValidationError, match="vLLM refuses"):
-        result_of(backend, constraint=Constraint("json_schema", '{"const": ' + "[" * 80 + "]" * 80 + "}"))
+        result_of(backend, constraint=regex("("))
+    with pytest.raises(ValidationError, match="nests too deeply"):
+        result_of(backend, constraint=chained_rules(4000))
+    with pytest.raises(ValidationError, match="vLLM would compile it"):
+        result_of(backend, constraint=grammar("start: " + " | ".join(f"/\\w{{{n}}}x/" for n in range(900))), n=8)
     assert result_of(backend)[1] == ["length"]
+
+
+def text_of(backend, constraint, **fields):
+    [token_ids], reasons = result_of(backend, constraint=constraint, max_new_tokens=60, **fields)
+    assert reasons == ["stop"]
+    return tokenizer_of(SMOLLM).decode(token_ids, skip_special_tokens=False).removesuffix("<|im_end|>")
+
+
+def test_constraints_are_read_as_on_pt(backend):
+    assert text_of(backend, regex(r"a<\|im_start\|>")) == "a<|im_start|>"
+    assert text_of(backend, grammar('root ::= start\nstart ::= "caf\\u00e9de"')) == "caféde"
+    int64 = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
+    for source in (int64, SCHEMA | {"additionalProperties": False}):
+        jsonschema.validate(json.loads(text_of(backend, schema(source))), source)
+
+
+def test_fixed_text_of_any_length_leaves_the_engine_well(backend):
+    endless = regex("x|y((a{9999}){9999}){9999}")
+    assert result_of(backend, constraint=endless, suppress_tokens=tokenizer_of(SMOLLM).encode("x").ids)[1] == ["length"]
+
+
+@pytest.mark.parametrize("constraint", [AMBIGUOUS, regex(r"(\w+\s?){1,500}")], ids=["grammar", "regex"])
+def test_a_limit_within_a_reply_is_a_refusal_and_not_an_end(backend, constraint):
+    with pytest.raises(ValidationError, match="cannot be enforced"):
+        result_of(backend, constraint=constraint, max_new_tokens=400, logit_bias={EOS: -100}, temperature=1, seed=0)
+
+
+def test_only_requests_with_one_salt_share_a_prefix(backend):
+    def num_cached(salt):
+        (events,) = generate(backend, attrs.evolve(request(list(range(900, 1040)), max_new_tokens=1), cache_salt=salt))
+        return events[0].num_cached_tokens
+
+    assert [num_cached(salt) for salt in (b"\xff", b"b", b"", b"\xff", b"")] == [0, 0, 0, 128, 128]
 
 
 def test_every_seed_counts(backend):

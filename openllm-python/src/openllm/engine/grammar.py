@@ -1,123 +1,154 @@
-"""Keeps an output inside a JSON schema, a regular expression or a grammar, with llguidance."""
+"""Keeps an output inside a JSON schema, a regular expression or a grammar, with llguidance in another process."""
 
 import asyncio
+import copy
 import threading
+import weakref
 from collections.abc import Callable, Collection
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
-import llguidance
 import numpy as np
 
+from openllm.engine.constraints.messages import COMPILE_SECONDS, Compile, Compiled, refusal
+from openllm.engine.constraints.processes import ForkServer, MatcherProcess, OverLimitError, VocabularyLoader
+from openllm.engine.constraints.vocabulary import Vocabulary
 from openllm.engine.sampler import Floats
 from openllm_core.backend import Constraint
-from openllm_core.exceptions import GenerationError, UnsupportedError, ValidationError
+from openllm_core.exceptions import UnsupportedError
 
-JSON_OPTIONS: Any = {
-    # Given free whitespace, a small model may write nothing else. One optional space keeps the usual style open.
-    "whitespace_flexible": False,
-    "item_separator": ", ?",
-    "key_separator": ": ?",
-    # A schema could ask for these under "x-guidance", and would then not be enforced.
-    "lenient": False,
-    "coerce_one_of": False,
-}
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+_FIRST_TRY_SECONDS = 0.1
+_SHORT_SOURCE_LENGTH = 16 * 2**10
+_NUM_KEPT = 8
+_MAX_REUSES = 32
+"""A lexer grows with the outputs that it has seen, and must not meet its limits through other requests' growth."""
+
 _BIAS_BY_BYTE = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
 """What each byte of a bit mask adds to its eight logits."""
 
 
-class Grammar:
-    """Where one choice stands in its constraint."""
+class _Matcher:
+    """Stands for a matcher in the other process, which is freed when this is."""
 
-    def __init__(self, matcher: llguidance.LLMatcher, eos_token_id: int) -> None:
-        self._matcher = matcher
-        self._eos_token_id = eos_token_id
+    def __init__(self, process: MatcherProcess, number: int) -> None:
+        self.number = number
+        self.is_shared = False
+        weakref.finalize(self, process.release, number).atexit = False
+
+
+class Grammar:
+    """Where one choice stands in its constraint. Only `append` waits for the other process."""
+
+    def __init__(self, process: MatcherProcess) -> None:
+        self.process = process
+        self._matcher = _Matcher(process, 0)
+        self._position = process.compiled.position
+
+    @property
+    def compiled(self) -> Compiled:
+        return self.process.compiled
 
     @property
     def is_complete(self) -> bool:
         """Whether the output satisfies the constraint and nothing can follow it."""
-        return self._matcher.is_stopped()
+        return self._position.is_complete
+
+    def may_end(self) -> bool:
+        self._raise_if_failed()
+        return self._position.is_accepting
 
     def fork(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy(), self._eos_token_id)
+        self._matcher.is_shared = True  # Whichever goes on takes a copy.
+        return copy.copy(self)
 
     def mask(self, logits: Floats, end_ids: Collection[int]) -> None:
         """Forbid what cannot come next. The end tokens are allowed exactly where the output may end."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._raise_if_failed()
-        bias = _BIAS_BY_BYTE.take(bits, axis=0).ravel()
-        bias[self._eos_token_id] = -np.inf  # llguidance knows one end token, and it need not be the request's
-        bias[list(end_ids)] = 0 if self._matcher.is_accepting() else -np.inf
-        logits += bias[: len(logits)]
+        may_end, ends = self.may_end(), list(end_ids)
+        bias = _BIAS_BY_BYTE.take(np.frombuffer(self._position.mask, np.uint8), axis=0).ravel()[: len(logits)]
+        wants_end_token = not may_end and 0 in bias[ends]
+        bias[ends] = 0 if may_end else -np.inf
+        if wants_end_token and bias.max() < 0:
+            raise refusal(self.process.constraint, "it demands a token that would end the reply before it is whole.")
+        logits += bias
 
     def append(self, token_id: int) -> None:
-        self._matcher.consume_token(token_id)
         self._raise_if_failed()
+        source = self._matcher
+        if source.is_shared:
+            self._matcher = _Matcher(self.process, self.process.new_number())
+        self._position = self.process.advance(source.number, self._matcher.number, token_id)
 
     def _raise_if_failed(self) -> None:
-        if self._matcher.is_error():
-            raise GenerationError(f"The constraint could not be followed: {_one_line(self._matcher.get_error())}")
+        if self._position.failure:
+            raise refusal(self.process.constraint, self._position.failure)
 
 
 class GrammarCompiler:
-    """Compiles constraints for one vocabulary. That can take a second, so call it on a thread of its own."""
+    """Compiles constraints for one vocabulary, from any event loop.
 
-    def __init__(self, make_tokenizer: Callable[[], llguidance.LLTokenizer]) -> None:
-        self._make_tokenizer = make_tokenizer
-        self._tokenizer: llguidance.LLTokenizer | None = None
+    Each gets a short first try, beside others of its length. Only what needs longer queues for the one slow lane, so
+    costly constraints hold up no usual one, and take one core at most.
+    """
+
+    def __init__(self, find_loader: Callable[[], VocabularyLoader], *, is_follower: bool = False) -> None:
+        self._server = ForkServer(find_loader)
+        self._is_follower = is_follower
+        self._short, self._long, self._slow = (ThreadPoolExecutor(1, "openllm-grammar") for _ in range(3))
         self._lock = threading.Lock()
+        self._kept: dict[tuple[Constraint, bytes], tuple[Grammar, int]] = {}
+        """The most recently used come last. Each has the count of its reuses."""
 
     @classmethod
-    def from_json(cls, tokenizer_json: Callable[[], str] | None, vocab_size: int) -> "GrammarCompiler | None":
-        return None if tokenizer_json is None else cls(lambda: llguidance.LLTokenizer(tokenizer_json(), vocab_size))
+    def from_json(
+        cls, tokenizer_json: Callable[[], str] | None, vocab_size: int, *, is_follower: bool = False
+    ) -> "GrammarCompiler | None":
+        if tokenizer_json is None:
+            return None
+        return cls(lambda: partial(Vocabulary.from_json, tokenizer_json(), vocab_size), is_follower=is_follower)
 
-    def compile(self, constraint: Constraint) -> Grammar:
-        tokenizer = self._load_tokenizer()
+    async def compile(self, constraint: Constraint, salt: bytes = b"") -> Grammar:
+        """Cancelling it ends the work. Only requests with the same salt share what was compiled."""
+        if grammar := self._reuse(constraint, salt):
+            return grammar
+        cancelled = threading.Event()
+        attempt = partial(self._compile, constraint, salt, cancelled)
+        first = self._short if len(constraint.source) <= _SHORT_SOURCE_LENGTH else self._long
         try:
-            source = _translate(constraint)
-        except ValueError as error:
-            raise _refusal(constraint, str(error)) from None
-        matcher = llguidance.LLMatcher(tokenizer, source, log_level=0, limits=_LIMITS)
-        if not matcher.is_error():
-            matcher.compute_bitmask()  # some limits are only met here
-        if matcher.is_error():
-            raise _refusal(constraint, matcher.get_error())
-        return Grammar(matcher, tokenizer.eos_token)
+            return await asyncio.wrap_future(first.submit(attempt, _FIRST_TRY_SECONDS))
+        except OverLimitError:
+            return await asyncio.wrap_future(self._slow.submit(attempt, COMPILE_SECONDS))
+        finally:
+            cancelled.set()
 
-    def _load_tokenizer(self) -> llguidance.LLTokenizer:
+    def close(self) -> None:
+        self._server.close()
         with self._lock:
-            if self._tokenizer is None:
-                try:
-                    self._tokenizer = self._make_tokenizer()
-                except UnsupportedError:
-                    raise
-                except ValueError as error:
-                    raise UnsupportedError(
-                        f"This model's tokenizer does not allow structured output: {_one_line(str(error))}",
-                        param="response_format",
-                    ) from None
-            return self._tokenizer
+            self._kept.clear()
+
+    def _compile(self, constraint: Constraint, salt: bytes, cancelled: threading.Event, seconds: float) -> Grammar:
+        if grammar := self._reuse(constraint, salt):  # A request that was ahead in the lane has compiled it.
+            return grammar
+        root = Grammar(MatcherProcess(self._server, Compile(constraint, seconds, self._is_follower), cancelled))
+        with self._lock:
+            self._kept[constraint, salt] = root, 0
+            if len(self._kept) > _NUM_KEPT:
+                del self._kept[next(iter(self._kept))]
+            return root.fork()
+
+    def _reuse(self, constraint: Constraint, salt: bytes) -> Grammar | None:
+        with self._lock:
+            root, num_reuses = self._kept.pop((constraint, salt), (None, 0))
+            if root is None or num_reuses == _MAX_REUSES or not root.process.is_sound:
+                return None
+            self._kept[constraint, salt] = root, num_reuses + 1
+            return root.fork()
 
 
-async def compile_constraint(compiler: GrammarCompiler | None, constraint: Constraint | None) -> Grammar | None:
+async def compile_constraint(
+    compiler: GrammarCompiler | None, constraint: Constraint | None, salt: bytes = b""
+) -> Grammar | None:
     if constraint is None:
         return None
     if compiler is None:
         raise UnsupportedError("Structured output needs the model's tokenizer.json.", param="response_format")
-    return await asyncio.to_thread(compiler.compile, constraint)
-
-
-def _translate(constraint: Constraint) -> str:
-    if constraint.kind != "json_schema":
-        return llguidance.grammar_from(constraint.kind, constraint.source)
-    schema = "{}" if constraint.source.strip() == "true" else constraint.source  # llguidance takes only objects
-    return llguidance.LLMatcher.grammar_from_json_schema(schema, overrides=JSON_OPTIONS)
-
-
-def _refusal(constraint: Constraint, reason: str) -> ValidationError:
-    name = "JSON schema" if constraint.kind == "json_schema" else constraint.kind
-    return ValidationError(f"The {name} cannot be enforced: {_one_line(reason)}", param="response_format")
-
-
-def _one_line(message: str) -> str:
-    return " ".join(message.split())[:300]
+    return await compiler.compile(constraint, salt)

@@ -52,6 +52,8 @@ def read_response_format(response_format: ResponseFormat | None) -> Structure:
 def schema_constraint(schema: Mapping[str, Any]) -> Constraint:
     try:
         return Constraint("json_schema", json.dumps(schema, allow_nan=False))
+    except RecursionError:
+        raise ValidationError("The schema nests too deeply.", param="response_format") from None
     except (TypeError, ValueError) as error:
         raise ValidationError(f"The schema is not JSON: {error}.", param="response_format") from error
 
@@ -59,5 +61,5 @@ def schema_constraint(schema: Mapping[str, Any]) -> Constraint:
 def schema_of(constraint: Constraint) -> Mapping[str, Any]:
     try:
         return dict(json.loads(constraint.source))
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise ValidationError(f"The schema is not a JSON object: {error}.", param="response_format") from error

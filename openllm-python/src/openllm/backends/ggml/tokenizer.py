@@ -1,13 +1,15 @@
 """The tokenizer, the templates and the generation defaults that a GGUF file holds."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import llama_cpp
-import llguidance
 
 from openllm.backends.ggml.model import Model, read_bytes
+from openllm.engine.constraints.processes import VocabularyLoader
+from openllm.engine.constraints.vocabulary import Vocabulary
 from openllm_core.exceptions import UnsupportedError
 
 _TEMPLATE_KEY = "tokenizer.chat_template"
@@ -25,6 +27,7 @@ class GgufTokenizer:
     """The text layer's `Tokenizer`. It reads no weights."""
 
     def __init__(self, path: Path) -> None:
+        self._path = path.absolute()
         model = self._model = Model(path, vocabulary_only=True)
         vocabulary = self._vocabulary = model.vocabulary
         if llama_cpp.llama_vocab_type(vocabulary) == llama_cpp.LLAMA_VOCAB_TYPE_NONE:
@@ -90,30 +93,22 @@ class GgufTokenizer:
             | {"eos_token_id": end_ids}
         )
 
-    def for_grammars(self) -> llguidance.LLTokenizer:
-        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_GrammarVocabulary(self)))
+    def for_grammars(self) -> VocabularyLoader:
+        return partial(_grammar_vocabulary, self._path)
 
     def _text_of(self, token_ids: Sequence[int]) -> str:
         return b"".join(map(self.token_bytes, token_ids)).decode(errors="replace")
 
 
-class _GrammarVocabulary:
-    """What `llguidance.TokenizerWrapper` asks for."""
+def _grammar_vocabulary(path: Path) -> Vocabulary:
+    tokenizer = GgufTokenizer(path)
+    pieces = list(map(tokenizer.token_bytes, range(tokenizer.vocab_size)))
+    lead = "\n" if tokenizer.drops_first_space else ""
 
-    def __init__(self, tokenizer: GgufTokenizer) -> None:
-        self._tokenizer = tokenizer
-        self.tokens = list(map(tokenizer.token_bytes, range(tokenizer.vocab_size)))
-        self.special_token_ids = sorted(tokenizer.special_ids)
-        self._byte_ids = {piece[0]: token_id for token_id, piece in enumerate(self.tokens) if len(piece) == 1}
-        self.bos_token_id = None
-        self.eos_token_id = tokenizer.token_id(tokenizer.special_tokens.get("eos_token", "")) or 0
+    def encode(text: bytes) -> list[int]:
+        """With no special token, and with no space put before it."""
+        token_ids = tokenizer.encode(lead + text.decode(), add_special_tokens=False, parse_special=False)
+        tails = (token_ids[start:] for start in range(3))  # The lead is a space and a newline.
+        return next((tail for tail in tails if b"".join(pieces[token_id] for token_id in tail) == text), [])
 
-    def __call__(self, text: bytes) -> list[int]:
-        """Spell a fixed part of an output exactly: with no special token, and with no space put before it."""
-        lead = "\n" if self._tokenizer.drops_first_space else ""
-        source = lead + text.decode(errors="replace")
-        token_ids = self._tokenizer.encode(source, add_special_tokens=False, parse_special=False)
-        for start in range(3):  # The lead is a space and a newline.
-            if b"".join(self.tokens[token_id] for token_id in token_ids[start:]) == text:
-                return token_ids[start:]
-        return [self._byte_ids[byte] for byte in text if byte in self._byte_ids]
+    return Vocabulary(pieces, tokenizer.special_ids, encode)

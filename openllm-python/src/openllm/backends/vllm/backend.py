@@ -12,12 +12,15 @@ from openllm.backends.vllm.dispatcher import Dispatcher
 from openllm.backends.vllm.messages import Load
 from openllm.backends.vllm.process import HostProcess, host_environment
 from openllm.devices import detect_machine, select_gpus
-from openllm.engine.continuation import Continuation
-from openllm.engine.grammar import GrammarCompiler, compile_constraint
+from openllm.engine.constraints.messages import refusal
+from openllm.engine.grammar import Grammar, GrammarCompiler, compile_constraint
 from openllm_core.backend import BackendStats, ModelSpec, Request, TokenStream
 from openllm_core.exceptions import UnsupportedError
 
 logger = logging.getLogger("openllm")
+
+_MAX_COMPILE_SECONDS = 0.5
+_USUAL_COMPILE_SECONDS = 0.02
 
 
 class VllmBackend:
@@ -33,7 +36,7 @@ class VllmBackend:
         self.context_length = loaded.context_length
         self.vocab_size = loaded.vocab_size
         self.capabilities = loaded.capabilities
-        self._grammars = GrammarCompiler.from_json(spec.tokenizer_json, self.vocab_size)
+        self._grammars = GrammarCompiler.from_json(spec.tokenizer_json, self.vocab_size, is_follower=True)
         logger.info("The model runs on %s.", loaded.description)
         for warning in loaded.warnings:
             logger.warning(warning)
@@ -47,12 +50,13 @@ class VllmBackend:
         check_length(request, self.context_length)
         check_token_ids(request, self.vocab_size)
         self._dispatcher.check_room(request.config.n)  # so that a refusal costs no compiling
-        grammar = await compile_constraint(self._grammars, request.constraint)
-        root = Continuation(request.config, list(request.token_ids), grammar)
-        stream, verdict = self._dispatcher.submit(request, root, keep_alive=self)
+        grammar = await compile_constraint(self._grammars, request.constraint, request.cache_salt)
+        if grammar:
+            _check_cost(grammar, request.config.n)
+        stream, verdict = self._dispatcher.submit(request, grammar, keep_alive=self)
         try:
-            if refusal := await asyncio.wrap_future(verdict):
-                raise refusal
+            if error := await asyncio.wrap_future(verdict):
+                raise error
         except BaseException:
             await stream.aclose()
             raise
@@ -63,3 +67,12 @@ class VllmBackend:
 
     def close(self) -> None:
         self._close_dispatcher()
+        if self._grammars:
+            self._grammars.close()
+
+
+def _check_cost(grammar: Grammar, num_choices: int) -> None:
+    """vLLM compiles it again for each choice, where that holds up other requests and cannot be stopped."""
+    if grammar.compiled.seconds > max(_MAX_COMPILE_SECONDS / num_choices, _USUAL_COMPILE_SECONDS):
+        cure = "Make it smaller, lower n, or use the pt backend."
+        raise refusal(grammar.process.constraint, f"vLLM would compile it for over {_MAX_COMPILE_SECONDS} s. {cure}")

@@ -12,10 +12,12 @@ import attrs
 
 from openllm.backends.vllm.messages import Start, Step, Stop, Verdict
 from openllm.backends.vllm.process import HostProcess
+from openllm.engine.constraints.messages import ConstraintError
 from openllm.engine.continuation import Continuation
+from openllm.engine.grammar import Grammar
 from openllm.engine.stream import Mailbox, Stream, wake_readers
 from openllm.engine.worker import MAX_UNREAD_EVENTS, UNREAD_MESSAGE, check_capacity
-from openllm_core.backend import BackendStats, Event, Request
+from openllm_core.backend import BackendStats, Event, FinishReason, Request
 from openllm_core.exceptions import GenerationError, OpenLLMException
 
 logger = logging.getLogger("openllm")
@@ -25,10 +27,35 @@ _DIED = "vLLM has stopped after an internal error: see the log, and restart it."
 
 
 @attrs.frozen
+class _Choice:
+    """Says when an output is over, by the same rules as on our own engine."""
+
+    continuation: Continuation
+    grammar: Grammar | None
+
+    def cut_at_end(self, event: Event) -> None:
+        """vLLM knows no `max_time`, and goes on for an end token after a constraint is complete."""
+        for count, token_id in enumerate(event.token_ids, start=1):
+            if reason := self._append(token_id):
+                event.finish_reason = reason
+                event.token_ids = event.token_ids[:count]
+                event.logprobs = event.logprobs and event.logprobs[:count]
+                return
+
+    def _append(self, token_id: int) -> FinishReason | None:
+        reason, grammar = self.continuation.append(token_id), self.grammar
+        # When vLLM's matcher meets a limit, it just ends the output. Ours then refuses that end.
+        if grammar is None or (token_id in self.continuation.end_ids and grammar.may_end()):
+            return reason
+        grammar.append(token_id)
+        return "stop" if grammar.is_complete else reason
+
+
+@attrs.frozen
 class _Job:
     id: int
-    choices: dict[int, Continuation]
-    """Those that still run. Each says when its output is over, by the same rules as on our own engine."""
+    choices: dict[int, _Choice]
+    """Those that still run."""
     max_unread: int
     mailbox: Mailbox = attrs.Factory(Mailbox)
     verdict: PendingVerdict = attrs.Factory(Future)
@@ -57,15 +84,18 @@ class Dispatcher:
             raise GenerationError(self._end_reason)
         check_capacity(width, self._num_accepted, self._capacity)
 
-    def submit(self, request: Request, root: Continuation, keep_alive: object) -> tuple[Stream, PendingVerdict]:
-        width = request.config.n
-        job = _Job(next(self._ids), {index: root.fork() for index in range(width)}, MAX_UNREAD_EVENTS * width)
+    def submit(self, request: Request, grammar: Grammar | None, keep_alive: object) -> tuple[Stream, PendingVerdict]:
+        width, root = request.config.n, Continuation(request.config, list(request.token_ids))
+        choices = {index: _Choice(root.fork(), grammar and grammar.fork()) for index in range(width)}
+        job = _Job(next(self._ids), choices, MAX_UNREAD_EVENTS * width)
         job.verdict.set_running_or_notify_cancel()  # so that a caller who gives up cannot cancel it under us
         with self._lock:
             self.check_room(width)
             self._num_accepted += width
             self._jobs[job.id] = job
-            self._errands.put(partial(self._host.send, Start(job.id, request)))
+            self._errands.put(
+                partial(self._host.send, Start(job.id, request, grammar.compiled.lark if grammar else None))
+            )
 
         def stop(index: int | None) -> None:
             self._errands.put(partial(self._stop, job, index))  # takes no lock, so a finalizer may call it
@@ -117,7 +147,8 @@ class Dispatcher:
                     self._post(job, item)
                 except OpenLLMException as error:
                     self._stop(job)
-                    job.mailbox.items.append(GenerationError(str(error)))
+                    kind = ConstraintError if isinstance(error, ConstraintError) else GenerationError
+                    job.mailbox.items.append(kind(str(error)))
                 posted.append(job.mailbox)
         wake_readers(posted)
 
@@ -127,7 +158,7 @@ class Dispatcher:
         if len(job.mailbox.items) >= job.max_unread:
             raise GenerationError(UNREAD_MESSAGE)
         if choice := job.choices.get(item.index):
-            _cut_at_end(item, choice)
+            choice.cut_at_end(item)
             if item.finish_reason:
                 self._stop(job, item.index)  # first, so that a reader who has seen the end finds its place free
             job.mailbox.items.append(item)
@@ -154,13 +185,3 @@ class Dispatcher:
         wake_readers(job.mailbox for job in jobs)
         self._errands.put(None)
         self._host.hang_up()
-
-
-def _cut_at_end(event: Event, choice: Continuation) -> None:
-    """vLLM knows no `max_time`, and goes on for an end token after a constraint is complete."""
-    for count, token_id in enumerate(event.token_ids, start=1):
-        if reason := choice.append(token_id):
-            event.finish_reason = reason
-            event.token_ids = event.token_ids[:count]
-            event.logprobs = event.logprobs and event.logprobs[:count]
-            return

@@ -32,6 +32,8 @@ class Start(NamedTuple):
 
     job_id: int
     request: Request
+    lark: str | None
+    """The request's constraint, as we have translated and tried it."""
 
 
 class Stop(NamedTuple):

@@ -76,12 +76,13 @@ class Relay:
         orders.put_nowait(None)
 
     async def _start(self, order: Start) -> None:
-        job_id, request = order
+        job_id, request, lark = order
         refusal: OpenLLMException | None = None
         try:
             adapter = self._adapters.named(request.adapter)
-            for index, params in enumerate(self._translator.choices_of(request)):
-                name, prompt = _name(job_id, index), tokens_input(list(request.token_ids))
+            for index, params in enumerate(self._translator.choices_of(request, lark)):
+                name = _name(job_id, index)
+                prompt = tokens_input(list(request.token_ids), cache_salt=request.cache_salt.hex() or None)
                 outputs = await self._engine.add_request(name, prompt, params, lora_request=adapter)
                 self._followers[name] = asyncio.create_task(self._follow(job_id, index, outputs))
         except OpenLLMException as error:

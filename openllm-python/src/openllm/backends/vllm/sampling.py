@@ -1,6 +1,5 @@
 """A request as vLLM's `SamplingParams`. What vLLM would take to mean something else is refused."""
 
-import json
 import math
 import random
 from typing import NoReturn
@@ -8,8 +7,7 @@ from typing import NoReturn
 import attrs
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
-from openllm.engine.grammar import JSON_OPTIONS
-from openllm_core.backend import Constraint, Request
+from openllm_core.backend import Request
 from openllm_core.exceptions import UnsupportedError
 from openllm_core.generation import GenerationConfig
 
@@ -38,7 +36,7 @@ class Translator:
         lacking |= {"prompt_logprobs"} if self.adapts_head else set()
         return frozenset({*attrs.fields_dict(GenerationConfig), "adapter"} - lacking)
 
-    def choices_of(self, request: Request) -> list[SamplingParams]:
+    def choices_of(self, request: Request, lark: str | None) -> list[SamplingParams]:
         config = request.config
         end_ids = sorted({*config.stop_token_ids, *(() if config.ignore_eos else config.eos_token_id)})
         biases = config.logit_bias | dict.fromkeys(config.suppress_tokens, -math.inf)
@@ -62,12 +60,18 @@ class Translator:
                 ignore_eos=True,  # The request lists its end tokens, and vLLM would add the checkpoint's.
                 logprobs=self._at_most_all(config.logprobs),
                 prompt_logprobs=self._at_most_all(config.prompt_logprobs),
-                structured_outputs=_structure(request.constraint) if request.constraint else None,
+                structured_outputs=self._structure(lark, end_ids) if lark else None,
                 detokenize=False,
                 output_kind=RequestOutputKind.DELTA,
             )
             for index in range(config.n)
         ]
+
+    def _structure(self, lark: str, end_ids: list[int]) -> StructuredOutputsParams:
+        """Where a grammar may end, vLLM allows only the tokenizer's end token. So the others close the grammar."""
+        if others := ",".join(str(token_id) for token_id in end_ids if token_id != self.eos_token_id):
+            lark += f" <[{others}]>" + "?" * (self.eos_token_id in end_ids)
+        return StructuredOutputsParams(grammar=lark)
 
     def _at_most_all(self, num_likeliest: int | None) -> int | None:
         return num_likeliest and min(num_likeliest, self.vocab_size)
@@ -76,9 +80,9 @@ class Translator:
         if request.constraint and request.config.logprobs is not None:
             message = "vLLM has no logprobs of the model's own under a constraint: leave out logprobs and best_of."
             _refuse("logprobs", message)
-        if (request.constraint or min_tokens) and self.eos_token_id not in (None, *end_ids):
+        if (min_tokens or (request.constraint and not end_ids)) and self.eos_token_id not in (None, *end_ids):
             name = "ignore_eos" if request.config.ignore_eos else "eos_token_id"
-            what = "structured output" if request.constraint else "a minimum length"
+            what = "a minimum length" if min_tokens else "structured output"
             _refuse(name, f"For {what}, vLLM needs token {self.eos_token_id} to end the output: leave out {name}.")
 
 
@@ -103,17 +107,6 @@ def _min_tokens(request: Request) -> int:
 def _seed(config: GenerationConfig, index: int) -> int | None:
     """vLLM takes -1 for no seed and only 63 bits, and gives choice 1 of one seed the tokens of the next seed's 0."""
     return None if config.seed is None else random.Random(f"{config.seed}/{index}").getrandbits(63)
-
-
-def _structure(constraint: Constraint) -> StructuredOutputsParams:
-    if constraint.kind == "regex":
-        return StructuredOutputsParams(regex=constraint.source)
-    if constraint.kind == "grammar":
-        return StructuredOutputsParams(grammar=constraint.source)
-    schema = json.loads(constraint.source)
-    schema = {} if schema is True else schema
-    options = schema.get("x-guidance", {}) | JSON_OPTIONS
-    return StructuredOutputsParams(json=json.dumps(schema | {"x-guidance": options}))
 
 
 def _refuse(param: str, message: str) -> NoReturn:
