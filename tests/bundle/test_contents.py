@@ -15,7 +15,7 @@ from openllm.bundle import building, packing
 from openllm.bundle.manifest import Manifest
 from openllm.bundle.serving import settings_to_serve
 from openllm.extras import requirements_of
-from openllm.store import pins
+from openllm.store import pins, resolve
 from openllm_core import ModelLoadError, ValidationError
 from tests.support.bentos import ADAPTER_FILES, contents, manifest_of
 from tests.support.checkout import FOLDERS, ROOT
@@ -50,7 +50,7 @@ def prepare(monkeypatch, tmp_path):
 
     monkeypatch.setattr(packing, "pack", pack)
     monkeypatch.setattr(packing, "install", lambda *arguments, **keywords: None)
-    monkeypatch.setattr(pins, "_pinned", {})
+    monkeypatch.setattr(pins, "_of_bento", {})
     yield prepare
     for name in [name for name in sys.modules if name.startswith("shop")]:
         del sys.modules[name]
@@ -206,3 +206,11 @@ def test_a_family_name_is_stored_as_its_model(prepare, model, monkeypatch):
         prepare("shop")
     Path("shop.py").write_text("import openllm\nclass Shop(openllm.LLM): ...")
     assert prepare("shop", llm_class="shop:Shop").manifest["settings"]["model_id"] == model
+
+
+def test_a_gguf_file_of_any_name_is_built_for_ggml(prepare, tmp_path):
+    blob = write_files(tmp_path, {"sha256-abc123": b"GGUF and the rest"}) / "sha256-abc123"
+    built = prepare(str(blob))
+    blob.write_bytes(b"overwritten")
+    assert built.manifest["settings"]["backend"] == "ggml"
+    assert resolve(built.manifest["models"][str(blob)]).path.read_bytes() == b"GGUF and the rest"
