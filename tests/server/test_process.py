@@ -21,6 +21,7 @@ from openllm.server.launch import start
 from openllm.settings import ServerSettings
 from openllm.testing import run_server
 from openllm_core.exceptions import OpenLLMException, ValidationError
+from tests.support.crowds import check_room_is_made, limit_files
 from tests.support.models import SMOLLM, checkpoint
 from tests.support.server import PATIENCE, ServerProcess, eventually
 from tests.support.wire import ENDLESS, HELLO, KEY, connect, read_until, refusal, send, wait_for_load
@@ -254,6 +255,8 @@ def test_bentoml_serve_runs_the_same_service(tiny, tmp_path):
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "bentoml", "serve", "service:service", "--host", "127.0.0.1", "--port", str(port)]
     process = subprocess.Popen(command, cwd=tmp_path, env=os.environ | {"OPENLLM_API_KEY": KEY})
+    if psutil.LINUX:
+        limit_files(process)
     try:
         with openllm.client.HTTPClient(f"127.0.0.1:{port}", api_key=KEY) as client:
             client.wait_until_server_ready(timeout=PATIENCE / 4)
@@ -261,6 +264,8 @@ def test_bentoml_serve_runs_the_same_service(tiny, tmp_path):
         with httpx.Client(base_url=client.address, trust_env=False, timeout=PATIENCE) as http:
             refusal(http.get("/schema.json"), 401)
             assert "openllm_completion_tokens_total 3.0" in http.get("/metrics", headers={"X-API-Key": KEY}).text
+        if psutil.LINUX:
+            check_room_is_made(client.address)
     finally:
         process.terminate()
         process.wait(PATIENCE)

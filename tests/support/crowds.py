@@ -4,10 +4,12 @@ import contextlib
 import socket
 from urllib.parse import urlsplit
 
+import httpx
 import psutil
 import pytest
 
 from openllm.server.connections import room_for_connections
+from tests.support.wire import KEY
 
 NUM_FILES, NUM_SILENT = 1024, 1100
 
@@ -30,7 +32,15 @@ def silent_crowd(url):
         ]
 
 
-def is_open(connection):
+def check_room_is_made(url):
+    """A request gets in while the crowd is held, and not because the crowd's time has run out."""
+    with silent_crowd(url) as crowd:
+        options = {"headers": {"X-API-Key": KEY}, "trust_env": False, "timeout": 60}
+        assert httpx.post(f"{url}/v1/completions", json={"prompt": "a", "max_tokens": 1}, **options).status_code == 200
+        assert not _is_open(crowd[0]) and _is_open(crowd[-1])
+
+
+def _is_open(connection):
     connection.setblocking(False)
     try:
         return bool(connection.recv(1, socket.MSG_PEEK))

@@ -24,6 +24,7 @@ from tests.full.ray.clusters import (
     replicas_under,
     wait_for_end,
 )
+from tests.support.crowds import check_room_is_made, limit_files
 from tests.support.models import STORY_GREEDY, STORY_PROMPT
 from tests.support.server import PATIENCE, eventually
 from tests.support.wire import ENDLESS, HELLO, KEY, check_hang_up, events, read_until, refusal, send, wait_for_load
@@ -38,6 +39,7 @@ def folder(tmp_path_factory):
 def pair(folder):
     settings = {"api_key": [KEY], "cors": True, "served_model_name": ["smol"], "max_queue": 1}
     with Replicated(folder, replicas=2, **settings) as server:
+        limit_files(server.process)
         assert server.address
         yield server
 
@@ -122,6 +124,16 @@ def test_the_guards_hold(pair):
     assert refusal(pair.http.post(PATH, json=STREAM | {"prompt": "word " * 900_000})).code == "context_length_exceeded"
     assert refusal(pair.http.get("/nowhere"), 404).code == "unknown_route"
     assert pair.http.get(PATH).headers["allow"] == "POST"
+
+
+def test_silent_connections_past_the_limit_on_files_keep_nobody_out(pair):
+    check_room_is_made(pair.address)
+
+
+def test_a_reply_that_is_made_in_pieces_arrives_whole(pair):
+    body = SHORT | {"prompt": list(range(1000, 1200)), "echo": True, "logprobs": 20}
+    (choice,) = pair.http.post(PATH, json=body).json()["choices"]
+    assert len(choice["logprobs"]["top_logprobs"]) == 203
 
 
 def test_the_metrics_and_the_log_count_each_request_once(pair):

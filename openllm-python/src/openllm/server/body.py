@@ -2,7 +2,9 @@
 
 import asyncio
 import codecs
+import contextlib
 import re
+from collections.abc import Sized
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import pydantic
@@ -80,13 +82,19 @@ async def read_body(request: Request) -> bytearray:
     return body
 
 
-async def read_json(request: Request) -> object:
+async def read_json(request: Request, adapter: pydantic.TypeAdapter[Any] | None = None) -> object:
     """Parse the body as JSON whatever its content type says, as `curl -d` needs. Nothing else is ever decoded."""
     body = await read_body(request)
-    if len(body) <= SMALL_BODY_BYTES:
-        return _parse_body(body)
-    async with turn():
-        return _parse_body(body)
+    async with turn_for(body):
+        data = _parse_body(body)
+    if adapter is None:
+        return data
+    async with turn_for(body):
+        return validate(adapter, data)
+
+
+def turn_for(body: Sized) -> contextlib.AbstractAsyncContextManager[None]:
+    return turn() if len(body) > SMALL_BODY_BYTES else contextlib.nullcontext()
 
 
 def _parse_body(body: bytearray) -> object:
