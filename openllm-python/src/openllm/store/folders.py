@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import glob
 import os
+from collections.abc import Collection
 from pathlib import Path
 
 import attrs
@@ -40,15 +42,15 @@ class Folder:
             is_adapter=self.selection.format == "adapter",
             with_code=any(name.endswith(".py") for name in self.selection.support),
         )
-        return Contents.read(self.path, functools.partial(_defining_files, self.path, wanted, self.selection.weights))
+        return Contents.read(self.path, functools.partial(_defining_files, self.path, wanted, self.selection))
 
 
-def read_folder(path: Path, wanted: Wanted) -> Folder:
+def read_folder(path: Path, wanted: Wanted, subfolders: Collection[str] = ("*",)) -> Folder:
     if not path.exists():
         raise NotFoundError(f"There is no file or folder at {path}: check the path.")
     if path.is_dir():
         # Two levels hold any model, and spare a walk through a whole home folder that was named by mistake.
-        files = [*path.glob("*"), *path.glob("*/*")]
+        files = [*path.glob("*"), *(file for pattern in subfolders for file in path.glob(f"{pattern}/*"))]
         names = {file.relative_to(path).as_posix() for file in files if os.path.isfile(file)}  # noqa: PTH113 (never raises)
         folder = Folder(path, Listing(str(path), names, path.joinpath).select(wanted))
     elif is_gguf(path):
@@ -77,7 +79,9 @@ def _begins_with(file: Path, prefix: bytes) -> bool:
         return stream.read(len(prefix)) == prefix
 
 
-def _defining_files(path: Path, wanted: Wanted, weights: list[str]) -> dict[str, Path]:
-    """Listed anew each time, since a file that appears changes a model too. Loaders prefer safetensors to `weights`."""
-    folder = read_folder(path, wanted)
-    return {name: folder.root / name for name in defining([*folder.selection.names, *weights])}
+def _defining_files(path: Path, wanted: Wanted, first: Selection) -> dict[str, Path]:
+    """Listed anew each time, since a file that appears changes a model too."""
+    used = {glob.escape(name.partition("/")[0]) for name in first.names if "/" in name}
+    folder = read_folder(path, wanted, {*used, "additional_chat_templates"})  # Another may hold a whole data set.
+    # Loaders prefer safetensors, whichever weights were asked for.
+    return {name: folder.root / name for name in defining([*folder.selection.names, *first.weights])}
