@@ -6,7 +6,7 @@ import json
 import math
 import pickle
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,7 +55,7 @@ class Adapter:
     lora: Mapping[str, LoraPair] | None
     """By the base model's module name. None if the adapter is anything more than plain LoRA."""
     config: Mapping[str, Any] = attrs.field(repr=False)
-    weight_shapes: frozenset[tuple[int, ...]] = attrs.field(repr=False)
+    weight_shapes: Mapping[str, tuple[int, ...]] = attrs.field(repr=False)
 
     @property
     def rewrites_base(self) -> bool:
@@ -74,6 +74,19 @@ class Adapter:
         for module in linear_shapes:
             if lora and module not in lora and self._must_cover(module):
                 raise self.misfit(f"it has no weights for {module}")
+
+    def check_vocabulary(self, tables: Collection[str], vocab_size: int, width: int) -> None:
+        """Refuse an adapter that was trained after the embeddings were resized. `tables` names them and the head."""
+        sizes = {_vocab_size_of(key, shape, tables, width) for key, shape in self.weight_shapes.items()}
+        trained = self.config.get("trainable_token_indices") or []
+        for token_ids in trained.values() if isinstance(trained, dict) else [trained]:
+            sizes |= {token_id + 1 for token_id in token_ids if token_id >= vocab_size}
+        if other := max(sizes - {0, vocab_size}, default=0):
+            raise ModelLoadError(
+                f"Adapter {self.name!r} was trained with a vocabulary of {other} tokens, and the model has "
+                f"{vocab_size}. Call resize_token_embeddings({other}) on the model, merge the adapter into it with "
+                "PEFT's merge_and_unload(), save that with the adapter's tokenizer, and serve the folder."
+            )
 
     def misfit(self, reason: str) -> ModelLoadError:
         base = self.config.get("base_model_name_or_path") or "the model that it was trained on"
@@ -107,7 +120,7 @@ def read_adapter(name: str, path: Path) -> Adapter:
             fingerprint=digest.digest(),
             lora=_lora_pairs(config, weights) if _is_plain_lora(config, weights) else None,
             config=config,
-            weight_shapes=frozenset(weight.shape for weight in weights.values()),
+            weight_shapes={key: weight.shape for key, weight in weights.items()},
         )
     except pickle.UnpicklingError as error:
         raise ModelLoadError(
@@ -140,6 +153,16 @@ def _from_pickle(stored: bytes) -> dict[str, NDArray[Any]]:
 
     weights = torch.load(io.BytesIO(stored), map_location="cpu", weights_only=True)
     return {key: weight.detach().float().contiguous().numpy() for key, weight in weights.items()}
+
+
+def _vocab_size_of(key: str, shape: tuple[int, ...], tables: Collection[str], width: int) -> int:
+    """The vocabulary that a saved tensor is for, or 0 if it does not tell."""
+    if len(shape) != 2 or not any(f".{table}." in key for table in tables):
+        return 0
+    if "lora_embedding_A" in key:
+        return shape[1]
+    is_whole_table = key.endswith(".weight") and "lora_" not in key and shape[1] == width
+    return shape[0] if is_whole_table or "lora_B" in key else 0
 
 
 def _rewrites_base(config: Mapping[str, Any]) -> bool:

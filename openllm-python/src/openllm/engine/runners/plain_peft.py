@@ -15,10 +15,11 @@ from openllm_core.exceptions import UnsupportedError
 
 def load_adapted(model: PreTrainedModel, adapter: Adapter, *, coarse: bool) -> PlainModel:
     _check_fit(model, adapter)
+    saved_shapes = set(adapter.weight_shapes.values())
 
     def may_be_overwritten(weight: torch.Tensor) -> bool:
         # PEFT copies saved biases and embeddings into the base. It renames keys on the way, so go by the shape.
-        return adapter.rewrites_base or tuple(weight.shape) in adapter.weight_shapes
+        return adapter.rewrites_base or tuple(weight.shape) in saved_shapes
 
     try:
         adapted = peft.PeftModel.from_pretrained(
@@ -53,6 +54,9 @@ def _needs_real_weights(adapter: Adapter) -> UnsupportedError:
 
 def _check_fit(model: PreTrainedModel, adapter: Adapter) -> None:
     """What PEFT would accept, or would refuse at great length."""
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    tables = [name for name, module in model.named_modules() if module is embeddings or module is head]
+    adapter.check_vocabulary(tables, *embeddings.get_parameter("weight").shape)
     if has_quantized_linears(model) and (adapter.rewrites_base or adapter.config.get("use_dora")):
         raise _needs_real_weights(adapter)
     if can_pack(model, adapter):
