@@ -9,7 +9,13 @@ from packaging.requirements import Requirement
 
 from openllm import LLM
 from openllm.backends import backend_names, default_backend
-from openllm_core.exceptions import MissingDependencyError, NotFoundError, UnsupportedError
+from openllm_core.exceptions import (
+    MissingDependencyError,
+    ModelLoadError,
+    NotFoundError,
+    UnsupportedError,
+    ValidationError,
+)
 from tests.store.conftest import home, hub  # noqa: F401
 from tests.support.checkout import project
 
@@ -20,6 +26,15 @@ CONFIGS = {
     "yarn": {"model_type": "qwen2", "rope_scaling": {"type": "yarn", "factor": 4.0}},
     "mamba": {"model_type": "mamba"},
     "unheard-of": {"model_type": "unheard_of"},
+    "short": {"model_type": "llama", "max_position_embeddings": 64},
+    "short-neox": {"model_type": "gpt_neox", "max_position_embeddings": 64},
+    "paligemma": {"model_type": "paligemma", "architectures": ["PaliGemmaForConditionalGeneration"]},
+    "blip": {"model_type": "blip-2", "architectures": ["Blip2ForConditionalGeneration"]},
+    "whisper": {"model_type": "whisper", "architectures": ["WhisperForConditionalGeneration"]},
+    "vit": {"model_type": "vit", "architectures": ["ViTModel"]},
+    "own-code": {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}},
+    "modelopt": {"model_type": "llama", "quantization_config": {"quant_method": "modelopt"}},
+    "hqq": {"model_type": "llama", "quantization_config": {"quant_method": "hqq"}},
     "awq": {"model_type": "llama", "quantization_config": {"quant_method": "awq", "version": "gemv"}},
 }
 
@@ -69,6 +84,12 @@ def refusal(hub, monkeypatch, tmp_path):  # noqa: F811
         ("org/old-gptq", {"quantize": "gptq"}, "model", "3 bits"),
         ("org/llama", {"ray_address": "127.0.0.1:6379"}, "ray_address", "--replicas or --backend vllm"),
         ("org/unheard-of", {}, None, "'unheard_of'"),
+        ("org/paligemma", {}, "model", "cannot continue a text by itself"),
+        ("org/blip", {}, "model", "cannot continue a text by itself"),
+        ("org/whisper", {}, None, "does not generate text from text"),
+        ("org/vit", {}, None, "does not generate text from text"),
+        ("org/mamba", {"runner": "fused"}, "runner", "it is a mamba"),
+        ("org/llama", {"tensor_parallel_size": 2}, "tensor_parallel_size", "by layers only"),
         ("org/gguf", {"backend": "pt"}, "backend", "cannot read a GGUF"),
         ("org/gguf", {"backend": "ctranslate"}, "backend", "cannot read a GGUF"),
         ("org/llama", {"backend": "ggml"}, "backend", "reads only GGUF"),
@@ -92,6 +113,38 @@ def test_it_is_refused_by_name(refusal, model_id, settings, param, words):
     assert words in str(error)
 
 
+@pytest.mark.parametrize(
+    ("model_id", "settings", "kind", "words"),
+    [
+        ("org/short", {"max_model_len": 65}, ValidationError, "at most 64"),
+        ("org/short-neox", {"max_model_len": 65}, ValidationError, "at most 64"),
+        ("org/own-code", {}, ModelLoadError, "--trust-remote-code"),
+        ("org/modelopt", {}, ModelLoadError, "modelopt"),
+        ("org/hqq", {}, MissingDependencyError, "hqq"),
+    ],
+    ids=str,
+)
+def test_whatever_else_the_config_tells_comes_before_the_download(refusal, model_id, settings, kind, words):
+    assert words in str(refusal(LLM(model_id, **settings), kind)).lower()
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "mistral3", "architectures": ["Mistral3ForConditionalGeneration"]},
+        {"model_type": "bert", "architectures": ["BertForSequenceClassification"]},
+        {"model_type": "distilbert"},
+        {"model_type": "longformer", "architectures": ["LongformerModel"]},
+        {"model_type": "t5", "architectures": ["T5EncoderModel"]},
+    ],
+    ids=lambda config: config["model_type"],
+)
+def test_a_model_that_may_generate_embed_or_rank_is_downloaded(hub, config):  # noqa: F811
+    hub.add("org/model", {"config.json": json.dumps(config).encode(), "model.safetensors": b"weights"})
+    LLM("org/model").supports_generation  # noqa: B018
+    assert "model.safetensors" in {name for name, _ in hub.downloads}
+
+
 def test_a_near_miss_gets_a_suggestion(refusal):
     assert "Did you mean 'ctranslate'?" in str(refusal(LLM("org/llama", backend="ctranslate2"), NotFoundError))
 
@@ -101,10 +154,11 @@ def test_a_missing_extra_gives_a_command_that_installs_nothing_called_openllm(re
     model_id = "org/gguf:Q8_0" if backend == "ggml" else "org/llama"
     monkeypatch.setitem(sys.modules, EXTRAS[backend], None)
     message = str(refusal(LLM(model_id, backend=backend), MissingDependencyError))
-    pip, install, *named = shlex.split(message.split("`")[1])
+    words = shlex.split(message.split("`")[1])
     declared = project("openllm-python")["optional-dependencies"][backend]
-    assert (pip, install, set(map(Requirement, named))) == ("pip", "install", set(map(Requirement, declared)))
-    assert "openllm" not in message
+    assert words[:4] == [sys.executable, "-m", "pip", "install"]
+    assert set(map(Requirement, words[4:])) == set(map(Requirement, declared))
+    assert "openllm" not in "".join(words[4:])
 
 
 def test_the_default_is_never_a_backend_that_cannot_run(monkeypatch, tmp_path):

@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from openllm.engine.runners.plain import load_plain
-from openllm.engine.runners.torch_devices import Gpu, choose_dtype, gpu_kv_budget, select_gpus
+from openllm.engine.runners.torch_devices import choose_dtype, gpu_kv_budget, select_gpus
 from openllm.engine.runners.torch_model import load_transformers_model
 from openllm_core.exceptions import GpuNotAvailableError, ModelLoadError, UnsupportedError
 from tests.support.exactness import Harness, alone, chunked, reference_model
@@ -132,7 +132,7 @@ def test_a_users_loader_gets_the_keywords(tiny, make_spec):
     assert given == {"dtype": torch.float32, "trust_remote_code": False, "own": 1}
 
 
-GPUS = [Gpu(0, "GPU-aa11"), Gpu(1, "GPU-ab22")]
+GPUS = ["GPU-aa11", "GPU-ab22"]
 
 
 @pytest.mark.parametrize(
@@ -143,7 +143,7 @@ def test_devices_are_chosen_by_index_or_uuid(names, indices):
     assert select_gpus(names, GPUS) == indices
 
 
-@pytest.mark.parametrize(("names", "visible"), [(("0",), []), (("all",), []), (("2",), GPUS), (("GPU-a",), GPUS)])
+@pytest.mark.parametrize(("names", "visible"), [(("0",), []), (("2",), GPUS), (("GPU-a",), GPUS)])
 def test_a_device_that_is_not_there_is_refused(names, visible):
-    with pytest.raises(GpuNotAvailableError, match=f"--device {names[0]}"):
+    with pytest.raises(GpuNotAvailableError, match=repr(names[0])):
         select_gpus(names, visible)

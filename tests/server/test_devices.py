@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from openllm.backends.checks import gpu_indices
+from openllm.backends.gpu_support import choose_gpus
 from openllm.devices import Machine, Placement, assign, detect_machine, parse_visible
 from openllm.server.config import ServiceSettings
 from openllm_core.exceptions import GpuNotAvailableError, ValidationError
@@ -105,7 +105,7 @@ def test_only_gpus_that_exist_are_found(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,0,2,3")
     assert detect_machine().gpus == ("1", "0")
     with pytest.raises(GpuNotAvailableError, match="give its index"):
-        gpu_indices(["GPU-a"])
+        choose_gpus("ctranslate", ["GPU-a"])
 
 
 @pytest.mark.parametrize("variable", ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"])

@@ -11,7 +11,10 @@ from typing import TypeVar
 import attrs
 
 from openllm.engine.cpus import usable_cpus
-from openllm_core.exceptions import GpuNotAvailableError, ValidationError
+from openllm.engine.gpus import is_named, is_uuid, select_gpus
+from openllm_core.exceptions import ValidationError
+
+__all__ = ["Machine", "Placement", "assign", "detect_machine", "is_named", "parse_visible", "select_gpus"]
 
 T = TypeVar("T")
 
@@ -30,6 +33,12 @@ class Machine:
     gpus: tuple[str, ...] = ()
     """Indices or UUIDs, as the driver knows them."""
     gpu_variable: str = NVIDIA_VARIABLE
+    gpu_vendor: str | None = None
+    """NVIDIA, AMD or Apple, also if none of the GPUs can be used. Without it, they are taken to suit any backend."""
+
+    def select(self, device: Sequence[str]) -> tuple[str, ...]:
+        """Where there are GPUs but none that can be used, `all` is none of them, and no mistake."""
+        return select_gpus(self.gpus, () if self.gpu_vendor and not is_named(device) else device)
 
 
 @attrs.frozen(kw_only=True)
@@ -59,7 +68,7 @@ def assign(
     workers_per_resource: float | str = 1,
 ) -> list[Placement]:
     """Give each worker its own GPUs or, with no GPU, its own cores. The whole CPU counts as one resource."""
-    gpus = select_gpus(machine.gpus, device)
+    gpus = machine.select(device)
     if num_workers is None:
         num_workers = _count_workers(len(gpus) or 1, workers_per_resource)
     if not gpus:
@@ -73,43 +82,31 @@ def assign(
     return [Placement(gpus=(gpu,), gpu_variable=machine.gpu_variable, gpu_share=1 / turns.count(gpu)) for gpu in turns]
 
 
-def select_gpus(visible: Sequence[str], device: Sequence[str]) -> tuple[str, ...]:
-    """The visible GPUs that `device` names, each by its place among them or by its UUID."""
-    if not device:
-        return tuple(visible)
-    if list(device) == ["cpu"]:
-        return ()
-    if not visible:
-        raise GpuNotAvailableError(f"No GPU is visible for the device {device[0]!r}: leave out --device.")
-    if "all" in device:
-        return tuple(visible)
-    return tuple(dict.fromkeys(_find_gpu(visible, name) for name in device))
-
-
-def is_named(device: Sequence[str]) -> bool:
-    """Whether the user chose the device. The server says `all` for whichever GPUs it found, so that is no choice."""
-    return list(device) not in ([], ["all"])
-
-
 def parse_visible(value: str) -> tuple[str, ...]:
     """Read a list such as CUDA_VISIBLE_DEVICES as the driver does: up to its first invalid entry."""
     entries = (entry.strip() for entry in value.split(","))
-    return tuple(itertools.takewhile(lambda entry: entry.isdecimal() or _is_uuid(entry), entries))
+    return tuple(itertools.takewhile(lambda entry: entry.isdecimal() or is_uuid(entry), entries))
 
 
 def detect_machine() -> Machine:
     cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    num_gpus, variable = _count_nvidia_gpus(), NVIDIA_VARIABLE
+    num_gpus, vendor, variable = _count_nvidia_gpus(), "NVIDIA", NVIDIA_VARIABLE
     if not num_gpus:
-        num_gpus = _count_amd_gpus()
+        num_gpus, vendor = _count_amd_gpus(), "AMD"
         # AMD's runtime obeys NVIDIA's variable too, unless its own is set.
         variable = AMD_VARIABLE if AMD_VARIABLE in os.environ else NVIDIA_VARIABLE
     gpus = tuple(map(str, range(num_gpus)))
     if gpus and variable in os.environ:
         named = parse_visible(os.environ[variable])  # An index past the last GPU ends the list too.
-        gpus = tuple(itertools.takewhile(lambda gpu: _is_uuid(gpu) or int(gpu) < num_gpus, named))
+        gpus = tuple(itertools.takewhile(lambda gpu: is_uuid(gpu) or int(gpu) < num_gpus, named))
     cores_in_order = tuple(sorted(cores, key=lambda core: (_first_sibling(core), core)))
-    return Machine(cores=cores_in_order, num_cpus=usable_cpus(), gpus=gpus, gpu_variable=variable)
+    return Machine(
+        cores=cores_in_order,
+        num_cpus=usable_cpus(),
+        gpus=gpus,
+        gpu_variable=variable,
+        gpu_vendor=vendor if gpus else None,
+    )
 
 
 def _count_workers(num_resources: int, per_resource: float | str) -> int:
@@ -136,20 +133,6 @@ def _share_cores(machine: Machine, num_workers: int) -> list[Placement]:
 def _split(items: Sequence[T], num_parts: int) -> list[tuple[T, ...]]:
     edges = [len(items) * part // num_parts for part in range(num_parts + 1)]
     return [tuple(items[start:end]) for start, end in itertools.pairwise(edges)]
-
-
-def _find_gpu(visible: Sequence[str], name: str) -> str:
-    place = "0" if name == "cuda" else name.removeprefix("cuda:")
-    if place.isdecimal() and int(place) < len(visible):
-        return visible[int(place)]
-    # Where the GPUs are known only by index, a UUID is the driver's to check.
-    if _is_uuid(name) and (name in visible or not any(map(_is_uuid, visible))):
-        return name
-    raise GpuNotAvailableError(f"The device {name!r} is not a visible GPU: choose from 0 to {len(visible) - 1}.")
-
-
-def _is_uuid(name: str) -> bool:
-    return name.startswith(("GPU-", "MIG-"))
 
 
 def _first_sibling(core: int) -> int:

@@ -4,6 +4,8 @@ from importlib.metadata import requires
 
 from packaging.requirements import Requirement
 
+from openllm_core.imports import pip_install
+
 
 def requirements_of(extra: str) -> list[str]:
     """What the extra adds, as this installation's metadata says."""
@@ -16,4 +18,4 @@ def requirements_of(extra: str) -> list[str]:
 
 
 def install_command(extra: str) -> str:
-    return " ".join(["pip install", *(f'"{requirement}"' for requirement in requirements_of(extra))])
+    return pip_install(*requirements_of(extra))

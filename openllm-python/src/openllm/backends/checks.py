@@ -3,19 +3,13 @@
 from collections.abc import Collection, Sequence
 from itertools import chain
 
-from openllm.devices import detect_machine, select_gpus
+from openllm.backends.gpu_support import choose_gpus
 from openllm_core.backend import Request
-from openllm_core.exceptions import ContextLengthError, GpuNotAvailableError, ValidationError
+from openllm_core.exceptions import ContextLengthError, ValidationError
 
 
 def gpu_indices(device: Sequence[str]) -> list[int]:
-    """The places, among the visible GPUs, of those that `device` names."""
-    visible = () if list(device) == ["cpu"] else detect_machine().gpus
-    gpus = select_gpus(visible, device)
-    if unplaced := [gpu for gpu in gpus if gpu not in visible]:
-        cure = "give its index, or name it in CUDA_VISIBLE_DEVICES"
-        raise GpuNotAvailableError(f"This backend cannot find the GPU {unplaced[0]} by its UUID: {cure}.")
-    return [visible.index(gpu) for gpu in gpus]
+    return choose_gpus("ggml", device)
 
 
 def check_token_ids(request: Request, vocab_size: int) -> None:

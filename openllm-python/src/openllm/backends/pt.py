@@ -3,9 +3,13 @@
 import threading
 from typing import Any
 
+import attrs
+
+from openllm.backends.gpu_support import for_torch
 from openllm.backends.own_engine import OwnEngineBackend
 from openllm.engine.adapters import read_adapter
 from openllm.engine.assembly import assemble
+from openllm.engine.gpus import is_named
 from openllm.engine.grammar import GrammarCompiler
 from openllm.engine.runners.choose import choose_runner
 from openllm.engine.runners.opening import opening_of
@@ -14,6 +18,8 @@ from openllm_core.backend import ModelSpec
 
 class PtBackend(OwnEngineBackend):
     def __init__(self, spec: ModelSpec) -> None:
+        is_for_cpu = spec.engine.runner == "fused" and not is_named(spec.engine.device)
+        spec = attrs.evolve(spec, engine=spec.engine.updated(device="cpu") if is_for_cpu else for_torch(spec.engine))
         adapters = {name: read_adapter(name, path) for name, path in spec.adapters.items()}
         chosen = choose_runner(spec, adapters)
         runner = chosen.runner

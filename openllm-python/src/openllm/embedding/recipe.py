@@ -48,7 +48,10 @@ def is_embedding_model(path: Path) -> bool:
         return False
     if modules := read_json(path / "modules.json", []):
         return any(module["type"].endswith(".Pooling") for module in modules)
-    config = read_json(path / "config.json", {})
+    return is_encoder(read_json(path / "config.json", {}))
+
+
+def is_encoder(config: Mapping[str, Any]) -> bool:
     architecture = (config.get("architectures") or [""])[0]
     if architecture.endswith((*_GENERATING_CLASSES, "Classification")) or config.get("is_decoder"):
         return False

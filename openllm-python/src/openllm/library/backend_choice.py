@@ -6,7 +6,10 @@ import attrs
 
 from openllm import store
 from openllm.backends import default_backend, require_backend
+from openllm.backends.gpu_support import usable_machine
 from openllm.backends.preflight import check_checkpoint, check_options
+from openllm.backends.pt_preflight import check_for_pt
+from openllm.devices import detect_machine
 from openllm.library.setup import Setup
 from openllm_core.exceptions import UnsupportedError
 
@@ -35,7 +38,10 @@ class BackendChoice:
             self._check("vllm", path)
         except UnsupportedError:
             return False
-        return not (setup.loader_kwargs or setup.engine.device == ("cpu",) or setup.engine.quantize == "int4")
+        if setup.loader_kwargs or setup.engine.device == ("cpu",) or setup.engine.quantize == "int4":
+            return False
+        machine = detect_machine()
+        return not machine.gpus or bool(usable_machine("vllm", machine, ()).gpus)
 
     def _check(self, name: str, path: Path | None) -> None:
         setup = self._setup
@@ -48,4 +54,7 @@ class BackendChoice:
         check_options(name, setup.engine, [option for option, value in others.items() if value])
         if path is not None:
             check_checkpoint(name, path, setup.engine, has_own_loader=self._has_own_loader)
+            # A loader or its keywords may change what the config says.
+            if name == "pt" and not (self._has_own_loader or setup.loader_kwargs):
+                check_for_pt(path, setup.engine, trust_remote_code=setup.model.trust_remote_code)
         require_backend(name)  # Last: nobody should compile a package only to hear that it will not do.

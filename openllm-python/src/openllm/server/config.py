@@ -6,7 +6,9 @@ from typing import Any, Self
 
 import attrs
 
-from openllm import devices
+from openllm import devices, store
+from openllm.backends import default_backend
+from openllm.backends.gpu_support import usable_machine
 from openllm.settings import ModelSettings, ServerSettings
 from openllm_core.auto import AutoConfig
 from openllm_core.configuration import LLMConfig
@@ -76,8 +78,24 @@ class ServiceSettings:
         elif per_resource == 1 and engine.pipeline_parallel_size > 1:
             per_resource = "conserved"
         return devices.assign(
-            machine, device=engine.device, num_workers=server.api_workers, workers_per_resource=per_resource
+            self.usable(machine),
+            device=engine.device,
+            num_workers=server.api_workers,
+            workers_per_resource=per_resource,
         )
+
+    def usable(self, machine: devices.Machine) -> devices.Machine:
+        """Without the GPUs that the model's backend cannot use, so that no worker is counted for them."""
+        model, engine = ModelSettings.from_env(**_share_of(ModelSettings, self.given)), self.engine
+        if engine.runner == "fused" and not devices.is_named(engine.device):
+            return attrs.evolve(machine, gpus=())
+        # The files may not be here yet, but by custom a repository of GGUF files says so in its name.
+        model_id = AutoConfig.resolve_id(model.model_id)
+        is_gguf = store.names_gguf(model_id) or model_id.lower().endswith("gguf")
+        backend = model.backend or (
+            "ggml" if is_gguf else default_backend(None, self.family_config.default_implementation())
+        )
+        return usable_machine(backend, machine, engine.device)
 
     def llm_keywords(self, placement: devices.Placement) -> dict[str, Any]:
         """What to make the `LLM` with, in a process to which the placement has been applied."""

@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 import ctranslate2
 import numpy as np
 
-from openllm.backends.checks import gpu_indices
 from openllm.backends.ctranslate.conversion import Facts
-from openllm.devices import is_named
+from openllm.backends.gpu_support import choose_gpus
 from openllm.engine.cpus import usable_cpus
 from openllm.engine.sampler import Floats
 from openllm_core.engine_config import EngineConfig
-from openllm_core.exceptions import GpuNotAvailableError, ModelLoadError, UnsupportedError
+from openllm_core.exceptions import ModelLoadError, UnsupportedError
 
 NUM_LANES = 4
 """How many batches may run side by side, on one copy of the weights. None can take in a request once it runs."""
@@ -45,11 +44,7 @@ class Hardware(NamedTuple):
 
 
 def choose_hardware(config: EngineConfig) -> Hardware:
-    gpus = gpu_indices(config.device)
-    if gpus and not ctranslate2.get_cuda_device_count():
-        if is_named(config.device):
-            raise GpuNotAvailableError("This build of CTranslate2 cannot use the GPU: pass --device cpu.")
-        gpus = []
+    gpus = choose_gpus("ctranslate", config.device)
     device = "cuda" if gpus else "cpu"
     # On a CPU the library's own default would pick the nearest type without a word.
     unset = "int8" if config.quantize else "default" if gpus else "float32"

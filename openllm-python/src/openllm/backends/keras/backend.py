@@ -4,12 +4,14 @@ import atexit
 import logging
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from openllm.backends.gpu_support import choose_gpus
 from openllm.backends.keras.architectures import read_config
-from openllm.backends.keras.framework import choose_device, start_framework
+from openllm.backends.keras.framework import start_framework
 from openllm.backends.own_engine import OwnEngineBackend
 from openllm.engine.blocks import BlockPool
 from openllm.engine.checkpoint import Checkpoint
 from openllm.engine.engine import Engine
+from openllm.engine.gpus import is_named
 from openllm.engine.grammar import GrammarCompiler
 from openllm.engine.memory import asked_length, check_room_for_weights, fit_context, num_resident_blocks
 from openllm.engine.speculation.speculator import Speculator
@@ -74,10 +76,18 @@ def load_runner(framework_name: str, spec: ModelSpec) -> "KerasRunner":
     from openllm.backends.keras.runner import KerasRunner  # Only now may Keras be imported.
 
     dtype = "float32" if engine.dtype == "auto" else engine.dtype
-    device = choose_device(framework, engine.device)
+    device = _choose_device(framework_name, engine.device)
     if device.startswith("cpu"):
         if (framework_name, dtype) == ("jax", "float16"):
             raise UnsupportedError("JAX has no float16 attention on a CPU: use --dtype bfloat16.", param="dtype")
         num_bytes = Checkpoint(folder).num_weights() * (4 if dtype == "float32" else 2)
         check_room_for_weights(num_bytes, "a smaller model, or --backend pt with --quantize")
     return KerasRunner(framework, folder, config, dtype=dtype, device=device)
+
+
+def _choose_device(framework_name: str, device: tuple[str, ...]) -> str:
+    """The CPU or one GPU, as `keras.device` names it."""
+    gpus = choose_gpus("flax" if framework_name == "jax" else "tf", device)
+    if is_named(device) and len(gpus) > 1:
+        raise UnsupportedError("The flax and tf backends use one GPU: name one, or use --backend pt.", param="device")
+    return f"gpu:{gpus[0]}" if gpus else "cpu:0"

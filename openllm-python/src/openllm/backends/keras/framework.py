@@ -6,14 +6,12 @@ import os
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias, cast
 
-from openllm.backends.checks import gpu_indices
-from openllm.devices import is_named
 from openllm.engine.cpus import usable_cpus
-from openllm_core.exceptions import GpuNotAvailableError, UnsupportedError
+from openllm_core.exceptions import UnsupportedError
 
 Tensor: TypeAlias = Any
 Function: TypeAlias = Callable[..., Any]
@@ -69,20 +67,6 @@ def start_framework(name: str, num_threads: int | None) -> Framework:
             importlib.import_module("keras_hub")
         _check_keras(sys.modules["keras"], name)
         return framework
-
-
-def choose_device(framework: Framework, device: Sequence[str]) -> str:
-    """The CPU or one GPU, as `keras.device` names it."""
-    gpus = gpu_indices(device)
-    if is_named(device) and len(gpus) > 1:
-        raise UnsupportedError("The flax and tf backends use one GPU: name one, or use --backend pt.", param="device")
-    if gpus and gpus[0] < framework.num_gpus():
-        return f"gpu:{gpus[0]}"
-    if gpus and is_named(device):
-        raise GpuNotAvailableError(
-            "Keras's framework does not see that GPU: install its GPU build, or use --device cpu."
-        )
-    return "cpu:0"
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from transformers import PreTrainedModel
 
 from openllm.engine.adapters import Adapter
+from openllm.engine.runners.hub_kernels import hub_kernels_allowed
 from openllm.engine.runners.plain_model import PlainModel, SequenceState
 from openllm.engine.runners.torch_limits import context_length
 from openllm.engine.runners.torch_model import one_line
@@ -28,10 +29,11 @@ def load_plain(model: PreTrainedModel, spec: ModelSpec, adapters: Mapping[str, A
     except Exception as error:
         raise ModelLoadError(f"{type(model).__name__} loads but does not run: {one_line(error)}") from error
     for name, adapter in adapters.items():
-        import_optional("peft")
-        from openllm.engine.runners.plain_peft import load_adapted
+        with hub_kernels_allowed(spec.trust_remote_code):  # PEFT imports bitsandbytes.
+            import_optional("peft")
+            from openllm.engine.runners.plain_peft import load_adapted
 
-        models[name] = load_adapted(model, adapter, coarse=coarse)
+            models[name] = load_adapted(model, adapter, coarse=coarse)
     num_reserved = max(each.num_reserved_positions for each in models.values())
     return PlainRunner(
         models, context_length(model.config, spec.engine.max_model_len, num_reserved), _block_bytes(model)

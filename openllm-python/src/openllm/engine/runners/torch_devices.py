@@ -1,47 +1,49 @@
 """Where a transformers model lies, in which type, and how much room it has there."""
 
-import attrs
+import re
+
 import torch
 
+from openllm.engine import gpus as selection
 from openllm_core.engine_config import EngineConfig
-from openllm_core.exceptions import GpuNotAvailableError, UnsupportedError
+from openllm_core.exceptions import UnsupportedError
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _ACTIVATION_BYTES = 2**30
 """Left free on each GPU for a step's activations and logits."""
 
 
-@attrs.frozen
-class Gpu:
-    index: int
-    uuid: str
-
-
-def visible_gpus() -> list[Gpu]:
+def visible_gpus() -> list[str]:
+    """Their UUIDs."""
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    return [Gpu(index, f"GPU-{torch.cuda.get_device_properties(index).uuid}") for index in range(count)]
+    return [f"GPU-{torch.cuda.get_device_properties(index).uuid}" for index in range(count)]
 
 
-def select_gpus(names: tuple[str, ...], visible: list[Gpu]) -> list[int]:
-    """The indices that `--device` names, among the visible GPUs. An empty list means the CPU."""
-    if names == ("cpu",):
-        return []
-    if names and not visible:
-        raise GpuNotAvailableError(f"--device {','.join(names)} needs a GPU, and torch sees none. Use --device cpu.")
-    if names in ((), ("all",)):
-        return [gpu.index for gpu in visible]
-    return list(dict.fromkeys(_find_gpu(name, visible) for name in names))
+def usable_gpus() -> list[int]:
+    """The indices of those that this build has kernels for. It sees others too, such as a Ryzen's own graphics."""
+    return list(filter(_has_kernels, range(len(visible_gpus()))))
 
 
-def _find_gpu(name: str, visible: list[Gpu]) -> int:
-    wanted = "0" if name == "cuda" else name.removeprefix("cuda:")
-    found = [
-        gpu for gpu in visible if wanted == str(gpu.index) or (wanted[:4] == "GPU-" and gpu.uuid.startswith(wanted))
-    ]
-    if len(found) != 1:
-        choices = ", ".join(f"{gpu.index} ({gpu.uuid})" for gpu in visible)
-        raise GpuNotAvailableError(f"--device {name} does not name one visible GPU. Choose from {choices}.")
-    return found[0].index
+def select_gpus(device: tuple[str, ...], visible: list[str]) -> list[int]:
+    """The indices of the GPUs to load on: those that are named, or else the usable ones. Empty for the CPU."""
+    if not selection.is_named(device):
+        return list(filter(_has_kernels, range(len(visible))))
+    return [visible.index(gpu) for gpu in selection.select_gpus(visible, device)]
+
+
+def _has_kernels(index: int) -> bool:
+    built_for = torch.cuda.get_arch_list() if torch.version.cuda or torch.version.hip else []
+    if not built_for or any("generic" in name for name in built_for):
+        return True
+    gpu = torch.cuda.get_device_properties(index)
+    if torch.version.hip:
+        return gpu.gcnArchName.partition(":")[0] in {name.partition(":")[0] for name in built_for}
+    # Machine code runs on later GPUs of the same generation, and `compute_` code on any later one.
+    targets = [(name.startswith("compute_"), divmod(int(re.sub(r"\D", "", name)), 10)) for name in built_for]
+    return any(
+        (major, minor) <= (gpu.major, gpu.minor) and (is_portable or major == gpu.major)
+        for is_portable, (major, minor) in targets
+    )
 
 
 def choose_dtype(name: str, stored: torch.dtype | None, *, as_stored: bool) -> torch.dtype:
@@ -54,11 +56,12 @@ def choose_dtype(name: str, stored: torch.dtype | None, *, as_stored: bool) -> t
 
 
 def gpu_allowance(gpus: list[int], config: EngineConfig) -> dict[int, int]:
-    """The bytes that may still be taken on each GPU."""
+    """The bytes that may still be taken on each GPU: what is left of this process's share, if that much is free."""
     allowance = {}
     for index in gpus:
         free, total = torch.cuda.mem_get_info(index)
-        allowance[index] = max(0, int(free - total * (1 - config.gpu_memory_utilization)) - _ACTIVATION_BYTES)
+        unspent = int(total * config.gpu_memory_utilization) - torch.cuda.memory_reserved(index)
+        allowance[index] = max(0, min(unspent, free) - _ACTIVATION_BYTES)
     return allowance
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import logging
 import pickle
 import textwrap
@@ -15,38 +16,88 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from openllm.engine.cpus import usable_cpus
 from openllm.engine.memory import check_room_for_weights
-from openllm.engine.quantized_config import Quantization, check_quantize
+from openllm.engine.quantized_config import AT_LOAD, METHODS, Quantization, check_quantize, checkpoint_method
+from openllm.engine.runners.hub_kernels import built_in_implementations, check_loader_options, hub_kernels_allowed
 from openllm.engine.runners.torch_devices import choose_dtype, gpu_allowance, select_gpus, visible_gpus
+from openllm.engine.runners.torch_limits import context_length
+from openllm.engine.runners.torch_weights import held_bytes, stays_quantized, stored_bytes, stored_quantization, unmap
 from openllm_core.backend import ModelSpec
+from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import MissingDependencyError, ModelLoadError, OpenLLMException, UnsupportedError
-from openllm_core.imports import import_optional
+from openllm_core.imports import import_optional, pip_install
 
-_QUANTIZED_BYTES = {"int8": 1.0, "int4": 0.5}
+_ONLY_WITH_IMAGES = ("diffusion_gemma", "idefics", "kosmos-2", "paligemma", "pi05", "shieldgemma2")
+"""Their signatures are a decoder's, but they insist on an image or do not read from left to right."""
 
 
 def load_transformers_model(spec: ModelSpec) -> PreTrainedModel:
     """The model on its devices, ready for inference. `spec.loader_kwargs` win over what we would choose."""
     torch.set_num_threads(spec.engine.threads or usable_cpus())
     gpus = select_gpus(spec.engine.device, visible_gpus())
-    if spec.load_model is not None:
-        if spec.engine.quantize not in (None, *_QUANTIZED_BYTES):
+    if not spec.trust_remote_code:
+        check_loader_options(spec.loader_kwargs)
+    with hub_kernels_allowed(spec.trust_remote_code):
+        if spec.load_model is None:
+            with loading(spec.files.path):
+                return _load(spec, gpus)
+        if spec.engine.quantize not in (None, *AT_LOAD):
             check_quantize(spec.files.path, spec.engine.quantize)
         custom = spec.load_model(**_loader_options(spec, gpus, None) | dict(spec.loader_kwargs))
-        return _finish(custom, spec)
-    with loading(spec.files.path):
-        config = read_config(spec.files.path, spec.trust_remote_code)
-        auto_class = _auto_class(config, spec.trust_remote_code)
-        options = _loader_options(spec, gpus, config) | dict(spec.loader_kwargs)
-        on_gpu = bool(gpus) or options.get("device_map") not in (None, "auto", "cpu", {"": "cpu"})
-        if quantization := check_quantize(spec.files.path, spec.engine.quantize, on_gpu=on_gpu):
-            return _load_quantized(spec, quantization, auto_class, config, options)
-        if "device_map" not in spec.loader_kwargs:
-            check_room_for_weights(
-                _weight_bytes(auto_class, config, options["dtype"], spec),
-                "--quantize int8 or int4, a 16-bit --dtype or a smaller model",
-                gpu_bytes=sum(gpu_allowance(gpus, spec.engine).values()) if gpus else None,
-            )
-        return _finish(from_pretrained(auto_class, spec.files.path, options), spec)
+    return _finish(custom, spec)
+
+
+def check_config(path: Path, engine: EngineConfig, trust_remote_code: bool, *, must_generate: bool) -> None:
+    """Raise what loading would, as far as `config.json` tells."""
+    with loading(path), hub_kernels_allowed(trust_remote_code):
+        config = read_config(path, trust_remote_code)
+        if must_generate or not hasattr(config.get_text_config(), "vocab_size"):
+            _auto_class(config, trust_remote_code)
+            context_length(config, engine.max_model_len)
+            if checkpoint_method(path) not in METHODS:
+                with _quietly():
+                    stored_quantization(config, may_use_hub_kernels=trust_remote_code)
+
+
+def _load(spec: ModelSpec, gpus: list[int]) -> PreTrainedModel:
+    path = spec.files.path
+    config = read_config(path, spec.trust_remote_code)
+    auto_class = _auto_class(config, spec.trust_remote_code)
+    options = _loader_options(spec, gpus, config) | dict(spec.loader_kwargs)
+    on_gpu = bool(gpus) or options.get("device_map") not in (None, "auto", "cpu", {"": "cpu"})
+    if quantization := check_quantize(path, spec.engine.quantize, on_gpu=on_gpu):
+        return _load_quantized(spec, quantization, auto_class, config, options)
+    with _quietly():
+        stored = stored_quantization(config, may_use_hub_kernels=spec.trust_remote_code and on_gpu)
+    if getattr(stored, "dequantize", False):
+        options.setdefault("quantization_config", stored)
+    if "device_map" not in spec.loader_kwargs:
+        _check_memory(spec, gpus, _skeleton(auto_class, config, spec), options["dtype"], stored)
+    # Offloaded weights, and a quantiser's scales, are kept where `unmap` does not find them.
+    if spec.files.may_change and ("device_map" in spec.loader_kwargs or (stays_quantized(stored) and not gpus)):
+        options.setdefault("disable_mmap", not _is_one_gpu(options.get("device_map")))
+    return _finish(from_pretrained(auto_class, path, options, may_stay_mapped=True), spec)
+
+
+def _is_one_gpu(device_map: object) -> bool:
+    return isinstance(device_map, int) or str(device_map).startswith("cuda")
+
+
+def _check_memory(spec: ModelSpec, gpus: list[int], skeleton: PreTrainedModel, dtype: object, stored: Any) -> None:
+    quantize = spec.engine.quantize if spec.engine.quantize in AT_LOAD else None
+    if stays_quantized(stored):
+        num_bytes: float = stored_bytes(spec.files.path)
+    else:
+        dtype = dtype if isinstance(dtype, torch.dtype) else torch.bfloat16  # A loader's keyword may be `auto`.
+        num_bytes = held_bytes(skeleton, dtype, quantize, on_gpu=bool(gpus))
+    if stored is not None:
+        cure = (
+            "a smaller model" if stays_quantized(stored) else "a GGUF file or --backend vllm, which do not widen them"
+        )
+    elif quantize:
+        cure = "a GGUF file or a smaller model: --quantize shrinks neither embeddings nor a mixture's experts"
+    else:
+        cure = "--quantize int8 or int4, a 16-bit --dtype or a smaller model"
+    check_room_for_weights(num_bytes, cure, gpu_bytes=sum(gpu_allowance(gpus, spec.engine).values()) if gpus else None)
 
 
 def _load_quantized(
@@ -82,7 +133,8 @@ def loading(path: Path) -> Iterator[None]:
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise ModelLoadError(f"Memory ran out while loading {path}. Use --quantize or a smaller model.") from error
     except ImportError as error:
-        raise MissingDependencyError(f"{path} needs a package that is not installed: {one_line(error)}") from error
+        advice = one_line(error).replace("pip install", pip_install())
+        raise MissingDependencyError(f"{path} needs a package that is not installed: {advice}") from error
     except Exception as error:
         raise ModelLoadError(f"Cannot load {path}: {one_line(error)}") from error
 
@@ -100,7 +152,7 @@ def read_config(path: Path, trust_remote_code: bool) -> PreTrainedConfig:
         if "auto_map" not in stored:
             raise UnsupportedError(
                 f"transformers {transformers.__version__} does not know the architecture {model_type!r}. "
-                "Run: pip install --upgrade transformers"
+                f"Run `{pip_install('--upgrade', 'transformers')}`."
             )
         if not trust_remote_code:
             raise _needs_remote_code(model_type)
@@ -109,10 +161,19 @@ def read_config(path: Path, trust_remote_code: bool) -> PreTrainedConfig:
     return config
 
 
-def from_pretrained(auto_class: Any, path: Path, options: dict[str, Any], optional: tuple[str, ...] = ()) -> Any:
+def from_pretrained(
+    auto_class: Any,
+    path: Path,
+    options: dict[str, Any],
+    optional: tuple[str, ...] = (),
+    *,
+    may_stay_mapped: bool = False,
+) -> Any:
     """Load with nothing unpickled but tensors, and with no weight left random but those named in `optional`."""
     fixed = {"weights_only": True, "output_loading_info": True, "ignore_mismatched_sizes": True}
-    with _quietly():
+    if not (is_trusted := bool(options.get("trust_remote_code"))):
+        options = built_in_implementations(path) | options | {"use_kernels": False}
+    with _quietly(), hub_kernels_allowed(is_trusted):
         model, report = auto_class.from_pretrained(None if "state_dict" in options else path, **options | fixed)
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(optional)):
         raise ModelLoadError(
@@ -122,6 +183,8 @@ def from_pretrained(auto_class: Any, path: Path, options: dict[str, Any], option
     if report["mismatched_keys"]:
         name, stored, expected = min(report["mismatched_keys"])
         raise ModelLoadError(f"{path} is damaged: {name} is {tuple(stored)}, and config.json says {tuple(expected)}.")
+    if not may_stay_mapped:
+        unmap(model)
     return model
 
 
@@ -165,10 +228,24 @@ def _auto_class(config: PreTrainedConfig, trust_remote_code: bool) -> Any:
             if not trust_remote_code:
                 raise _needs_remote_code(config.model_type)
             return auto_class
+    if type(config) in (with_vision := transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING):
+        if not _continues_text(config, with_vision[type(config)]):
+            message = f"A {config.model_type!r} model cannot continue a text by itself, and OpenLLM gives it no images."
+            raise UnsupportedError(f"{message} Choose another model.", param="model")
+        return transformers.AutoModelForImageTextToText
     raise UnsupportedError(
-        f"A {config.model_type!r} model does not generate text. For embeddings or reranking, "
+        f"A {config.model_type!r} model does not generate text from text. For embeddings or reranking, "
         "pass it as --embedding-model or --rerank-model."
     )
+
+
+def _continues_text(config: PreTrainedConfig, model_class: Any) -> bool:
+    """Whether a vision model is a causal decoder that runs on token ids alone."""
+    _, *parameters = inspect.signature(model_class.forward).parameters.values()
+    names = {each.name for each in parameters}
+    required = {each.name for each in parameters if each.default is each.empty and each.kind != each.VAR_KEYWORD}
+    is_decoder = "input_ids" in names and bool(names & {"cache", "past_key_values"}) and not config.is_encoder_decoder
+    return is_decoder and required <= {"input_ids"} and config.model_type not in _ONLY_WITH_IMAGES
 
 
 def _loader_options(spec: ModelSpec, gpus: list[int], config: PreTrainedConfig | None) -> dict[str, Any]:
@@ -181,7 +258,7 @@ def _loader_options(spec: ModelSpec, gpus: list[int], config: PreTrainedConfig |
         raise UnsupportedError(message, param="pipeline_parallel_size")
     stored = cast("torch.dtype | None", config.dtype) if config else None
     # Weights that are about to be quantised are not widened first.
-    dtype = choose_dtype(engine.dtype, stored, as_stored=bool(gpus) or engine.quantize in _QUANTIZED_BYTES)
+    dtype = choose_dtype(engine.dtype, stored, as_stored=bool(gpus) or engine.quantize in AT_LOAD)
     options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": bool(spec.trust_remote_code)}
     if config and getattr(config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # SDPA has no soft cap, and some releases drop it silently.
@@ -189,7 +266,7 @@ def _loader_options(spec: ModelSpec, gpus: list[int], config: PreTrainedConfig |
         options["device_map"] = {"": gpus[0]}
     elif gpus:
         options |= {"device_map": "balanced", "max_memory": gpu_allowance(gpus, engine)}
-    if gpus and engine.quantize in _QUANTIZED_BYTES:
+    if gpus and engine.quantize in AT_LOAD:
         options["quantization_config"] = _bitsandbytes_config(engine.quantize, dtype)
     return options
 
@@ -203,27 +280,25 @@ def _bitsandbytes_config(quantize: str, dtype: torch.dtype) -> Any:
     return transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
 
 
-def _weight_bytes(auto_class: Any, config: PreTrainedConfig, dtype: object, spec: ModelSpec) -> float:
-    """A lower bound, so that no model that fits is refused."""
-    if getattr(config, "quantization_config", None):
-        return sum(file.stat().st_size for file in spec.files.path.glob("*.safetensors"))
-    skeleton = _skeleton(auto_class, config, spec)
-    itemsize = dtype.itemsize if isinstance(dtype, torch.dtype) else 2
-    return float(skeleton.num_parameters() * _QUANTIZED_BYTES.get(spec.engine.quantize or "", itemsize))
-
-
 def _skeleton(auto_class: Any, config: PreTrainedConfig, spec: ModelSpec) -> Any:
     """The model without its weights."""
+    is_trusted = bool(spec.trust_remote_code)
+    options = {} if is_trusted else built_in_implementations(spec.files.path)
     with torch.device("meta"):
-        return auto_class.from_config(copy.deepcopy(config), trust_remote_code=bool(spec.trust_remote_code))
+        return auto_class.from_config(copy.deepcopy(config), trust_remote_code=is_trusted, **options)
 
 
 def _finish(model: PreTrainedModel, spec: ModelSpec) -> PreTrainedModel:
     if not isinstance(model, torch.nn.Module) or not hasattr(model, "config"):
         raise ModelLoadError(f"load_model must return a transformers model, not {type(model).__name__}.")
-    if spec.engine.quantize in _QUANTIZED_BYTES and model.device.type == "cpu":
+    if spec.engine.quantize in AT_LOAD and model.device.type == "cpu":
         from openllm.engine.runners.quantized_linear import quantize_linears
 
         quantize_linears(model, spec.files, spec.engine)
+    if spec.files.may_change:
+        if "disk" in (getattr(model, "hf_device_map", None) or {}).values():
+            message = f"Some weights do not fit in memory, and would be read from {spec.files.path} for every token."
+            raise ModelLoadError(f"{message} Serve a version that cannot change: run `openllm import` first.")
+        unmap(model)
     model.eval()
     return model

@@ -28,7 +28,8 @@ def replica_range(settings: ServiceSettings) -> tuple[int, int]:
 def share_machine(settings: ServiceSettings, machine: devices.Machine) -> list[devices.Placement]:
     """A placement for each replica that there may ever be."""
     engine, (_, most) = settings.engine, replica_range(settings)
-    num_gpus, num_needed = len(devices.select_gpus(machine.gpus, engine.device)), _num_gpus_of_replica(engine)
+    machine = settings.usable(machine)
+    num_gpus, num_needed = len(machine.select(engine.device)), _num_gpus_of_replica(engine)
     if not num_gpus and most > len(machine.cores):
         message = f"{most} replicas need a core each and there are {len(machine.cores)}"
         raise ValidationError(f"{message}: ask for fewer, or give --ray-address.", param="replicas")
