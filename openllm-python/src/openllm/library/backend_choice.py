@@ -8,7 +8,6 @@ from openllm import store
 from openllm.backends import default_backend, require_backend
 from openllm.backends.gpu_support import usable_machine
 from openllm.backends.preflight import check_checkpoint, check_options
-from openllm.backends.pt_preflight import check_for_pt
 from openllm.devices import detect_machine
 from openllm.library.setup import Setup
 from openllm_core.exceptions import UnsupportedError
@@ -56,5 +55,7 @@ class BackendChoice:
             check_checkpoint(name, path, setup.engine, has_own_loader=self._has_own_loader)
             # A loader or its keywords may change what the config says.
             if name == "pt" and not (self._has_own_loader or setup.loader_kwargs):
+                from openllm.backends.pt_preflight import check_for_pt  # It brings NumPy.
+
                 check_for_pt(path, setup.engine, trust_remote_code=setup.model.trust_remote_code)
         require_backend(name)  # Last: nobody should compile a package only to hear that it will not do.
