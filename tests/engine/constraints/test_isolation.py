@@ -133,6 +133,11 @@ def test_a_constraint_is_compiled_once_for_each_salt_and_few_are_kept(alone):
     eventually(lambda: len(server.children()) == 8)
 
 
+def test_a_large_process_is_not_kept(speller):
+    large = schema({"type": "null", "description": "a" * 2 * 10**7})
+    assert speller.compile(large).process is not speller.compile(large).process
+
+
 def test_killed_processes_are_replaced(alone):
     speller, server = alone
     for process in (family := [*server.children(), server]):

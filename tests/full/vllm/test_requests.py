@@ -125,7 +125,7 @@ def test_bad_requests_leave_the_engine_well(backend):
         result_of(backend, constraint=regex("("))
     with pytest.raises(ValidationError, match="nests too deeply"):
         result_of(backend, constraint=chained_rules(4000))
-    with pytest.raises(ValidationError, match="vLLM would compile it"):
+    with pytest.raises(ValidationError, match="hold vLLM up"):
         result_of(backend, constraint=grammar("start: " + " | ".join(f"/\\w{{{n}}}x/" for n in range(900))), n=8)
     assert result_of(backend)[1] == ["length"]
 
@@ -153,6 +153,12 @@ def test_fixed_text_of_any_length_leaves_the_engine_well(backend):
 def test_a_limit_within_a_reply_is_a_refusal_and_not_an_end(backend, constraint):
     with pytest.raises(ValidationError, match="cannot be enforced"):
         result_of(backend, constraint=constraint, max_new_tokens=400, logit_bias={EOS: -100}, temperature=1, seed=0)
+
+
+def test_the_masks_of_all_choices_count_together(backend):
+    fields = {"max_new_tokens": 400, "logit_bias": {EOS: -100}, "temperature": 1, "n": 4}
+    with pytest.raises(ValidationError, match="hold vLLM up"):
+        result_of(backend, constraint=grammar("start: s\ns: s s | /[a-z ]/"), **fields)
 
 
 def test_only_requests_with_one_salt_share_a_prefix(backend):

@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from openllm.engine.constraints.messages import COMPILE_SECONDS, Compile, Compiled, refusal
+from openllm.engine.constraints.messages import COMPILE_SECONDS, Compile, refusal
 from openllm.engine.constraints.processes import ForkServer, MatcherProcess, OverLimitError, VocabularyLoader
 from openllm.engine.constraints.vocabulary import Vocabulary
 from openllm.engine.sampler import Floats
@@ -21,7 +21,7 @@ _FIRST_TRY_SECONDS = 0.1
 _SHORT_SOURCE_LENGTH = 16 * 2**10
 _NUM_KEPT = 8
 _MAX_REUSES = 32
-"""A lexer grows with the outputs that it has seen, and must not meet its limits through other requests' growth."""
+"""The requests in one process share its limits, which no usual constraint must meet through their number."""
 
 _BIAS_BY_BYTE = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
 """What each byte of a bit mask adds to its eight logits."""
@@ -45,8 +45,9 @@ class Grammar:
         self._position = process.compiled.position
 
     @property
-    def compiled(self) -> Compiled:
-        return self.process.compiled
+    def seconds(self) -> float:
+        """The processor time of its last step: compiling, or a token."""
+        return self._position.seconds
 
     @property
     def is_complete(self) -> bool:
@@ -137,8 +138,9 @@ class GrammarCompiler:
 
     def _reuse(self, constraint: Constraint, salt: bytes) -> Grammar | None:
         with self._lock:
+            self._kept = {key: kept for key, kept in self._kept.items() if kept[0].process.is_reusable}
             root, num_reuses = self._kept.pop((constraint, salt), (None, 0))
-            if root is None or num_reuses == _MAX_REUSES or not root.process.is_sound:
+            if root is None or num_reuses == _MAX_REUSES:
                 return None
             self._kept[constraint, salt] = root, num_reuses + 1
             return root.fork()

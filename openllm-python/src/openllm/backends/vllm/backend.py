@@ -12,15 +12,11 @@ from openllm.backends.vllm.dispatcher import Dispatcher
 from openllm.backends.vllm.messages import Load
 from openllm.backends.vllm.process import HostProcess, host_environment
 from openllm.devices import detect_machine, select_gpus
-from openllm.engine.constraints.messages import refusal
-from openllm.engine.grammar import Grammar, GrammarCompiler, compile_constraint
+from openllm.engine.grammar import GrammarCompiler, compile_constraint
 from openllm_core.backend import BackendStats, ModelSpec, Request, TokenStream
 from openllm_core.exceptions import UnsupportedError
 
 logger = logging.getLogger("openllm")
-
-_MAX_COMPILE_SECONDS = 0.5
-_USUAL_COMPILE_SECONDS = 0.02
 
 
 class VllmBackend:
@@ -51,12 +47,10 @@ class VllmBackend:
         check_token_ids(request, self.vocab_size)
         self._dispatcher.check_room(request.config.n)  # so that a refusal costs no compiling
         grammar = await compile_constraint(self._grammars, request.constraint, request.cache_salt)
-        if grammar:
-            _check_cost(grammar, request.config.n)
         stream, verdict = self._dispatcher.submit(request, grammar, keep_alive=self)
         try:
-            if error := await asyncio.wrap_future(verdict):
-                raise error
+            if refusal := await asyncio.wrap_future(verdict):
+                raise refusal
         except BaseException:
             await stream.aclose()
             raise
@@ -69,10 +63,3 @@ class VllmBackend:
         self._close_dispatcher()
         if self._grammars:
             self._grammars.close()
-
-
-def _check_cost(grammar: Grammar, num_choices: int) -> None:
-    """vLLM compiles it again for each choice, where that holds up other requests and cannot be stopped."""
-    if grammar.compiled.seconds > max(_MAX_COMPILE_SECONDS / num_choices, _USUAL_COMPILE_SECONDS):
-        cure = "Make it smaller, lower n, or use the pt backend."
-        raise refusal(grammar.process.constraint, f"vLLM would compile it for over {_MAX_COMPILE_SECONDS} s. {cure}")

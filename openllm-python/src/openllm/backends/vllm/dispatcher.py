@@ -12,7 +12,7 @@ import attrs
 
 from openllm.backends.vllm.messages import Start, Step, Stop, Verdict
 from openllm.backends.vllm.process import HostProcess
-from openllm.engine.constraints.messages import ConstraintError
+from openllm.engine.constraints.messages import ConstraintError, refusal
 from openllm.engine.continuation import Continuation
 from openllm.engine.grammar import Grammar
 from openllm.engine.stream import Mailbox, Stream, wake_readers
@@ -24,6 +24,8 @@ logger = logging.getLogger("openllm")
 
 PendingVerdict = Future[OpenLLMException | None]
 _DIED = "vLLM has stopped after an internal error: see the log, and restart it."
+_MAX_GRAMMAR_SECONDS = 0.5
+_USUAL_GRAMMAR_SECONDS = 0.02
 
 
 @attrs.frozen
@@ -32,6 +34,7 @@ class _Choice:
 
     continuation: Continuation
     grammar: Grammar | None
+    num_siblings: int
 
     def cut_at_end(self, event: Event) -> None:
         """vLLM knows no `max_time`, and goes on for an end token after a constraint is complete."""
@@ -48,7 +51,15 @@ class _Choice:
         if grammar is None or (token_id in self.continuation.end_ids and grammar.may_end()):
             return reason
         grammar.append(token_id)
+        _check_cost(grammar, self.num_siblings)
         return "stop" if grammar.is_complete else reason
+
+
+def _check_cost(grammar: Grammar, num_choices: int) -> None:
+    """vLLM does the same work again for each choice, where that holds up other requests and cannot be stopped."""
+    if grammar.seconds > max(_MAX_GRAMMAR_SECONDS / num_choices, _USUAL_GRAMMAR_SECONDS):
+        cure = "Make it simpler, lower n, or use the pt backend."
+        raise refusal(grammar.process.constraint, f"it would hold vLLM up for over {_MAX_GRAMMAR_SECONDS} s. {cure}")
 
 
 @attrs.frozen
@@ -86,7 +97,9 @@ class Dispatcher:
 
     def submit(self, request: Request, grammar: Grammar | None, keep_alive: object) -> tuple[Stream, PendingVerdict]:
         width, root = request.config.n, Continuation(request.config, list(request.token_ids))
-        choices = {index: _Choice(root.fork(), grammar and grammar.fork()) for index in range(width)}
+        if grammar:
+            _check_cost(grammar, width)
+        choices = {index: _Choice(root.fork(), grammar and grammar.fork(), width) for index in range(width)}
         job = _Job(next(self._ids), choices, MAX_UNREAD_EVENTS * width)
         job.verdict.set_running_or_notify_cancel()  # so that a caller who gives up cannot cancel it under us
         with self._lock:
@@ -94,7 +107,7 @@ class Dispatcher:
             self._num_accepted += width
             self._jobs[job.id] = job
             self._errands.put(
-                partial(self._host.send, Start(job.id, request, grammar.compiled.lark if grammar else None))
+                partial(self._host.send, Start(job.id, request, grammar.process.compiled.lark if grammar else None))
             )
 
         def stop(index: int | None) -> None:

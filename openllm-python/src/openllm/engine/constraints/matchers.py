@@ -1,6 +1,7 @@
 """Inside a matcher's process: one constraint's matchers, one for each output that it holds."""
 
 import re
+import resource
 import time
 
 import llguidance
@@ -18,6 +19,7 @@ _OWN_LIMITS = llguidance.LLParserLimits(
     verbose_errors=False,
 )
 _DEFAULT_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+_LARGE_BYTES = 64 * 2**20
 _TOO_COMPLEX = "it is too complex. Make it less ambiguous, or lower its counts of repeats."
 _CAUSES = {
     "oneOf constraints are not supported": (
@@ -53,26 +55,26 @@ class Matchers:
         except RecursionError:
             raise refusal(constraint, "it nests too deeply.") from None
         seconds = time.process_time() - began
-        position = self._position(matcher, with_mask=True)  # some limits are only met here
+        position = self._position(matcher, began, with_mask=True)  # some limits are only met here
         if position.failure:
             raise refusal(constraint, position.failure)
         self._matchers[0] = matcher
-        return Compiled(position, lark if is_follower else "", seconds)
+        return Compiled(position._replace(seconds=seconds), lark if is_follower else "")
 
     def advance(self, order: Advance) -> Position:
         for number in order.unused:
             self._matchers.pop(number, None)
         if order.target != order.source:
             self._matchers[order.target] = self._matchers[order.source].deep_copy()
-        matcher = self._matchers[order.target]
+        matcher, began = self._matchers[order.target], time.process_time()
         if not matcher.consume_token(order.token_id):
             # A follower meets this when the other program's matcher has failed, and allows nothing but its end token.
             raise refusal(self._order.constraint, _TOO_COMPLEX if self._order.is_follower else self._cause(matcher))
         # A follower's masks only serve to meet the limits. JSON needs none, since an early end shows there.
         is_followed_json = self._order.is_follower and self._order.constraint.kind == "json_schema"
-        return self._position(matcher, with_mask=not is_followed_json)
+        return self._position(matcher, began, with_mask=not is_followed_json)
 
-    def _position(self, matcher: llguidance.LLMatcher, *, with_mask: bool) -> Position:
+    def _position(self, matcher: llguidance.LLMatcher, began: float, *, with_mask: bool) -> Position:
         is_complete = matcher.is_stopped() and not matcher.is_error()
         is_accepting = matcher.is_accepting()
         self._vocabulary.unspellable = None
@@ -80,7 +82,8 @@ class Matchers:
         failure = self._cause(matcher) if matcher.is_error() else None
         if (byte := self._vocabulary.unspellable) is not None:
             failure = f"it demands the byte {byte:#04x}, for which this model has no token."
-        return Position(mask, is_accepting, is_complete, failure)
+        touched = resource.getrusage(resource.RUSAGE_SELF).ru_minflt * resource.getpagesize()  # since the fork
+        return Position(mask, is_accepting, is_complete, failure, time.process_time() - began, touched > _LARGE_BYTES)
 
     def _cause(self, matcher: llguidance.LLMatcher) -> str:
         """llguidance's own words name options that a request cannot set, and places in the Lark that we wrote."""

@@ -37,15 +37,18 @@ class Position(NamedTuple):
     """One bit for each token that may come next."""
     is_accepting: bool
     is_complete: bool
-    failure: str | None = None
+    failure: str | None
     """Why there is no mask. It matters only if the output goes on."""
+    seconds: float
+    """What llguidance took to get here: to compile, or for the last token."""
+    is_large: bool
+    """Whether the process holds too much memory to be kept for further requests."""
 
 
 class Compiled(NamedTuple):
     position: Position
     lark: str
     """For a follower: the grammar for the other program. What is added to its end continues its start rule."""
-    seconds: float
 
 
 class ConstraintError(ValidationError):

@@ -127,17 +127,17 @@ class MatcherProcess:
         self._numbers = itertools.count(1)
         self._unused: list[int] = []
         self._death: str | None = None
-        self._has_failed = False
         try:
             self.compiled: Compiled = self._ask(order, order.seconds, "to compile", cancelled)
         except BaseException:
             self._channel.close()
             raise
+        self._is_spent = self.compiled.position.is_large
 
     @property
-    def is_sound(self) -> bool:
+    def is_reusable(self) -> bool:
         """Whether to give it further requests. Its matchers share a lexer, which one failure may have spoilt."""
-        if self._has_failed:
+        if self._is_spent:
             return False
         if not self._lock.acquire(blocking=False):
             return True
@@ -159,9 +159,9 @@ class MatcherProcess:
             try:
                 position: Position = self._ask(Advance(source, target, token_id, unused), TOKEN_SECONDS, "for a token")
             except ConstraintError:
-                self._has_failed = True
+                self._is_spent = True
                 raise
-        self._has_failed |= position.failure is not None
+        self._is_spent |= position.is_large or position.failure is not None
         return position
 
     def _ask(self, order: object, seconds: float, purpose: str, cancelled: threading.Event | None = None) -> Any:
