@@ -40,7 +40,8 @@ def prepare(folder: Path) -> Callable[[random.Random], None]:
         for text in walker.outputs(root, generator, may_dead_end=kind == "damaged") if root else ():
             json.loads(text)
             if kind in ("sound", "tool") and (value := _exactly(text)) is not ...:
-                errors = jsonschema.Draft202012Validator(_exactly(source), format_checker=_FORMATS).iter_errors(value)
+                judged = _exactly(source.replace('$"', r'\\Z"'))  # Python's $ also matches before a last newline.
+                errors = jsonschema.Draft202012Validator(judged, format_checker=_FORMATS).iter_errors(value)
                 assert not (messages := [error.message for error in errors]), (source, text, messages)
 
     return try_one
@@ -78,7 +79,11 @@ def _schema(generator: random.Random, depth: int) -> dict[str, Any]:
         return generator.randint(0, 3)
 
     bounds = dict.fromkeys(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"], number)
-    numeric = bounds | {"multipleOf": lambda: generator.choice([2, 3, 10, 0.5, 0.01, 0.07, 65537, 99991])}
+    numeric = bounds | {
+        "multipleOf": lambda: generator.choice(
+            [2, 3, 10, 0.5, 0.01, 0.07, 65537, 99991, 10**9, 2**32 - 5, 2**-10, 1e-10, 1000.5]
+        )
+    }
     by_type: dict[str, dict[str, Callable[[], Any]]] = {
         "integer": numeric,
         "number": numeric,

@@ -16,6 +16,8 @@ OBJECTION = "cannot be enforced, since "
 
 _HOLD_SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _HOLD_VALUES = ("const", "enum", "default", "examples", "x-guidance")
+_COMBINE = frozenset(["anyOf", "oneOf", "$ref", "patternProperties"])
+_MAY_HOLD_STEPS = frozenset(["multipleOf", "properties", "additionalProperties", "items", "prefixItems"])
 _EXACT_BELOW = 2**53
 """llguidance reads every number as a 64-bit float."""
 _WIDEST = 2**63 - 2048
@@ -42,6 +44,8 @@ def enforceable(schema: Any, style: dict[str, Any]) -> Part:
     options = {"lenient": False, "coerce_one_of": False}
     # A further key could be a listed one in another spelling, such as "\u0061" for "a", with any value.
     has_free_keys = any(map(_has_listed_and_free_keys, parts))
+    steps = _steps(parts)
+    has_large_steps = _overflows(steps)
     for part in parts:
         if not isinstance(part.get("items"), list):
             part.pop("additionalItems", None)  # It means nothing here, and llguidance would ignore prefixItems.
@@ -50,6 +54,9 @@ def enforceable(schema: Any, style: dict[str, Any]) -> Part:
             _check_key_count(part)
             _check_constants(part, has_long_escapes=not has_free_keys)
             _narrow_bounds(part)
+            _check_step(part)
+            if has_large_steps:
+                _check_combined_steps(part, steps)
         except ValueError as error:
             part["type"] = f"{OBJECTION}{error}"  # llguidance quotes a wrong type, and only if the part is used.
     escapes = {"json_allowed_escapes": _SHORT_ESCAPES} if has_free_keys else {}
@@ -89,6 +96,40 @@ def _check_key_count(part: Part) -> None:
         raise ValueError(f"one key written twice would meet minProperties: {least}. List the keys in required.")
 
 
+def _steps(parts: list[Part]) -> list[Decimal]:
+    steps = [part.get("multipleOf") for part in parts]
+    return [
+        abs(Decimal(repr(step))).normalize() for step in steps if _is_number(step) and 0 < abs(step or 0) < math.inf
+    ]
+
+
+def _overflows(steps: list[Decimal]) -> bool:
+    """Whether a product of two common multiples may pass the 32 bits in which llguidance works it out."""
+    scale = 10 ** max(map(_num_decimals, steps), default=0)
+    return math.lcm(*(int(step * scale) for step in steps)) >= 2**16
+
+
+def _num_decimals(step: Decimal) -> int:
+    return max(-int(step.as_tuple().exponent), 0)
+
+
+def _check_step(part: Part) -> None:
+    """llguidance keeps a remainder in 32 bits, digit by digit."""
+    for step in _steps([part]):
+        scale = 10 ** _num_decimals(step)
+        if step * scale > 1 and 10 * (step + 1) * scale >= 2**32:
+            raise ValueError(f"multipleOf: {step:f} has too many digits. Use a string's pattern.")
+
+
+def _check_combined_steps(part: Part, all_steps: list[Decimal]) -> None:
+    """The values of multipleOf meet wherever two schemas apply to one value."""
+    if "allOf" in part or (_COMBINE & part.keys() and len((_COMBINE | _MAY_HOLD_STEPS) & part.keys()) > 1):
+        inside = list(_parts(part))
+        steps = all_steps * 2 if any("$ref" in each for each in inside) else _steps(inside)
+        if len(steps) > 1 and _overflows(steps):
+            raise ValueError("its values of multipleOf are too large to be combined. Give only their common multiple.")
+
+
 def _check_constants(part: Part, *, has_long_escapes: bool) -> None:
     pending = [part.get("const"), part.get("enum")]
     while pending:
@@ -104,6 +145,8 @@ def _check_constants(part: Part, *, has_long_escapes: bool) -> None:
 def _is_written_exactly(number: float) -> bool:
     if isinstance(number, int) and abs(number) <= _EXACT_BELOW:
         return True
+    if abs(number) > _WIDEST:
+        return False
     grammar = llguidance.LLMatcher.grammar_from_json_schema(json.dumps({"const": number}))
     written = llguidance.LLMatcher(llguidance.LLTokenizer("byte", slices=[]), grammar, log_level=0).compute_ff_bytes()
     return bool(written) and json.loads(written) == number
