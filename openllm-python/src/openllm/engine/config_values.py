@@ -1,4 +1,4 @@
-"""The values in a checkpoint's config.json, as people type them. Nothing heavy is imported."""
+"""The types and ranges of the values in a checkpoint's config.json. Nothing heavy is imported."""
 
 import contextlib
 import json
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from openllm_core.conversion import structure
-from openllm_core.exceptions import ModelLoadError
+from openllm_core.model_configs import bad_config
 
 
 class Kind(NamedTuple):
@@ -22,8 +22,6 @@ def size_up_to(limit: int) -> Kind:
 
 
 SIZE = size_up_to(2**40)
-WHOLE = Kind(int, "a whole number")
-NUMBER = Kind(float, "a number")
 POSITIVE = Kind(float, "a number above 0", lambda value: value > 0)
 NOT_NEGATIVE = Kind(float, "a number from 0 up", lambda value: value >= 0)
 SWITCH = Kind(bool, "true or false")
@@ -58,10 +56,6 @@ def typed_values(stored: Mapping[str, Any], kinds: Mapping[str, Kind], file: Pat
 def yarn_length(rope: Mapping[str, Any]) -> int:
     """The context that YaRN gives. Qwen's model cards add it to a config and leave max_position_embeddings as it is."""
     return int((rope.get("original_max_position_embeddings") or 0) * (rope.get("factor") or 1))
-
-
-def bad_config(file: Path, problem: str) -> ModelLoadError:
-    return ModelLoadError(f"In {file}, {problem}: mend it, or download it again.")
 
 
 def _typed(name: str, value: object, kind: Kind, file: Path) -> Any:

@@ -20,7 +20,6 @@ from openllm.engine.config_values import (
     SWITCH,
     TEXT,
     Kind,
-    bad_config,
     size_up_to,
     typed_values,
 )
@@ -28,6 +27,7 @@ from openllm.engine.kernels.matrix import round_up
 from openllm.engine.kernels.tiles import LANES
 from openllm.engine.runners.fused.rope import Rope, read_rope
 from openllm_core.exceptions import UnsupportedError
+from openllm_core.model_configs import bad_config
 
 _MOST_LAYERS = _LARGEST_HEAD = 4096
 

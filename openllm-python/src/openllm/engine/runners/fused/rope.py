@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from openllm.engine.config_values import ROPE_PARAMETERS, bad_config, typed_values, yarn_length
+from openllm.engine.config_values import ROPE_PARAMETERS, typed_values, yarn_length
 from openllm_core.exceptions import UnsupportedError
+from openllm_core.model_configs import bad_config
 
 Frequencies: TypeAlias = NDArray[Any]
 """float32, one for each pair of a head's dimensions."""
