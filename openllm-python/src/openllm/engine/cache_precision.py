@@ -16,8 +16,8 @@ _LARGEST = 2.0**15
 """Half of float16's range, which leaves room for quantised weights."""
 _LEAST_NORMAL = 2.0**-14
 """Any smaller number is rounded as coarsely as this one."""
-_LARGEST_SCORE_TERMS = 16
-"""A score is off by 2^-11 of the size of its terms. SmolLM2's reach 10, and from 30 on logprobs move by 0.02."""
+_LARGEST_SCORE_TERMS = 12
+"""A score is off by 2^-11 of the size of its terms. SmolLM2's reach 10, and at 16 a logprob can move by 0.02."""
 _LARGEST_VALUE_RATIO = 4
 """Of the size of what is rounded to the size of what tells one token's value from another's."""
 
