@@ -114,7 +114,9 @@ def _load_quantized(
         options["generation_config"] = transformers.GenerationConfig.from_pretrained(path)
 
     def build(tensors: dict[str, torch.Tensor]) -> Any:
-        return from_pretrained(type(skeleton), path, options | {"state_dict": tensors})
+        return from_pretrained(
+            type(skeleton), path, options | {"state_dict": tensors}, may_stay_mapped=True
+        )  # These are copies.
 
     model: PreTrainedModel = load_quantized(spec, quantization, skeleton, build).eval()
     return model
