@@ -34,6 +34,7 @@ class Walker:
         )
         tokenizer.train_from_iterator(_CORPUS, trainer)
         tokenizer.add_tokens([TAG, "beyond"])
+        self._ids = tokenizer.get_vocab()
         self._size = tokenizer.get_vocab_size() - 1  # The model lacks the last token.
         # So that outputs end, and hold what a constraint mentions more often than chance would have it.
         liked = {"</s>": 60, '"': 40, "}": 20, "]": 20, ",": 10, "\\": 10, "u": 10} | dict.fromkeys("abc0169.", 8)
@@ -64,7 +65,7 @@ class Walker:
         grammar = root.fork()
         try:
             for letter in self._tokenizer.pre_tokenizer.pre_tokenize_str(text)[0][0] if text else "":
-                grammar.append(self._tokenizer.token_to_id(letter))
+                grammar.append(self._ids[letter])
             return grammar.may_end()
         except ValidationError:
             return False

@@ -8,7 +8,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-import jsonschema
+import jsonschema  # type: ignore[import-untyped]
 
 from openllm.text.response_format import schema_constraint
 from openllm.text.tools import calls_schema, plan_tool_use

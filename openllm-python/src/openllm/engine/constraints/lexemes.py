@@ -130,7 +130,8 @@ class _Automaton:
     def too_greedy(self, followers: dict[Node, int]) -> set[Node]:
         """The lexemes that go on with a character which may follow one that has just matched."""
         greedy: set[Node] = set()
-        pending, seen = [_closure(self._entries)], set()
+        seen: set[frozenset[_State]] = set()
+        pending = [_closure(self._entries)]
         while pending:
             for states in set(_moves(pending.pop())) - seen:
                 seen.add(states)
@@ -163,7 +164,7 @@ def _closure(states: list[_State]) -> frozenset[_State]:
 
 
 def _moves(states: frozenset[_State]) -> Iterator[frozenset[_State]]:
-    successors = defaultdict(list)
+    successors: dict[int, list[_State]] = defaultdict(list)
     for state in states:
         successors[state.characters] += state.successors
     classes = [_union(successors)]  # of characters that no state here tells apart

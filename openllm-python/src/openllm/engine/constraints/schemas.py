@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterator
 from decimal import Decimal
-from typing import Any
+from typing import Any, TypeGuard
 
 import llguidance
 
@@ -98,9 +98,7 @@ def _check_key_count(part: Part) -> None:
 
 def _steps(parts: list[Part]) -> list[Decimal]:
     steps = [part.get("multipleOf") for part in parts]
-    return [
-        abs(Decimal(repr(step))).normalize() for step in steps if _is_number(step) and 0 < abs(step or 0) < math.inf
-    ]
+    return [abs(Decimal(repr(step))).normalize() for step in steps if _is_number(step) and 0 < abs(step) < math.inf]
 
 
 def _overflows(steps: list[Decimal]) -> bool:
@@ -188,5 +186,5 @@ def _is_integer(part: Part) -> bool:
     return bool(part.get("type") == "integer")
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: Any) -> TypeGuard[float]:
     return isinstance(value, int | float) and not isinstance(value, bool)
