@@ -76,6 +76,7 @@ def test_a_vision_models_template_gets_the_text_as_a_part(originals, tmp_path):
         ("number.json", {"chat_template": 5}, "must be a string"),
         ("inner.json", {"chat_template": "{prompt}"}, "leaves the user's message out"),
         ("two.json", {"chat_template": {"a": OTHER, "b": OTHER}}, "name one of them default"),
+        ("noted.json", '// Mine\n{"chat_template": "{{ messages }}"}', "not a JSON object"),
         ("cut.json", '{"chat_template": "{{ messages }}', "not a JSON object"),
     ],
 )

@@ -11,6 +11,7 @@ from openllm_core.json_files import read_json, read_text
 
 Settings = Mapping[str, Any]
 
+_JSON_KEY = re.compile(r'"chat_template"\s*:')
 _JSON_OBJECT = re.compile(r'\s*\{\s*"[^"]*"\s*:')
 
 
@@ -47,7 +48,7 @@ def read_given_templates(name: str) -> dict[str, str]:
     file = Path(name).expanduser()
     try:
         text = read_text(file)
-        is_json = _JSON_OBJECT.match(text) and (file.suffix == ".json" or '"chat_template"' in text)
+        is_json = _JSON_KEY.search(text) or (file.suffix == ".json" and _JSON_OBJECT.match(text))
         templates = _templates_in(file) if is_json else {"default": _without_blank_end(text)}
     except ModelLoadError as error:
         raise ValidationError(f"Cannot read the chat template. {error}", param="chat_template") from error
