@@ -14,7 +14,7 @@ from huggingface_hub import snapshot_download
 from openllm import LLM, ValidationError
 from openllm.library.chat_stream import join_deltas
 from openllm.text import tool_formats
-from openllm.text.reply import THINKING_TAGS, ReplyFormat, ReplyParser, read_text
+from openllm.text.reply import THINKING_TAGS, ReadBody, ReplyFormat, ReplyParser, read_text
 from openllm.text.tools import read_tools
 
 _MODELS = (
@@ -33,7 +33,7 @@ _KEYS += ["anyOf", "oneOf", "$ref", "description", "required", "a"]
 _VARIABLES = ["enable_thinking", "xml_tools", "python_tools", "documents", "controls", "custom_instructions"]
 _VARIABLES += ["system_message", "reasoning_effort", "bos_token", "range", "namespace", "strftime_now", "self", "loop"]
 
-_BODIES = [read_text, tool_formats.read_bare_calls, tool_formats.read_forced_calls]
+_BODIES: list[ReadBody] = [read_text, tool_formats.read_bare_calls, tool_formats.read_forced_calls]
 _BODIES += [known.read_body for known in (tool_formats.TAGGED, tool_formats.LLAMA3, tool_formats.MISTRAL)]
 _VALUES = [
     "1",
