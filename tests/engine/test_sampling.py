@@ -144,6 +144,16 @@ def test_any_ngram_size_equals_transformers(size):
         np.testing.assert_array_equal(adjusted, expected.numpy())
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_ngrams_in_the_prompt_are_banned_as_in_transformers(seed):
+    rng = random.Random(seed)
+    size, prompt = rng.randint(1, 9), rng.choices([1, 3], [1, rng.choice([1, 9])], k=rng.randint(1, 80))
+    logits = np.zeros(5, np.float32)
+    expected = hf.NoRepeatNGramLogitsProcessor(size)(torch.tensor([prompt]), torch.tensor(logits[None]))[0]
+    adjusted = Continuation(GenerationConfig(no_repeat_ngram_size=size), prompt).adjusted(logits)
+    np.testing.assert_array_equal(adjusted, expected.numpy())
+
+
 def test_presence_and_frequency_count_the_output_alone():
     config = GenerationConfig(presence_penalty=0.5, frequency_penalty=-0.25)
     for history, logits, adjusted in adjusted_along_a_history(config, [1, 9, 9, 1, 9, 20]):

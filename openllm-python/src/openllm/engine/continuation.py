@@ -5,7 +5,7 @@ import math
 import time
 
 from openllm.engine.grammar import Grammar
-from openllm.engine.penalties import penalties_for
+from openllm.engine.penalties import Penalty, penalties_for
 from openllm.engine.sampler import Floats
 from openllm_core.backend import FinishReason
 from openllm_core.generation import GenerationConfig
@@ -25,7 +25,8 @@ class Continuation:
         self._max_length = len(given) + (config.max_new_tokens or math.inf)
         self._deadline = time.monotonic() + (config.max_time or math.inf)
         self._grammar = grammar
-        self._penalties = penalties_for(config, len(given), self.end_ids)
+        self._penalties: list[Penalty] | None = None
+        """Made at the first token, where their cost counts toward a step's time."""
 
     @property
     def output(self) -> list[int]:
@@ -35,11 +36,13 @@ class Continuation:
         twin = copy.copy(self)
         twin._history = self._history.copy()
         twin._grammar = self._grammar and self._grammar.fork()
-        twin._penalties = penalties_for(self._config, self._num_given, self.end_ids)
+        twin._penalties = None
         return twin
 
     def adjusted(self, logits: Floats) -> Floats:
         """Return the logits to choose from. The row given stays raw, for the log-probabilities."""
+        if self._penalties is None:
+            self._penalties = penalties_for(self._config, self._num_given, self.end_ids)
         if not self._penalties and self._grammar is None:
             return logits
         logits = logits.copy()

@@ -4,6 +4,7 @@ import logging
 import time
 from typing import NamedTuple
 
+from openllm.engine.backlog import Backlog, Computed
 from openllm.engine.blocks import BlockPool
 from openllm.engine.job import Job
 from openllm.engine.pacing import Pacer
@@ -32,6 +33,7 @@ class Engine:
         self.speculator = speculator
         self._runner = runner
         self._pacer = Pacer()
+        self._backlog = Backlog()
         self._jobs: dict[int, Job] = {}
         self.scheduler = Scheduler(pool, max_num_seqs, self._pacer, self._release)
 
@@ -50,17 +52,15 @@ class Engine:
 
     def step(self) -> list[Outcome]:
         plan = self.scheduler.schedule()
-        if not plan:
-            return []
-        jobs = {work.sequence.group: self._jobs[work.sequence.group] for work in plan}
+        errors: dict[Job, OpenLLMException | None] = {self._jobs[work.sequence.group]: None for work in plan}
         try:
-            chunks, logits = self._run(plan)
+            if plan:
+                self._share_out(plan, *self._run(plan))
         except Exception as error:
-            failure = as_failure(error)
-            errors = dict.fromkeys(jobs, failure)
-        else:
-            errors = self._record(plan, chunks, logits)
-        return [self._conclude(job, errors.get(job.id)) for job in jobs.values()]
+            errors = dict.fromkeys(errors, as_failure(error))
+        for computed in self._backlog.serve():
+            errors[computed.job] = errors.get(computed.job) or self._record(computed)
+        return [self._conclude(job, error) for job, error in errors.items()]
 
     def close(self) -> None:
         self._runner.close()
@@ -80,22 +80,28 @@ class Engine:
             self.speculator.pricing.observe(len(plan), len(logits) - len(plan), ended - proposed)
         return chunks, logits
 
-    def _record(self, plan: list[Work], chunks: list[Chunk], logits: Floats) -> dict[int, OpenLLMException]:
-        """Hand each sequence its logits. Return the errors by job, since one job's must not fail another."""
-        errors: dict[int, OpenLLMException] = {}
+    def _share_out(self, plan: list[Work], chunks: list[Chunk], logits: Floats) -> None:
         end = 0
         for work, chunk in zip(plan, chunks, strict=True):
-            sequence, num_accepted = work.sequence, 0
             start, end = end, end + chunk.num_logits
-            if chunk.num_logits and sequence.group not in errors:
-                try:
-                    num_accepted = self._jobs[sequence.group].stage.consume(sequence, logits[start:end], work.guesses)
-                except Exception as error:
-                    errors[sequence.group] = as_failure(error)
-                    continue
-            self.scheduler.advance(sequence, work.end + num_accepted)
-            self.speculator.record(work, num_accepted)
-        return errors
+            if chunk.num_logits:
+                self._backlog.add(Computed(self._jobs[work.sequence.group], work, logits[start:end]))
+            else:
+                self._advance(work, 0)
+
+    def _record(self, computed: Computed) -> OpenLLMException | None:
+        """Hand a sequence its logits. An error is returned, since one job's must not fail another."""
+        work = computed.work
+        try:
+            num_accepted = computed.job.stage.consume(work.sequence, computed.logits, work.guesses)
+        except Exception as error:
+            return as_failure(error)
+        self._advance(work, num_accepted)
+        return None
+
+    def _advance(self, work: Work, num_accepted: int) -> None:
+        self.scheduler.advance(work.sequence, work.end + num_accepted)
+        self.speculator.record(work, num_accepted)
 
     def _conclude(self, job: Job, failure: OpenLLMException | None) -> Outcome:
         events = []
@@ -115,6 +121,7 @@ class Engine:
             self._jobs.pop(job.id, None)
 
     def _release(self, sequence_id: int) -> None:
+        self._backlog.discard(sequence_id)
         self._runner.release(sequence_id)
         self.speculator.release(sequence_id)
 

@@ -1,6 +1,7 @@
 """One request inside the engine."""
 
 import itertools
+from hashlib import blake2b
 
 from openllm.engine.beam import BeamSearch
 from openllm.engine.continuation import Continuation
@@ -12,6 +13,8 @@ from openllm_core.backend import Event, Request
 from openllm_core.generation import GenerationConfig
 
 _ids = itertools.count()
+_FIRST_GUESS_SECONDS = 0.01
+"""A new request comes after the streams that are known to be cheap, and before those that are known to be costly."""
 
 
 def width_of(config: GenerationConfig) -> int:
@@ -34,7 +37,9 @@ class Job:
         self.id = next(_ids)
         self.request = request
         self.width = width_of(config)
-        self._salt = salt
+        self.seconds_per_step = _FIRST_GUESS_SECONDS * self.width
+        """How long it takes to use the logits of all its sequences, judging by the last."""
+        self._salt = None if salt is None else blake2b(salt).digest() + blake2b(request.cache_salt).digest()
         self._scheduled: set[Sequence] = set()
         self._has_started = False
         root = Continuation(config, list(decoder_opening or request.token_ids), grammar)

@@ -86,21 +86,36 @@ class _Frequency:
 
 
 class _NoRepeat:
+    """Its time and memory follow the history's length, whatever the n-gram's size."""
+
     def __init__(self, size: int) -> None:
         self._num_leading = size - 1
-        self._num_read = size - 1
-        # Keyed by hash, so that a huge n-gram size cannot take memory in proportion.
-        self._followers: dict[int, set[int]] = {}
+        self._tokens = np.zeros(0, np.int32)
+        self._matches = np.zeros(0, np.int32)
+        """For each token, how many of those before it equal the history's last ones."""
 
     def __call__(self, logits: Floats, history: list[int]) -> None:
-        for position in range(self._num_read, len(history)):
-            self._followers.setdefault(self._lead(history, position), set()).add(history[position])
-            self._num_read = position + 1
-        if self._followers and (banned := self._followers.get(self._lead(history, len(history)))):
-            logits[list(banned)] = -np.inf
+        if not len(self._tokens):
+            self._tokens, self._matches = np.array(history, np.int32), np.array(_end_matches(history), np.int32)
+        for token_id in history[len(self._tokens) :]:
+            self._matches = np.append(np.int32(0), (self._matches + 1) * (self._tokens == token_id))
+            self._tokens = np.append(self._tokens, np.int32(token_id))
+        logits[self._tokens[self._matches >= self._num_leading]] = -np.inf
 
-    def _lead(self, history: list[int], position: int) -> int:
-        return hash(tuple(history[position - self._num_leading : position]))
+
+def _end_matches(history: list[int]) -> list[int]:
+    """The Z algorithm, on the history read backwards."""
+    text = history[::-1]
+    lengths = [0] * (len(text) + 1)
+    left = right = 0
+    for start in range(1, len(text)):
+        length = min(lengths[start - left], right - start) if start < right else 0
+        while start + length < len(text) and text[length] == text[start + length]:
+            length += 1
+        lengths[start] = length
+        if start + length > right:
+            left, right = start, start + length
+    return lengths[:0:-1]
 
 
 class _BadWords:

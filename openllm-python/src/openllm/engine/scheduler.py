@@ -105,7 +105,7 @@ class Scheduler:
     def _plan_decodes(self) -> list[Work]:
         plan = []
         for sequence in self.running:  # preemption shortens the list from its end, ahead of this loop
-            if sequence.is_decoding and self._make_room(sequence):
+            if sequence.is_decoding and not sequence.is_held and self._make_room(sequence):
                 plan.append(Work(sequence, sequence.num_computed, sequence.num_computed + 1))
         return plan
 
@@ -148,7 +148,7 @@ class Scheduler:
 
     def _prefills_in_turn(self) -> list[Sequence]:
         """Oldest first and shortest first, by turns: no short prompt waits for a long one, and none starves."""
-        prefills = [sequence for sequence in self.running if not sequence.is_decoding]
+        prefills = [sequence for sequence in self.running if not (sequence.is_decoding or sequence.is_held)]
         if self._shortest_first:
             prefills.sort(key=lambda sequence: sequence.num_pending)
         self._shortest_first = not self._shortest_first
@@ -173,6 +173,7 @@ class Scheduler:
         self.pool.release(sequence.blocks)
         sequence.blocks = []
         sequence.num_computed = 0
+        sequence.is_held = False
         if len(sequence.token_ids) == sequence.num_prompt_tokens:
             sequence.num_cached_tokens = 0
         self._on_release(sequence.id)

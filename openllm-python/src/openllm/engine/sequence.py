@@ -25,7 +25,7 @@ class Sequence:
     """The same for all sequences of one request, which take one turn in the queue between them."""
     adapter: str | None = None
     salt: bytes | None = b""
-    """The root of the hash chain, which tells the weights apart. None: its blocks mean nothing to others."""
+    """The root of the hash chain, which tells weights and callers apart. None: its blocks mean nothing to others."""
     num_scored: int | None = None
     """Set if every position's logits are wanted and not only the last one's: how many have been seen."""
     guess_until: int = 0
@@ -36,6 +36,8 @@ class Sequence:
     num_computed: int = attrs.field(init=False, default=0)
     num_cached_tokens: int = attrs.field(init=False, default=0)
     """How many prompt tokens came from the cache."""
+    is_held: bool = attrs.field(init=False, default=False)
+    """Its last logits have yet to be used, so there is nothing to compute."""
     _hashes: list[bytes] = attrs.field(init=False, factory=list)
 
     @property

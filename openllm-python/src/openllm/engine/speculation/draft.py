@@ -29,7 +29,7 @@ class Drafter:
 
     def run(self, plan: list[Work], counts: dict[Work, int]) -> None:
         """Catch up with the plan, then add its likeliest tokens to the guesses of the work in `counts`."""
-        self._num_drafted = {work.sequence.id: count for work, count in counts.items()}
+        self._num_drafted |= {work.sequence.id: count for work, count in counts.items()}
         works = [work for work in plan if work.sequence.salt is not None and work.end <= self.runner.context_length]
         chunks = [self._catch_up(work, num_logits=int(work in counts)) for work in works]
         works = [work for work in works if work in counts]
@@ -41,7 +41,7 @@ class Drafter:
 
     def record(self, work: Work, num_accepted: int) -> None:
         sequence_id = work.sequence.id
-        num_drafted = self._num_drafted.get(sequence_id, 0)
+        num_drafted = self._num_drafted.pop(sequence_id, 0)
         self._lags[sequence_id] = max(0, num_accepted - max(0, num_drafted - 1))
         hit_rate = self._hit_rates.get(sequence_id, _PRIOR_HIT_RATE)
         if num_drafted:
@@ -54,6 +54,7 @@ class Drafter:
     def release(self, sequence_id: int) -> None:
         self._hit_rates.pop(sequence_id, None)
         self._lags.pop(sequence_id, None)
+        self._num_drafted.pop(sequence_id, None)
         self.runner.release(sequence_id)
 
     def _catch_up(self, work: Work, num_logits: int) -> Chunk:
