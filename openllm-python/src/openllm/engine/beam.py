@@ -22,6 +22,8 @@ class _Beam:
     score: float
     logprobs: list[Logprobs]
     finish_reason: FinishReason | None = None
+    unread_token: int | None = None
+    """A constraint may be slow to take a token, so it does that with the next logits, whose time is bounded."""
 
 
 class _Extension(NamedTuple):
@@ -57,6 +59,9 @@ class BeamSearch:
         self._answered_now.add(sequence)
         if not self._length:
             self._num_cached_tokens = sequence.num_cached_tokens
+        if beam.unread_token is not None and (reason := beam.continuation.append(beam.unread_token)):
+            self._finished.append(attrs.evolve(beam, score=self._normalized(beam.score), finish_reason=reason))
+            return 0
         row, num_likeliest = logits[0], self._config.logprobs
         scores = beam.continuation.adjusted(row - log_sum_exp(row))
         for token_id in top_indices(scores, min(self._num_extensions, len(scores))).tolist():
@@ -79,7 +84,7 @@ class BeamSearch:
                 extension.sequence.token_ids.append(extension.token_id)
                 self._awaited[extension.sequence] = beam
             else:
-                self._awaited[self._new_sequence(beam.continuation.output)] = beam
+                self._awaited[self._new_sequence([*extension.parent.continuation.output, extension.token_id])] = beam
         return []
 
     def stop(self, index: int) -> None:
@@ -96,10 +101,12 @@ class BeamSearch:
         survivors = []
         for rank, extension in enumerate(extensions[: self._num_extensions]):
             continuation = extension.parent.continuation.fork()
-            reason = continuation.append(extension.token_id)
+            is_put_off = continuation.is_constrained and extension.token_id not in continuation.end_ids
+            reason = None if is_put_off else continuation.append(extension.token_id)
             logprobs = extension.parent.logprobs + extension.logprobs
             if reason is None:
-                survivors.append((_Beam(continuation, extension.score, logprobs), extension))
+                unread_token = extension.token_id if is_put_off else None
+                survivors.append((_Beam(continuation, extension.score, logprobs, None, unread_token), extension))
             elif rank < num_beams:
                 self._finished.append(_Beam(continuation, self._normalized(extension.score), logprobs, reason))
             if len(survivors) == num_beams:

@@ -32,6 +32,10 @@ class Continuation:
     def output(self) -> list[int]:
         return self._history[self._num_given :]
 
+    @property
+    def is_constrained(self) -> bool:
+        return self._grammar is not None
+
     def fork(self) -> "Continuation":
         twin = copy.copy(self)
         twin._history = self._history.copy()
