@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from openllm.embedding.batcher import MAX_WAITING_INPUTS, Batcher, Input
+from openllm.lanes import in_lane
 from openllm_core.exceptions import GenerationError, OverloadedError
 
 
@@ -24,12 +25,19 @@ class GatedModel:
             raise RuntimeError("broken")
         return self.batches[-1]
 
+    async def run(self, request):
+        inputs = [Input([token] * length) for token, length in request]
+        results = await self.batcher.run([1] * len(inputs), inputs.__getitem__)
+        return [result for _, result in results]
+
     async def queue(self, *requests):
         """Each request is a list of (token, length)."""
         tasks = []
         for request in ([(0, 1)], *requests):
-            tasks.append(asyncio.create_task(self.batcher.run([Input([token] * length) for token, length in request])))
+            tasks.append(asyncio.create_task(self.run(request)))
             await asyncio.to_thread(self.busy.wait)
+            await in_lane(len(request), lambda: None)  # behind its encoding
+            await asyncio.sleep(0)
         return tasks[1:]
 
     async def finish(self, tasks):
@@ -79,13 +87,37 @@ def test_a_cancelled_request_is_not_computed():
     assert model.batches[1:] == [[2]]
 
 
-def test_a_full_queue_refuses_and_then_recovers():
+def test_a_full_queue_refuses_large_requests_and_then_recovers():
     async def main():
         tasks = await model.queue([(1, 1)] * MAX_WAITING_INPUTS)
         with pytest.raises(OverloadedError):
-            await model.batcher.run([Input([2])])
-        await model.finish(tasks)
-        return await model.batcher.run([Input([2])])
+            await model.run([(2, 1)] * 17)
+        small = asyncio.create_task(model.run([(3, 1)]))
+        assert (await model.finish([*tasks, small]))[-1] == [3]
+        return await model.run([(2, 1)] * 17)
 
     model = GatedModel()
-    assert asyncio.run(main()) == [2]
+    assert asyncio.run(main()) == [2] * 17
+
+
+def test_a_large_request_is_encoded_in_slices_and_a_hang_up_drops_the_rest():
+    async def main():
+        task = asyncio.create_task(model.batcher.run([3000] * 2048, encode))
+        await asyncio.to_thread(has_begun.wait)
+        assert await model.run([(2, 1)]) == [2]  # while the large one holds its thread
+        task.cancel()
+        await asyncio.wait([task])
+        may_end.set()
+        await in_lane(33_000, lambda: None)
+
+    def encode(part):
+        parts.append(part)
+        has_begun.set()
+        assert may_end.wait(60)
+        return [Input([1])] * (part.stop - part.start)
+
+    model, parts, has_begun, may_end = GatedModel(), [], threading.Event(), threading.Event()
+    model.go.set()
+    asyncio.run(main())
+    assert parts == [slice(0, 11)]
+    assert model.batches == [[2]]

@@ -111,3 +111,11 @@ def test_beams_keep_to_the_constraint(smollm):
 def test_what_cannot_be_enforced_is_refused_at_submit(smollm, constraint):
     with pytest.raises(ValidationError, match=r"\AThe .* cannot be enforced: .+\Z"):
         asyncio.run(smollm.submit(request([1], constraint=constraint)))
+
+
+def test_a_limit_that_is_met_within_a_reply_is_a_refusal(smollm):
+    endless = Constraint("regex", "x|y((a{9999}){9999}){9999}")
+    with pytest.raises(ValidationError, match="cannot be enforced") as caught:
+        complete(smollm, encode("Code:"), constraint=endless, suppress_tokens=encode("x"))
+    assert caught.value.param == "response_format"
+    assert decode(*complete(smollm, encode(STORY_PROMPT))) == STORY_GREEDY

@@ -16,7 +16,7 @@ LAYERS = [
     ["openllm.text"],
     ["openllm.backends", "openllm.embedding", "openllm.training", "openllm.devices"],
     ["openllm.engine"],
-    ["openllm.store", "openllm.settings", "openllm.extras", "openllm.usage_reports"],
+    ["openllm.store", "openllm.settings", "openllm.extras", "openllm.usage_reports", "openllm.forks", "openllm.lanes"],
     ["openllm.client", "openllm_client"],
     ["openllm_core"],
 ]

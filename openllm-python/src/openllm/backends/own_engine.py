@@ -1,6 +1,5 @@
 """What the backends share that run on our own engine."""
 
-import weakref
 from collections.abc import Mapping
 
 import attrs
@@ -10,6 +9,7 @@ from openllm.engine.engine import Engine
 from openllm.engine.grammar import GrammarCompiler, compile_constraint
 from openllm.engine.job import Job, width_of
 from openllm.engine.worker import Worker
+from openllm.forks import finalize
 from openllm_core.backend import BackendStats, Request, TokenStream
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import NotFoundError, UnsupportedError
@@ -42,12 +42,12 @@ class OwnEngineBackend:
         self._decoder_opening = decoder_opening
         self._worker = Worker(engine, capacity=config.max_num_seqs + config.max_queue)
         # Also when the backend is dropped, and at exit, when a thread still inside a kernel could crash.
-        self._close_worker = weakref.finalize(self, self._worker.close)
+        self._close_worker = finalize(self, self._worker.close)
 
     async def submit(self, request: Request) -> TokenStream:
         self._check(request)
         self._worker.check_room(width_of(request.config))  # so that a refusal costs no compiling
-        grammar = await compile_constraint(self._grammars, request.constraint)
+        grammar = await compile_constraint(self._grammars, request.constraint, request.cache_salt)
         job = Job(request, salt=self._salts[request.adapter], grammar=grammar, decoder_opening=self._decoder_opening)
         return self._worker.submit(job, keep_alive=self)
 
@@ -56,6 +56,8 @@ class OwnEngineBackend:
 
     def close(self) -> None:
         self._close_worker()
+        if self._grammars:
+            self._grammars.close()
 
     def _check(self, request: Request) -> None:
         if request.adapter not in self._salts:

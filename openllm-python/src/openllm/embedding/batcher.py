@@ -1,17 +1,25 @@
 """Gather the inputs of concurrent requests into batches of like length, and compute them on one thread."""
 
 import asyncio
+import contextlib
+import functools
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, NamedTuple, TypeVar
 
+from openllm.forks import Owner
+from openllm.lanes import in_lane
 from openllm_core.exceptions import GenerationError, OverloadedError
 
 Result = TypeVar("Result")
 
 MAX_WAITING_INPUTS = 16384
+_FEW_INPUTS = 16
+"""Such requests have as much room again, so that large ones cannot shut them out."""
+_SLICE_SIZE = 2**15
+"""About how many characters are tokenized at a time."""
 
 
 class Input(NamedTuple):
@@ -41,18 +49,38 @@ class Batcher(Generic[Result]):
         self._compute = compute
         self._max_batch_tokens = max_batch_tokens
         self._jobs: deque[_Job[Result]] = deque()
+        self._num_admitted = 0
+        self._owner = Owner()
         self._lock = threading.Lock()
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="openllm-embedding")
 
-    async def run(self, inputs: Sequence[Input]) -> list[Result]:
-        """A result for each input, in order. Any event loop may call it; cancelling drops the inputs that wait."""
-        job: _Job[Result] = _Job(inputs)
+    async def run(self, sizes: Sequence[int], encode: Callable[[slice], list[Input]]) -> list[tuple[Input, Result]]:
+        """Encode items of these sizes and compute them. Any event loop may call it; cancelling drops those that wait.
+
+        They are encoded a slice at a time, so that other requests get turns at the tokenizer.
+        """
+        self._owner.check()
+        with self._admit(len(sizes)):
+            inputs: list[Input] = []
+            for part in _slices(sizes):
+                inputs += await in_lane(sum(sizes[part]), functools.partial(encode, part))
+            job: _Job[Result] = _Job(inputs)
+            with self._lock:
+                self._jobs.append(job)
+            self._worker.submit(self._drain)
+            return list(zip(inputs, await asyncio.wrap_future(job.future), strict=True))
+
+    @contextlib.contextmanager
+    def _admit(self, num_inputs: int) -> Iterator[None]:
         with self._lock:
-            if sum(len(other.waiting) for other in self._jobs) >= MAX_WAITING_INPUTS:
-                raise OverloadedError(f"{MAX_WAITING_INPUTS} inputs are waiting already. Try again shortly.")
-            self._jobs.append(job)
-        self._worker.submit(self._drain)
-        return await asyncio.wrap_future(job.future)
+            if self._num_admitted >= MAX_WAITING_INPUTS * (1 if num_inputs > _FEW_INPUTS else 2):
+                raise OverloadedError(f"{self._num_admitted} inputs are waiting already. Try again shortly.")
+            self._num_admitted += num_inputs
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._num_admitted -= num_inputs
 
     def _drain(self) -> None:
         while batch := self._next_batch():
@@ -84,6 +112,15 @@ class Batcher(Generic[Result]):
                     batch.append((job, index))
             self._jobs.rotate(-1)
             return batch
+
+
+def _slices(sizes: Sequence[int]) -> Iterator[slice]:
+    start = total = 0
+    for end, size in enumerate(sizes, 1):
+        total += size
+        if total >= _SLICE_SIZE or end == len(sizes):
+            yield slice(start, end)
+            start, total = end, 0
 
 
 def _fail(job: _Job[Result], cause: Exception) -> None:

@@ -1,13 +1,16 @@
 """Texts to vectors."""
 
-import asyncio
+import functools
+import operator
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from openllm.embedding.batcher import Batcher, Input
 from openllm.embedding.recipe import read_recipe
+from openllm.lanes import in_lane
 from openllm_core.backend import ModelFiles
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import ValidationError
@@ -56,24 +59,28 @@ class Embedder:
         if dimensions is not None and not (isinstance(dimensions, int) and 1 <= dimensions <= self.num_dimensions):
             message = f"dimensions must be from 1 to {self.num_dimensions}, not {dimensions!r}."
             raise ValidationError(message, param="dimensions")
-        encoded = await asyncio.to_thread(self._encode, inputs, prompt_name, truncate)
-        vectors = await self._batcher.run(encoded)
-        if len(vectors) <= _FEW_VECTORS:
-            embeddings = self._as_lists(vectors, dimensions)
-        else:
-            embeddings = await asyncio.to_thread(self._as_lists, vectors, dimensions)
-        return EmbeddingsOutput(embeddings=embeddings, num_tokens=sum(len(item.token_ids) for item in encoded))
-
-    def _encode(self, inputs: Sequence[object], prompt_name: str | None, truncate: bool) -> list[Input]:
         if isinstance(inputs, str | bytes) or not len(inputs):
             raise ValidationError("input must be a list of one text or more.", param="input")
         prompt = self._recipe.prompt(prompt_name)
-        texts = [prompt + text for text in inputs if isinstance(text, str)]
-        if not texts and prompt_name is not None:
+        are_texts = [isinstance(item, str) for item in inputs]
+        if not any(are_texts) and prompt_name is not None:
             raise ValidationError("prompt_name applies to texts, not to token ids.", param="prompt_name")
-        if len(texts) < len(inputs):
-            return self._encoder.accept_tokens(inputs, truncate=truncate, param="input")
-        encoded = self._encoder.tokenize(texts, truncate=truncate, param="input")
+        encode = functools.partial(self._encode_texts, prompt) if all(are_texts) else self._encoder.accept_tokens
+        results = await self._batcher.run(
+            [operator.length_hint(item) for item in inputs],
+            lambda part: encode(inputs[part], first=part.start, truncate=truncate, param="input"),
+        )
+        vectors = [vector for _, vector in results]
+        if len(vectors) <= _FEW_VECTORS:
+            embeddings = self._as_lists(vectors, dimensions)
+        else:
+            embeddings = await in_lane(len(vectors) * len(vectors[0]), lambda: self._as_lists(vectors, dimensions))
+        return EmbeddingsOutput(embeddings=embeddings, num_tokens=sum(len(item.token_ids) for item, _ in results))
+
+    def _encode_texts(
+        self, prompt: str, texts: Sequence[Any], *, first: int, truncate: bool, param: str
+    ) -> list[Input]:
+        encoded = self._encoder.tokenize([prompt + text for text in texts], first=first, truncate=truncate, param=param)
         if not prompt or self._head.includes_prompt:
             return encoded
         count = self._encoder.count_prompt_tokens(prompt)

@@ -42,7 +42,10 @@ class Encoder:
         self.max_length: int = recipe.max_length or min(self._tokenizer.model_max_length, self._num_positions())
         self._tokenizer_lock = threading.Lock()  # Truncation is a setting of the tokenizer, not of the call.
 
-    def tokenize(self, texts: list[str], pairs: list[str] | None = None, *, truncate: bool, param: str) -> list[Input]:
+    def tokenize(
+        self, texts: list[str], pairs: list[str] | None = None, *, first: int, truncate: bool, param: str
+    ) -> list[Input]:
+        """An error names the request's field `param`, in which these texts begin at the index `first`."""
         try:
             with self._tokenizer_lock:
                 encoded = self._tokenizer(
@@ -58,9 +61,9 @@ class Encoder:
                 f"{param} must be valid Unicode text, with no lone surrogate.", param=param
             ) from error
         type_ids = encoded.get("token_type_ids") or [None] * len(texts)
-        return self._checked(list(map(Input, encoded["input_ids"], type_ids)), param)
+        return self._checked(list(map(Input, encoded["input_ids"], type_ids)), first, param)
 
-    def accept_tokens(self, inputs: Sequence[Any], *, truncate: bool, param: str) -> list[Input]:
+    def accept_tokens(self, inputs: Sequence[Any], *, first: int, truncate: bool, param: str) -> list[Input]:
         """The ids are used as they are given, with no special token added."""
         vocab_size = self._model.get_input_embeddings().num_embeddings
         try:
@@ -71,7 +74,7 @@ class Encoder:
             raise ValidationError(
                 f"Token id {strays[0]} is outside the vocabulary, 0 to {vocab_size - 1}.", param=param
             )
-        return self._checked([Input(row[: self.max_length] if truncate else row) for row in rows], param)
+        return self._checked([Input(row[: self.max_length] if truncate else row) for row in rows], first, param)
 
     def count_prompt_tokens(self, prompt: str) -> int:
         """The tokens at the start of an input that are its prompt's, an opening special token included."""
@@ -104,8 +107,8 @@ class Encoder:
         padding = getattr(table, "padding_idx", None)
         return 2**31 if limit < 0 else int(limit - (0 if padding is None else padding + 1))
 
-    def _checked(self, inputs: list[Input], param: str) -> list[Input]:
-        for index, item in enumerate(inputs):
+    def _checked(self, inputs: list[Input], first: int, param: str) -> list[Input]:
+        for index, item in enumerate(inputs, first):
             if not item.token_ids:
                 raise ValidationError(f"{param}[{index}] has no tokens. Give it some text.", param=param)
             if len(item.token_ids) > self.max_length:

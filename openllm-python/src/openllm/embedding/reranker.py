@@ -1,6 +1,5 @@
 """Score documents against a query with a cross-encoder."""
 
-import asyncio
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,13 +45,18 @@ class Reranker:
             raise ValidationError("query must be a string.", param="query")
         if isinstance(documents, str) or not len(documents) or not all(isinstance(text, str) for text in documents):
             raise ValidationError("documents must be a list of one string or more.", param="documents")
-        queries = [self._recipe.prompt(None) + query] * len(documents)
-        pairs = await asyncio.to_thread(
-            self._encoder.tokenize, queries, list(documents), truncate=truncate, param="documents"
-        )
-        results = [RerankResult(index, score) for index, score in enumerate(await self._batcher.run(pairs))]
+        query = self._recipe.prompt(None) + query
+
+        def encode(part: slice) -> list[Input]:
+            texts = list(documents[part])
+            return self._encoder.tokenize(
+                [query] * len(texts), texts, first=part.start, truncate=truncate, param="documents"
+            )
+
+        scored = await self._batcher.run([len(query) + len(text) for text in documents], encode)
+        results = [RerankResult(index, score) for index, (_, score) in enumerate(scored)]
         results.sort(key=lambda result: -result.relevance_score)
-        return RerankOutput(results=results, num_tokens=sum(len(pair.token_ids) for pair in pairs))
+        return RerankOutput(results=results, num_tokens=sum(len(pair.token_ids) for pair, _ in scored))
 
 
 def _activation_name(recipe: Recipe, config: dict[str, Any]) -> str:

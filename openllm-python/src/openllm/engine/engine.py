@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from openllm.engine.backlog import Backlog, Computed
 from openllm.engine.blocks import BlockPool
+from openllm.engine.constraints.messages import ConstraintError
 from openllm.engine.job import Job
 from openllm.engine.pacing import Pacer
 from openllm.engine.sampler import Floats
@@ -128,6 +129,8 @@ class Engine:
 
 def as_failure(error: Exception) -> OpenLLMException:
     """Describe an error without its traceback, which would keep the step's arrays alive."""
+    if isinstance(error, ConstraintError):
+        return ConstraintError(str(error))
     if isinstance(error, OpenLLMException):
         return GenerationError(str(error))
     logger.error("A step of the engine failed.", exc_info=error)

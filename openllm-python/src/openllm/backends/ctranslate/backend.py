@@ -1,7 +1,6 @@
 """Checks a request, and queues its choices."""
 
 import logging
-import weakref
 from typing import Any
 
 import attrs
@@ -16,6 +15,7 @@ from openllm.engine.continuation import Continuation
 from openllm.engine.grammar import GrammarCompiler, compile_constraint
 from openllm.engine.memory import asked_length
 from openllm.engine.stream import Mailbox, Stream
+from openllm.forks import finalize
 from openllm_core.backend import BackendStats, ModelSpec, Request, TokenStream
 from openllm_core.exceptions import ValidationError
 from openllm_core.generation import GenerationConfig
@@ -45,7 +45,7 @@ class CTranslateBackend:
         self._model = Model(folder, facts, hardware)
         self._room = WaitingRoom(spec.engine.max_num_seqs, spec.engine.max_queue)
         # Also when the backend is dropped, and at exit, when a thread of the library's that calls back would abort.
-        self._close_lanes = weakref.finalize(self, Lanes(self._model, self._room).close)
+        self._close_lanes = finalize(self, Lanes(self._model, self._room).close)
         logger.info("The model runs on CTranslate2, as %s on %s.", self.model.compute_type, hardware.device)
 
     @property
@@ -57,7 +57,7 @@ class CTranslateBackend:
         self._check(request)
         config, room, mailbox = request.config, self._room, Mailbox()
         room.check_room(config.n)
-        grammar = await compile_constraint(self._grammars, request.constraint)
+        grammar = await compile_constraint(self._grammars, request.constraint, request.cache_salt)
         root = Continuation(config, list(self._facts.decoder_opening or request.token_ids), grammar)
         choices = [Choice(request, index, root, mailbox, self.vocab_size) for index in range(config.n)]
         room.enter(choices)
@@ -74,6 +74,8 @@ class CTranslateBackend:
 
     def close(self) -> None:
         self._close_lanes()
+        if self._grammars:
+            self._grammars.close()
 
     def _check(self, request: Request) -> None:
         is_encoder_decoder = bool(self._facts.decoder_opening)

@@ -67,7 +67,11 @@ class Lanes:
         self._thread_ids.add(threading.get_ident())
         if choice.is_over:
             return False
-        event = choice.take(guess, logits)
+        try:
+            event = choice.take(guess, logits)
+        except OpenLLMException as error:  # One choice's constraint or bans must not fail the whole batch.
+            self._end(choice, as_failure(error))
+            return False
         if event.finish_reason:
             self._end(choice, event)
         elif len(choice.mailbox.items) >= MAX_UNREAD_EVENTS * choice.num_siblings:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import weakref
 from typing import Any
 
 import attrs
@@ -13,6 +12,7 @@ from openllm.backends.vllm.messages import Load
 from openllm.backends.vllm.process import HostProcess, host_environment
 from openllm.devices import detect_machine, select_gpus
 from openllm.engine.grammar import GrammarCompiler, compile_constraint
+from openllm.forks import finalize
 from openllm_core.backend import BackendStats, ModelSpec, Request, TokenStream
 from openllm_core.exceptions import UnsupportedError
 
@@ -28,7 +28,7 @@ class VllmBackend:
         loaded = host.load(Load(portable, len(gpus), has_tokenizer=spec.tokenizer_json is not None))
         self._dispatcher = Dispatcher(host, engine.max_num_seqs + engine.max_queue, loaded.stats)
         # Also when the backend is dropped, and at exit.
-        self._close_dispatcher = weakref.finalize(self, self._dispatcher.close)
+        self._close_dispatcher = finalize(self, self._dispatcher.close)
         self.context_length = loaded.context_length
         self.vocab_size = loaded.vocab_size
         self.capabilities = loaded.capabilities

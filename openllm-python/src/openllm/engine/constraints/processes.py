@@ -8,9 +8,9 @@ import subprocess
 import sys
 import threading
 import time
-import weakref
 from collections.abc import Callable
 from concurrent.futures import CancelledError
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -25,6 +25,7 @@ from openllm.engine.constraints.messages import (
     refusal,
 )
 from openllm.engine.constraints.vocabulary import Vocabulary
+from openllm.forks import finalize
 from openllm_core.exceptions import GenerationError, OpenLLMException, UnsupportedError
 
 VocabularyLoader = Callable[[], Vocabulary]
@@ -85,7 +86,7 @@ class ForkServer:
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
                 process_group=0,  # out of a Ctrl-C's reach
             )
-        self._stop = weakref.finalize(self, _stop, self._process, control)
+        self._stop = finalize(self, partial(_stop, self._process, control))
         with Connection(os.dup(control.fileno())) as server:
             server.send(loader)
             refused: UnsupportedError | None = server.recv()
