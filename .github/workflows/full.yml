@@ -22,6 +22,8 @@ jobs:
     needs: list
     runs-on: ubuntu-latest
     timeout-minutes: 90
+    # Ubuntu's package sources for x86 have no arm64 packages, and Debian's do.
+    container: ${{ matrix.suite == 'arm' && 'python:3.11-bookworm' || '' }}
     strategy:
       fail-fast: false
       matrix:
@@ -33,6 +35,7 @@ jobs:
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
+        if: matrix.suite != 'arm'
         with:
           python-version: "3.11"
       - run: .ci/full "$SUITE"

@@ -38,10 +38,10 @@ def test_a_port_that_another_grpc_server_would_share_is_named_before_any_loading
 
 
 def test_settings_of_http_alone_are_refused_by_name():
-    assert {"cors", "allowed_host", "backlog", "served_model_name"} <= HTTP_ONLY_SETTINGS
+    assert {"cors", "replicas", "served_model_name"} <= HTTP_ONLY_SETTINGS
     with pytest.raises(UnsupportedError, match="cors"):
         openllm.start_grpc(NO_MODEL, port=0, cors=True)
-    assert "--allowed-host" in program.openllm("start-grpc", NO_MODEL, "--port", 0, "--allowed-host", "a").error
+    assert "--cors" in program.openllm("start-grpc", NO_MODEL, "--port", 0, "--cors").error
 
 
 def test_what_keeps_it_from_starting_is_raised(monkeypatch):

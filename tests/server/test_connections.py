@@ -268,7 +268,7 @@ def test_a_long_reply_arrives_whole(run):
 @with_and_without_tls
 @pytest.mark.parametrize("start", [b"", b"\x16", SIZED % (b"/", 10)], ids=["silent", "begun", "no body"])
 def test_the_longest_waiting_makes_room_and_a_running_request_stays(run, monkeypatch, start):
-    monkeypatch.setattr(connections, "room_for_connections", lambda: 8)
+    monkeypatch.setattr(connections, "room_for_connections", lambda files_each: 8)
 
     async def scenario(site):
         running, _ = await site.send(WAIT)

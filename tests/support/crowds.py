@@ -24,7 +24,7 @@ def limit_files(process):
 @contextlib.contextmanager
 def silent_crowd(url):
     address = urlsplit(url)
-    assert room_for_connections() > NUM_SILENT
+    assert room_for_connections(1) > NUM_SILENT
     with contextlib.ExitStack() as stack:
         yield [
             stack.enter_context(socket.create_connection((address.hostname, address.port), timeout=60))

@@ -211,7 +211,11 @@ class AsyncHelpers:
     def __init__(self, client: AsyncClient) -> None:
         self._client = client
 
-    async def messages(self, messages: Sequence[Message], add_generation_prompt: bool | None = None) -> str:
-        """The prompt that the server's chat template makes of the messages."""
-        body = bodies.without_unset(messages=list(messages), add_generation_prompt=add_generation_prompt)
+    async def messages(
+        self, messages: Sequence[Message], add_generation_prompt: bool | None = None, *, adapter_name: str | None = None
+    ) -> str:
+        """The prompt that the server's chat template, or the adapter's, makes of the messages."""
+        body = bodies.without_unset(
+            messages=list(messages), add_generation_prompt=add_generation_prompt, adapter_name=adapter_name
+        )
         return str(await self._client._call("render_chat", body))

@@ -70,7 +70,7 @@ def _as_data(response_format: ResponseFormat | None) -> Mapping[str, Any] | None
 
 def _chat_fields(overrides: Mapping[str, Any]) -> dict[str, Any]:
     # OpenAI's route ignores keys that it does not know, so a misspelt one must be caught here.
-    config = GenerationConfig().updated(**overrides)
+    config = GenerationConfig().updated(**{name: value for name, value in overrides.items() if name != "cache_salt"})
     for name in _NOT_IN_A_CHAT_REPLY:
         if getattr(config, name) is not None:
             raise UnsupportedError(f"The client's chat does not return {name}. Use generate.", param=name)

@@ -36,6 +36,7 @@ def conversation(body: Body) -> pb.Conversation:
         tools_json=_json(body.get("tools")),
         add_generation_prompt=body.get("add_generation_prompt"),
         chat_template_kwargs_json=_json(body.get("chat_template_kwargs")),
+        adapter_name=body.get("adapter_name"),
     )
 
 

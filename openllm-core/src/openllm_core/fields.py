@@ -95,11 +95,15 @@ class Field:
         return self.convert(text, source=source)
 
     def read_environment(self) -> Any:
-        """Its value in the environment, or None. An empty variable is unset."""
+        """Its value in the environment, or None. An empty variable is unset, but an empty secret is a mistake."""
         for variable in self.variables:
             # A file of variables saved on Windows leaves a carriage return on each.
             if text := os.environ.get(variable, "").removesuffix("\r"):
-                return self.parse(text, source=variable)
+                value = self.parse(text, source=variable)
+                if value or not self.secret:
+                    return value
+            if self.secret and variable in os.environ:
+                raise ValidationError(f"{variable} is empty: give it a value, or unset it.", param=self.name)
         return None
 
     def _is_within_limits(self, value: Any) -> bool:

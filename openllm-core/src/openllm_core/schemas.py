@@ -159,3 +159,7 @@ class MetadataOutput(Schema):
     configuration: str
     """The `LLMConfig`, as JSON."""
     supports_embeddings: bool = False
+    tag: str = ""
+    """The served version's tag in the store. It ends with a hub model's commit."""
+    runner: str = ""
+    """How the `pt` backend computes a step: fused, paged or plain."""

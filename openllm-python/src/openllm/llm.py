@@ -1,12 +1,12 @@
 """`LLM`: a model to call from Python. Each blocking method runs its async twin."""
 
-import asyncio
 import os
 import threading
 from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any, Self
 
+from openllm.lanes import in_lane, size_of
 from openllm.library import blocking
 from openllm.library.base import LoadableModel
 from openllm.library.chat_stream import ChatStream
@@ -170,7 +170,7 @@ class LLM(LoadableModel):
             )
             return conversation, plan_tool_use(tools, tool_choice, parallel_tool_calls)
 
-        conversation, use = await asyncio.to_thread(read)  # Checking a large one would hold up every stream.
+        conversation, use = await in_lane(size_of(messages, tools, chat_template_kwargs), read)
         return await self._requests(*REQUEST_HOOKS).open_chat(conversation, use, kwargs)
 
     def render_chat(

@@ -105,7 +105,9 @@ class ModelSettings(Settings):
         None, "The model for embeddings. Unset, sentence-transformers/all-MiniLM-L6-v2.", metavar="MODEL"
     )
     rerank_model: str | None = setting(None, "A cross-encoder for reranking.", metavar="MODEL")
-    chat_template: str | None = setting(None, "A Jinja file to use for the model's chat template.", metavar="FILE")
+    chat_template: str | None = setting(
+        None, "The chat template to use: a Jinja file, or a JSON file that holds one.", metavar="FILE"
+    )
     trust_remote_code: bool = setting(False, "Run the Python code that comes with a checkpoint.")
 
     def _check_together(self) -> None:
@@ -161,6 +163,6 @@ NOT_IN_A_BENTO = frozenset(fields_of(ServerSettings)) - {
 
 # Said as what gRPC does take, so that a new setting is refused there until someone has thought about it.
 HTTP_ONLY_SETTINGS = frozenset(fields_of(ServerSettings)) - {
-    *("host", "port", "server_timeout", "api_key", "ssl_certfile", "ssl_keyfile"),
+    *("host", "port", "server_timeout", "api_key", "allowed_host", "ssl_certfile", "ssl_keyfile", "backlog"),
     *("api_workers", "workers_per_resource", "llm_class", "debug"),
 }

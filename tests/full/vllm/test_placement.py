@@ -49,6 +49,7 @@ def test_only_several_machines_leave_loopback(monkeypatch):
     several = host_environment(EngineConfig(ray_address="head:6379"), MACHINE, MACHINE.gpus)
     assert (several.get("VLLM_HOST_IP"), several["RAY_ADDRESS"]) == (None, "head:6379")
     assert alone["VLLM_NO_USAGE_STATS"] == several["VLLM_NO_USAGE_STATS"] == "1"
+    assert several["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] == "0"
 
 
 def test_threads_are_shared_among_the_workers(monkeypatch):

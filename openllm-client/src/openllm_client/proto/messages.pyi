@@ -151,18 +151,20 @@ class Logprobs(_message.Message):
     def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Conversation(_message.Message):
-    __slots__ = ("messages", "tools_json", "add_generation_prompt", "continue_final_message", "chat_template_kwargs_json")
+    __slots__ = ("messages", "tools_json", "add_generation_prompt", "continue_final_message", "chat_template_kwargs_json", "adapter_name")
     MESSAGES_FIELD_NUMBER: _ClassVar[int]
     TOOLS_JSON_FIELD_NUMBER: _ClassVar[int]
     ADD_GENERATION_PROMPT_FIELD_NUMBER: _ClassVar[int]
     CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _ClassVar[int]
     CHAT_TEMPLATE_KWARGS_JSON_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_NAME_FIELD_NUMBER: _ClassVar[int]
     messages: _containers.RepeatedCompositeFieldContainer[Message]
     tools_json: str
     add_generation_prompt: bool
     continue_final_message: bool
     chat_template_kwargs_json: str
-    def __init__(self, messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ..., tools_json: _Optional[str] = ..., add_generation_prompt: _Optional[bool] = ..., continue_final_message: _Optional[bool] = ..., chat_template_kwargs_json: _Optional[str] = ...) -> None: ...
+    adapter_name: str
+    def __init__(self, messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ..., tools_json: _Optional[str] = ..., add_generation_prompt: _Optional[bool] = ..., continue_final_message: _Optional[bool] = ..., chat_template_kwargs_json: _Optional[str] = ..., adapter_name: _Optional[str] = ...) -> None: ...
 
 class Message(_message.Message):
     __slots__ = ("role", "content", "name", "reasoning_content", "tool_calls", "tool_call_id", "extra_json")
@@ -313,7 +315,7 @@ class MetadataRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class MetadataResponse(_message.Message):
-    __slots__ = ("model_id", "model_name", "backend", "timeout", "configuration_json", "supports_embeddings", "adapters")
+    __slots__ = ("model_id", "model_name", "backend", "timeout", "configuration_json", "supports_embeddings", "adapters", "tag", "runner")
     class AdaptersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -328,6 +330,8 @@ class MetadataResponse(_message.Message):
     CONFIGURATION_JSON_FIELD_NUMBER: _ClassVar[int]
     SUPPORTS_EMBEDDINGS_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    TAG_FIELD_NUMBER: _ClassVar[int]
+    RUNNER_FIELD_NUMBER: _ClassVar[int]
     model_id: str
     model_name: str
     backend: str
@@ -335,7 +339,9 @@ class MetadataResponse(_message.Message):
     configuration_json: str
     supports_embeddings: bool
     adapters: _containers.ScalarMap[str, str]
-    def __init__(self, model_id: _Optional[str] = ..., model_name: _Optional[str] = ..., backend: _Optional[str] = ..., timeout: _Optional[float] = ..., configuration_json: _Optional[str] = ..., supports_embeddings: _Optional[bool] = ..., adapters: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    tag: str
+    runner: str
+    def __init__(self, model_id: _Optional[str] = ..., model_name: _Optional[str] = ..., backend: _Optional[str] = ..., timeout: _Optional[float] = ..., configuration_json: _Optional[str] = ..., supports_embeddings: _Optional[bool] = ..., adapters: _Optional[_Mapping[str, str]] = ..., tag: _Optional[str] = ..., runner: _Optional[str] = ...) -> None: ...
 
 class MetricsRequest(_message.Message):
     __slots__ = ()

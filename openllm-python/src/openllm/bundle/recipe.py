@@ -11,18 +11,18 @@ import attrs
 from openllm import store
 from openllm.bundle.manifest import TEMPLATE_FILE, Manifest
 from openllm.library.backend_choice import BackendChoice
-from openllm.library.parts import read_template
 from openllm.library.setup import Setup
 from openllm.llm import LLM
 from openllm.server.loading import find_class
 from openllm.settings import NOT_IN_A_BENTO, ModelSettings, ServerSettings
 from openllm.store.importing import import_adapter
-from openllm.text.template import ChatTemplate
+from openllm.text.tokenizer_files import read_given_templates
 from openllm_core.auto import CONFIG_MAPPING, AutoConfig
 from openllm_core.configuration import CONFIG_VARIABLE
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import MissingDependencyError, ValidationError
 from openllm_core.generation import GenerationConfig
+from openllm_core.json_files import read_text
 from openllm_core.suggestions import did_you_mean
 
 _GROUPS = (ModelSettings, EngineConfig, ServerSettings, GenerationConfig)
@@ -48,9 +48,10 @@ class Recipe:
             raise ValidationError("Name the model to build, as in `openllm build smollm`.", param="model_id")
         settings["model_id"] = read_setup(_for_llm(settings)).model_id
         settings |= {name: _lasting_id(settings[name]) for name in ("model_id", *_SIDE_MODELS) if name in settings}
-        template = read_template(settings["chat_template"]) if "chat_template" in settings else None
-        if template:
-            ChatTemplate(template, {})
+        template = None
+        if file := settings.get("chat_template"):
+            read_given_templates(file)
+            template = read_text(Path(file).expanduser())  # Whole, since JSON may hold several.
         recipe = cls(settings, llm_class, read_setup(_for_llm(settings)), template)
         recipe._check_backend()
         return recipe

@@ -60,7 +60,10 @@ class Conversation:
         limit = self.llm.config.generation_config.updated(**self.overrides).max_new_tokens
         room = self.llm.context_length - (limit or self.llm.context_length // 4)
         turns = self.turns
-        while turns and len(self.llm.tokenize_chat(self._messages(turns, question))) > room:
+        while (
+            turns
+            and len(self.llm.tokenize_chat(self._messages(turns, question), adapter_name=self._adapter_name)) > room
+        ):
             turns = turns[1:]
         return turns
 

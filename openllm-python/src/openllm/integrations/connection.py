@@ -31,19 +31,24 @@ class Connection:
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self._description = Once[Description]()
-        self._has_chat_template = Once[bool]()
+        self._has_chat_template: dict[str | None, bool] = {}
 
     def describe(self) -> Description:
         return self._description.get(self.endpoint.describe)
 
-    def has_chat_template(self) -> bool:
+    def has_chat_template(self, options: Options) -> bool:
         """Whether the model has a format of its own for conversations, not just the plain transcript."""
         from openllm.text.chat_format import ChatFormat, Conversation
 
         probe = [{"role": "user", "content": "Hello"}]
-        return self._has_chat_template.get(
-            lambda: self.endpoint.render_chat(probe) != ChatFormat({}, {}).render(Conversation(messages=probe))
-        )
+        if (adapter := self.adapter(options)) not in self._has_chat_template:
+            plain = ChatFormat({}, {}).render(Conversation(messages=probe))
+            self._has_chat_template[adapter] = self.endpoint.render_chat(probe, adapter) != plain
+        return self._has_chat_template[adapter]
+
+    def adapter(self, options: Options) -> str | None:
+        """The adapter that a call with these options would go to. Only `model` needs the model loaded to tell."""
+        return (_with_adapter(options, self.describe()) if options.get("model") else options).get("adapter_name")
 
     def model_name(self, options: Options) -> str:
         return str(options.get("model") or self.describe().names[0])

@@ -34,12 +34,14 @@ class Endpoint(Protocol):
 
     def embedding_model_id(self) -> str: ...
 
-    def render_chat(self, messages: Sequence[Message]) -> str: ...
+    def render_chat(self, messages: Sequence[Message], adapter: str | None) -> str: ...
 
     def tokenize(self, text: str) -> list[int]:
         """The text's own tokens, without BOS."""
 
-    def tokenize_chat(self, messages: Sequence[Message], tools: Sequence[Tool] | None) -> list[int]: ...
+    def tokenize_chat(
+        self, messages: Sequence[Message], tools: Sequence[Tool] | None, adapter: str | None
+    ) -> list[int]: ...
 
     def generate(self, prompt: str, options: Options) -> AsyncGenerator[GenerationOutput, None]: ...
 
@@ -65,14 +67,16 @@ class InProcess:
     def embedding_model_id(self) -> str:
         return self._llm.embedding_model_id
 
-    def render_chat(self, messages: Sequence[Message]) -> str:
-        return self._llm.render_chat(messages)
+    def render_chat(self, messages: Sequence[Message], adapter: str | None) -> str:
+        return self._llm.render_chat(messages, adapter_name=adapter)
 
     def tokenize(self, text: str) -> list[int]:
         return self._llm.tokenize(text, add_special_tokens=False)
 
-    def tokenize_chat(self, messages: Sequence[Message], tools: Sequence[Tool] | None) -> list[int]:
-        return self._llm.tokenize_chat(messages, tools=tools)
+    def tokenize_chat(
+        self, messages: Sequence[Message], tools: Sequence[Tool] | None, adapter: str | None
+    ) -> list[int]:
+        return self._llm.tokenize_chat(messages, tools=tools, adapter_name=adapter)
 
     async def generate(self, prompt: str, options: Options) -> AsyncGenerator[GenerationOutput, None]:
         # Not `agenerate_iterator`: a subclass's hooks all apply, as they do when it is served.

@@ -57,14 +57,16 @@ class Remote:
     def embedding_model_id(self) -> str:
         return str(self._ask("embed", {"input": "?"})["model"])  # Only a reply names it.
 
-    def render_chat(self, messages: Sequence[Message]) -> str:
-        return blocking.run(self._client.helpers.messages(messages))
+    def render_chat(self, messages: Sequence[Message], adapter: str | None) -> str:
+        return blocking.run(self._client.helpers.messages(messages, adapter_name=adapter))
 
     def tokenize(self, text: str) -> list[int]:
         return list(self._ask("tokenize", {"prompt": text, "add_special_tokens": False})["tokens"])
 
-    def tokenize_chat(self, messages: Sequence[Message], tools: Sequence[Tool] | None) -> list[int]:
-        return list(self._ask("tokenize", {"messages": messages, "tools": tools})["tokens"])
+    def tokenize_chat(
+        self, messages: Sequence[Message], tools: Sequence[Tool] | None, adapter: str | None
+    ) -> list[int]:
+        return list(self._ask("tokenize", {"messages": messages, "tools": tools, "model": adapter})["tokens"])
 
     def generate(self, prompt: str, options: Options) -> AsyncGenerator[GenerationOutput, None]:
         return self._client.generate_iterator(prompt, **options)

@@ -86,6 +86,12 @@ class LoadableModel:
         return self._parts.files.backend_name()
 
     @property
+    def runner_name(self) -> str:
+        """How the `pt` backend computes a step, once it is loaded: fused, paged or plain. Otherwise it is empty."""
+        pipeline = self._parts.loaded_pipeline.value
+        return getattr(pipeline.backend, "runner_name", "") if pipeline else ""
+
+    @property
     def model(self) -> Any:
         """The transformers model on `pt`, and the native engine elsewhere."""
         return self._parts.pipeline().backend.model

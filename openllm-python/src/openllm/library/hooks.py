@@ -10,6 +10,7 @@ import attrs
 
 from openllm.library.blocking import in_thread
 from openllm.library.prompts import encode_text
+from openllm.library.salts import cache_scope
 from openllm.library.streams import GenerationStream, RevisedStream, WholeStream
 from openllm.text.messages import Message
 from openllm.text.tokenizer import Tokenizer
@@ -22,6 +23,8 @@ T = TypeVar("T")
 Keywords = Mapping[str, Any]
 
 REQUEST_HOOKS = ("sanitize_parameters", "generate", "postprocess_generate")
+_KEPT_KEYWORDS = ("request_id", "adapter_name", "response_format", "cache_salt")
+"""These hold even if `sanitize_parameters`, which need not know them, leaves them out."""
 
 _in_hook_of: contextvars.ContextVar[tuple[int, ...]] = contextvars.ContextVar("in_hook_of", default=())
 
@@ -56,8 +59,7 @@ class RequestHooks(NamedTuple):
     async def sanitize(self, prompt: str, keywords: Keywords) -> tuple[str, Keywords, Keywords]:
         if self.sanitize_parameters is None:
             return prompt, keywords, {}
-        # The caller's adapter and format hold even if the hook, which need not know them, leaves them out.
-        kept = {name: keywords[name] for name in ("request_id", "adapter_name", "response_format") if name in keywords}
+        kept = {name: keywords[name] for name in _KEPT_KEYWORDS if name in keywords}
         prompt, for_generate, for_postprocess = await self._call(self.sanitize_parameters, prompt, **_tidy(keywords))
         return prompt, {**kept, **for_generate}, for_postprocess
 
@@ -77,7 +79,9 @@ class RequestHooks(NamedTuple):
     ) -> GenerationStream:
         """Wait for all of an overridden `generate`, so that its refusal too comes before any event."""
         assert self.generate is not None
-        result = await self._call(self.generate, prompt, **_tidy(keywords))
+        keywords = dict(keywords)
+        with cache_scope(keywords.pop("cache_salt", None)):
+            result = await self._call(self.generate, prompt, **_tidy(keywords))
         if isinstance(result, GenerationOutput):
             return self.postprocessed(WholeStream(result), for_postprocess)
         if self.postprocess_generate:

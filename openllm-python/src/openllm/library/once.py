@@ -1,6 +1,7 @@
 """Something that is slow to make, and is made when first needed."""
 
 import asyncio
+import os
 import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
@@ -13,7 +14,7 @@ class Once(Generic[T]):
 
     def __init__(self) -> None:
         self.value: T | None = None
-        self._lock = threading.RLock()
+        self._locks: dict[int, threading.RLock] = {}
 
     def get(self, make: Callable[[], T]) -> T:
         if (value := self.value) is not None:
@@ -27,6 +28,11 @@ class Once(Generic[T]):
         """The value, from `get` in a thread if it is yet to be made."""
         value = self.value
         return await asyncio.to_thread(get) if value is None else value
+
+    @property
+    def _lock(self) -> "threading.RLock":
+        """One for each process: a fork may come while a thread that it does not copy holds the lock."""
+        return self._locks.setdefault(os.getpid(), threading.RLock())
 
     def take(self) -> T | None:
         """Forget the value, after waiting for a thread that is making it."""

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -27,7 +26,7 @@ from openllm.text.transformers_tokenizer import TransformersTokenizer, load_tran
 from openllm_core.backend import ModelFiles, ModelSpec
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import GenerationError, GpuNotAvailableError, UnsupportedError, ValidationError
-from openllm_core.json_files import read_text, without_boms
+from openllm_core.json_files import without_boms
 from openllm_core.resources import local_resource
 
 if TYPE_CHECKING:
@@ -212,7 +211,8 @@ class Parts:
         )
         backend = load_backend(self.files.backend_name(), spec)
         is_encoder_decoder = bool(self.files.model_config.get("is_encoder_decoder"))
-        return Pipeline(backend, tokenizer, config, adapters=spec.adapters, is_encoder_decoder=is_encoder_decoder)
+        end_ids = {adapter: self._end_ids(adapter) for adapter in (None, *spec.adapters)}
+        return Pipeline(backend, tokenizer, config, end_ids=end_ids, is_encoder_decoder=is_encoder_decoder)
 
     def _load_embedder(self) -> "Embedder":
         from openllm.embedding import Embedder
@@ -250,11 +250,6 @@ class Parts:
     def _refuse_if_closed(self) -> None:
         if self._is_closed:
             raise GenerationError("This LLM is closed: make a new one.")
-
-
-def read_template(file: str) -> str:
-    read_given_templates(file)
-    return read_text(Path(file).expanduser())
 
 
 def _without_boms(files: ModelFiles) -> ModelFiles:

@@ -3,13 +3,16 @@
 import asyncio
 import itertools
 import uuid
-import weakref
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
 
+from openllm.forks import Owner, finalize
+from openllm.lanes import in_lane
+from openllm.library.adapter_names import check_adapter
 from openllm.library.prompts import check_range, encode_text, read_token_ids, refuse_huge_text
+from openllm.library.salts import salted
 from openllm.library.streams import GenerationStream, LiveStream, RevisedStream
 from openllm.text.chat_format import ChatPrompt
 from openllm.text.choice import ChoiceText
@@ -20,14 +23,12 @@ from openllm_core.backend import Backend, Request
 from openllm_core.configuration import LLMConfig
 from openllm_core.exceptions import (
     ContextLengthError,
-    NotFoundError,
     OverloadedError,
     UnsupportedError,
     ValidationError,
 )
 from openllm_core.generation import GenerationConfig
 from openllm_core.schemas import GenerationOutput
-from openllm_core.suggestions import did_you_mean
 
 Prompt = str | Sequence[int]
 
@@ -64,35 +65,44 @@ class Pipeline:
         tokenizer: Tokenizer,
         config: LLMConfig,
         *,
-        adapters: Collection[str],
+        end_ids: Mapping[str | None, Sequence[int]],
         is_encoder_decoder: bool,
     ) -> None:
+        """`end_ids` end the turn of each adapter, and under None that of the model itself."""
         self.backend = backend
         self.tokenizer = tokenizer
-        self._adapters = adapters
+        self._adapters = [name for name in end_ids if name is not None]
+        self._end_ids = {
+            name: tuple(token_id for token_id in dict.fromkeys(token_ids) if token_id < backend.vocab_size)
+            for name, token_ids in end_ids.items()
+        }
         self._is_encoder_decoder = is_encoder_decoder
         self._family_fields = frozenset(config.own_fields)
-        self._defaults = config.generation_config.updated(eos_token_id=self._end_ids(config.generation_config))
+        self._defaults = config.generation_config
         # Also runs when the last `LLM` and stream have let go, and at the interpreter's exit.
-        self.close = weakref.finalize(self, backend.close)
+        self.close = finalize(self, backend.close)
+        self._owner = Owner()
 
     async def open(self, prompt: Prompt, options: Mapping[str, Any]) -> GenerationStream:
         if isinstance(prompt, Sequence) and len(prompt) > _SHORT_PROMPT_LENGTH:
-            return await self.submit(await asyncio.to_thread(self.prepare, prompt, options))
+            return await self.submit(await in_lane(len(prompt), lambda: self.prepare(prompt, options)))
         return await self.submit(self.prepare(prompt, options))
 
     def prepare(self, prompt: Prompt, options: Mapping[str, Any]) -> Job:
         """Check everything that can be checked without the backend's queue."""
+        self._owner.check()
         fields = {name: value for name, value in options.items() if name not in self._family_fields}
         request_id = fields.pop("request_id", None) or uuid.uuid4().hex
         adapter = self._checked_adapter(fields.pop("adapter_name", None))
+        cache_salt = salted(fields.pop("cache_salt", None))
         constraint = read_response_format(fields.pop("response_format", None)).constraint
         given = GenerationConfig.checked(fields)
         self._check_token_ids(given)
         if constraint:
             self._require("constraint", param="response_format")
             given = {"stop": (), **given}  # A default stop string would cut an answer that must be whole.
-        given["eos_token_id"] = given.get("eos_token_id") or self._defaults.eos_token_id
+        if given.get("eos_token_id", ()) in ((), self._defaults.eos_token_id):  # Clients send a whole config back.
+            given["eos_token_id"] = self._end_ids[adapter]
         if fields.get("do_sample") is True and not self._defaults.temperature:
             given.setdefault("temperature", 1.0)
         asked = self._defaults.updated(**given)
@@ -109,7 +119,14 @@ class Pipeline:
             self._require(name, param=name if name in asked.changed_fields() else "best_of")
 
         text = prompt if isinstance(prompt, str) else self.tokenizer.decode(token_ids, skip_special_tokens=False)
-        request = Request(id=request_id, token_ids=token_ids, config=config, adapter=adapter, constraint=constraint)
+        request = Request(
+            id=request_id,
+            token_ids=token_ids,
+            config=config,
+            adapter=adapter,
+            constraint=constraint,
+            cache_salt=cache_salt,
+        )
         return Job(text, request, asked)
 
     async def submit(self, job: Job) -> GenerationStream:
@@ -137,19 +154,10 @@ class Pipeline:
         detokenizer = Detokenizer(self.tokenizer, hidden_ids=hidden_ids, begins_text=begins_text)
         return ChoiceText(detokenizer, job.asked, chat.turn_ends if chat else ())
 
-    def _end_ids(self, config: GenerationConfig) -> list[int]:
-        """Many chat checkpoints name the token that ends a turn only in their tokenizer."""
-        token = self.tokenizer.special_tokens.get("eos_token")
-        end_ids = dict.fromkeys([*config.eos_token_id, self.tokenizer.token_id(token) if token else None])
-        return [token_id for token_id in end_ids if token_id is not None and token_id < self.backend.vocab_size]
-
     def _checked_adapter(self, name: str | None) -> str | None:
         if name is None:
             return None
-        if name not in self._adapters:
-            name = str(name)[:200]  # Looking for a near miss costs time for each character.
-            hint = did_you_mean(name, self._adapters) or f" Loaded: {', '.join(self._adapters) or 'none'}."
-            raise NotFoundError(f"There is no adapter named {name!r}.{hint}")
+        check_adapter(name, self._adapters)
         self._require("adapter", param="adapter_name")
         return name
 

@@ -1,11 +1,11 @@
 """Opening a generation, a chat or a batch, through a subclass's hooks where it has any."""
 
-import asyncio
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
 
+from openllm.lanes import in_lane, size_of
 from openllm.library.batch import run_batch
 from openllm.library.chat_stream import ChatStream
 from openllm.library.hooks import Keywords, RequestHooks
@@ -72,7 +72,8 @@ class Requests:
             conversation = attrs.evolve(conversation, messages=messages)
         structure = read_response_format(keywords.get("response_format"))
         adapter = keywords.get("adapter_name")
-        plan = await asyncio.to_thread(lambda: self._parts.chat_format(adapter).plan(conversation, use, structure))
+        size = size_of(conversation.messages, conversation.tools, conversation.variables, keywords)
+        plan = await in_lane(size, lambda: self._parts.chat_format(adapter).plan(conversation, use, structure))
         keywords = {**keywords, "response_format": plan.constraint}
         try:
             stream = await self._open(pipeline, plan.prompt, keywords, for_postprocess)
@@ -96,7 +97,7 @@ class Requests:
             window = max(1, engine.max_num_seqs // width)
             return await run_batch(calls, lambda call: self._open(pipeline, *call, {}), window=window)
         # Every prompt is checked first, so that a bad one does not waste the work on the others.
-        jobs = await asyncio.to_thread(lambda: [pipeline.prepare(*call) for call in calls])
+        jobs = await in_lane(size_of(prompts), lambda: [pipeline.prepare(*call) for call in calls])
         # As many wait as run: a place that comes free is then filled in the same step, and other callers have room.
         num_sequences = engine.max_num_seqs + min(engine.max_num_seqs, engine.max_queue // 2)
         return await run_batch(jobs, pipeline.submit_when_there_is_room, window=max(1, num_sequences // width))

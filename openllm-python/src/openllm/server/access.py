@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from openllm.server import metrics
 from openllm.server.errors import Failure
 from openllm.server.job import Job
+from openllm.server.keys import ANYONE
 from openllm_core.schemas import Usage
 
 logger = logging.getLogger("openllm.access")
@@ -25,6 +26,8 @@ class Record:
     """What the layers below learn about a request."""
 
     id: str
+    caller: str = ANYONE
+    """Stands for the API key that it carried."""
     status: int = 500
     job: Job | None = None
     failure: Failure | None = None

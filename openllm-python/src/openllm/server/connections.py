@@ -28,18 +28,18 @@ _SPARE_FILES = 128
 _RETRY_SECONDS = 0.02
 
 
-def room_for_connections() -> int:
+def room_for_connections(files_each: int) -> int:
     """How many leave this process files for its other work. It raises its own limit on them, if it may."""
     import resource  # Windows lacks it, and builds Bentos all the same.
 
     num_kept = psutil.Process().num_fds() + _SPARE_FILES
-    wanted = num_kept + MAX_CONNECTIONS
+    wanted = num_kept + MAX_CONNECTIONS * files_each
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft == resource.RLIM_INFINITY or soft >= wanted:
         return MAX_CONNECTIONS
     soft = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
     resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
-    return max(soft - num_kept, soft // 4)
+    return max(soft - num_kept, soft // 4) // files_each
 
 
 class Connections:
@@ -48,10 +48,12 @@ class Connections:
     The event loop's own server would not do: it shows a connection only after its TLS handshake.
     """
 
-    def __init__(self, new_protocol: Callable[["Connection"], asyncio.Protocol], tls: ssl.SSLContext | None) -> None:
+    def __init__(
+        self, new_protocol: Callable[["Connection"], asyncio.Protocol], tls: ssl.SSLContext | None, files_each: int = 1
+    ) -> None:
         self._new_protocol = new_protocol
         self._tls = tls
-        self._room = room_for_connections()
+        self._room = room_for_connections(files_each)
         self._openings: set[asyncio.Task[None]] = set()
         self.open: set[Connection] = set()
         self.waiting: dict[Connection, asyncio.TimerHandle] = {}

@@ -10,6 +10,8 @@ from typing import TypeVar, cast
 from pydantic_core import to_json
 from starlette.responses import Response, StreamingResponse
 
+from openllm_core.schemas import GenerationOutput
+
 T = TypeVar("T")
 
 PIECE_BYTES = 2**16
@@ -40,6 +42,10 @@ def lazily(items: Iterable[T]) -> list[T]:
 def has_many_rows(logprobs: Sized | None) -> bool:
     """A delta has few, unless it holds a prompt's, or a whole reply that `best_of` or a hook kept back."""
     return logprobs is not None and len(logprobs) > _FEW_ROWS
+
+
+def has_many_logprobs(output: GenerationOutput) -> bool:
+    return has_many_rows(output.prompt_logprobs) or any(has_many_rows(chunk.logprobs) for chunk in output.outputs)
 
 
 def to_ascii_json(data: object) -> bytes:

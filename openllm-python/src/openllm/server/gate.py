@@ -10,8 +10,9 @@ from starlette.routing import compile_path
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from openllm.server.access import AccessLog, record_of
-from openllm.server.addresses import host_name, is_local_name, is_loopback
+from openllm.server.addresses import host_name
 from openllm.server.errors import Failure, no_such_route
+from openllm.server.hosts import AllowedHosts
 from openllm.server.keys import ApiKeys, wrong_key
 from openllm.server.route import Route, error_style
 from openllm.settings import ServerSettings
@@ -26,8 +27,7 @@ class Gate:
         self._public_paths.update(path for route in routes for path in route.public_paths)
         self._keys = ApiKeys(settings.api_key)
         self._cors = settings.cors
-        self._hosts = {host_name(host) for host in settings.allowed_host}
-        self._checks_host = "*" not in self._hosts and (bool(self._hosts) or is_loopback(settings.host))
+        self._hosts = AllowedHosts(settings)
         self._after_cors: ASGIApp = self._check_key
         if settings.cors:
             self._after_cors = CORSMiddleware(
@@ -49,30 +49,34 @@ class Gate:
 
     async def _check_source(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope["headers"])
-        host = host_name(headers.get(b"host", b"localhost").decode("latin-1"))
-        # A web page can point its own name at 127.0.0.1, but it cannot change the Host that the browser sends.
-        if self._checks_host and host not in self._hosts and not is_local_name(host):
-            message = f"The host {host[:100]!r} is not allowed: start the server with --allowed-host to allow it."
-            await self._refuse(Failure(403, "host_not_allowed", message), scope, receive, send)
+        if failure := self._hosts.refusal(headers.get(b"host", b"localhost").decode("latin-1")):
+            await self._refuse(failure, scope, receive, send)
         # A form post needs no preflight, so without this any page could set the model to work.
-        elif not self._cors and scope["method"] == "POST" and self._is_from_another_site(headers, host):
+        elif not self._cors and scope["method"] == "POST" and self._is_from_another_origin(headers):
             message = "Pages of other origins may not call this server: start it with --cors to allow them."
             await self._refuse(Failure(403, "origin_not_allowed", message), scope, receive, send)
         else:
             await self._after_cors(scope, receive, send)
 
-    def _is_from_another_site(self, headers: Mapping[bytes, bytes], host: str) -> bool:
+    def _is_from_another_origin(self, headers: Mapping[bytes, bytes]) -> bool:
         if b"sec-fetch-site" in headers or b"origin" not in headers:
             return headers.get(b"sec-fetch-site") in _OTHER_SITES
         # Browsers send that header only to https and localhost: not to a LAN's address, nor to http://0.0.0.0.
-        origin = host_name(headers[b"origin"].decode("latin-1").partition("://")[2])
-        return origin != host and self._hosts.isdisjoint((origin, "*"))
+        origin = headers[b"origin"].decode("latin-1").partition("://")[2].lower()
+        host = headers.get(b"host", b"").decode("latin-1").lower()
+        # A reverse proxy may pass on its own Host, or the page's without the port.
+        is_proxied = host_name(origin) in self._hosts.names and (
+            host_name(host) != host_name(origin) or ":" not in host
+        )
+        return origin != host and not is_proxied
 
     async def _check_key(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope["headers"])
         path = scope["path"].removeprefix(scope.get("root_path", ""))  # What the router sees, under a path prefix.
         offered = headers.get(b"authorization", b""), headers.get(b"x-api-key", b"")
-        if path not in self._public_paths and not self._keys.admit(*offered):
+        if caller := self._keys.identify(*offered):
+            record_of(scope).caller = caller
+        if path not in self._public_paths and not caller:
             await self._refuse(wrong_key(), scope, receive, send)
         # Starlette's patterns overlook a line break at a path's end, and with one elsewhere no mount matches.
         elif "\n" in path:

@@ -1,20 +1,26 @@
 """One request's work on the model, over any transport: its caps, its metrics, and an end to all that it began."""
 
+import functools
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, Self, TypeVar
 
 from pydantic_core import to_json
 
+from openllm.lanes import in_lane, size_of
 from openllm.library.chat_stream import ChatStream
+from openllm.library.salts import cache_scope
 from openllm.library.streams import GenerationStream
 from openllm.server import limits, metrics
 from openllm.server.errors import Failure
+from openllm.server.reply_size import open_within_cap
 from openllm.server.served import ServedModel
 from openllm_core.exceptions import ContextLengthError
 from openllm_core.generation import GenerationConfig
 from openllm_core.schemas import EmbeddingsOutput, RerankOutput, Usage
 
+T = TypeVar("T")
+Stream = TypeVar("Stream", GenerationStream, ChatStream)
 Options = Mapping[str, Any]
 """Keywords for the `LLM`. A dialect builds them from names that it knows, never straight from the wire."""
 
@@ -22,12 +28,16 @@ Options = Mapping[str, Any]
 class Job:
     """An async context manager. Leaving it aborts every stream that it opened, read or not."""
 
-    def __init__(self, served: ServedModel, request_id: str) -> None:
+    def __init__(self, served: ServedModel, request_id: str, caller: str, cache_salt: object = None) -> None:
+        """Only requests of one `caller` with one salt share cached prefixes. A salt among the options counts too."""
         self.served = served
         self.llm = served.llm
         self.id = request_id
         self.failure_events: Callable[[Failure], bytes] | None = None
         """How a stream tells of its failure, if that depends on what it has sent."""
+        self.num_prompts = 1
+        """How many will share the cap on the reply's size."""
+        self._salts = (caller, cache_salt)
         self._start = time.monotonic()
         self._streams: list[tuple[GenerationStream | ChatStream, int]] = []
         self._num_encoded_tokens = 0
@@ -61,16 +71,12 @@ class Job:
         """Queue a prompt. Any refusal is raised here."""
         limits.check_options(options)
         self.check_prompt(prompt)
-        stream = await self.llm.open_generation(prompt, adapter_name=adapter, request_id=self._next_id(), **options)
-        self._keep(stream, options)
-        return stream
+        return await self._open(self.llm.open_generation, prompt, adapter, options)
 
     async def chat(self, messages: Sequence[Mapping[str, Any]], adapter: str | None, options: Options) -> ChatStream:
         """Queue a conversation in OpenAI's shape. Any refusal is raised here."""
         self.check_chat(messages, options)
-        stream = await self.llm.open_chat(messages, adapter_name=adapter, request_id=self._next_id(), **options)
-        self._keep(stream, options)
-        return stream
+        return await self._open(self.llm.open_chat, messages, adapter, options)
 
     async def embed(self, inputs: Sequence[str] | Sequence[Sequence[int]], **options: Any) -> EmbeddingsOutput:
         limits.check_inputs("input", inputs)
@@ -87,6 +93,13 @@ class Job:
         self._num_encoded_tokens += output.num_tokens
         return output
 
+    async def read_chat(
+        self, read: Callable[..., T], messages: Sequence[Mapping[str, Any]], adapter: str | None, options: Options
+    ) -> T:
+        """`read` is the `LLM`'s `render_chat` or `tokenize_chat`."""
+        self.check_chat(messages, options)
+        return await in_lane(size_of(messages, options), lambda: read(messages, adapter_name=adapter, **options))
+
     def check_prompt(self, prompt: str | list[int]) -> None:
         if isinstance(prompt, str):
             self._check_size("prompt", len(prompt))
@@ -102,12 +115,17 @@ class Job:
             message = f"The {param} has {size} characters, far more than fit in {context_length} tokens: shorten it."
             raise ContextLengthError(message, param=param)
 
-    def _next_id(self) -> str:
-        return f"{self.id}-{len(self._streams)}" if self._streams else self.id
-
-    def _keep(self, stream: GenerationStream | ChatStream, options: Options) -> None:
+    async def _open(
+        self, open_stream: Callable[..., Awaitable[Stream]], prompt: object, adapter: str | None, options: Options
+    ) -> Stream:
+        keywords = dict(options)
+        request_id = f"{self.id}-{len(self._streams)}" if self._streams else self.id
+        with cache_scope(*self._salts, keywords.pop("cache_salt", None)):
+            open_stream = functools.partial(open_stream, prompt, adapter_name=adapter, request_id=request_id)
+            stream = await open_within_cap(self.llm, open_stream, keywords, self.num_prompts)
         self._streams.append((stream, self.num_choices(options)))
         self.served.sampler.wake()
+        return stream
 
     def _time(self, stream: GenerationStream | ChatStream, num_choices: int) -> None:
         if (first := stream.first_token_time) is not None:

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 
 from openllm.server.errors import Failure
 
+ANYONE = "anyone"
+
 
 class ApiKeys:
     """With no key at all, everyone is let in."""
@@ -13,14 +15,15 @@ class ApiKeys:
     def __init__(self, keys: Iterable[str]) -> None:
         self._digests = [_digest(key.strip().encode()) for key in keys]  # A secret's file often ends in a newline.
 
-    def admit(self, authorization: bytes, api_key: bytes) -> bool:
-        """Judge the values of the headers `Authorization` and `X-API-Key`, each empty if absent."""
+    def identify(self, authorization: bytes, api_key: bytes) -> str | None:
+        """Who offers these values of `Authorization` and `X-API-Key`, each empty if absent. None is a stranger."""
         if not self._digests:
-            return True
+            return ANYONE
         scheme, _, token = authorization.partition(b" ")
         offers = (_digest(token.strip() if scheme.lower() == b"bearer" else b""), _digest(api_key))
         # Every pair is compared, and as digests, so that the time tells neither which key nor how long it is.
-        return sum(hmac.compare_digest(offer, known) for offer in offers for known in self._digests) > 0
+        matches = [known for offer in offers for known in self._digests if hmac.compare_digest(offer, known)]
+        return matches[0].hex() if matches else None
 
 
 def wrong_key() -> Failure:

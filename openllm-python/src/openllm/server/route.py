@@ -70,7 +70,8 @@ class Endpoint:
         try:
             body = await self._read(Request(scope, receive))
             served = self._served()
-            async with Job(served, record.id) as record.job, watch(receive, writer, served.timeout):
+            job = Job(served, record.id, record.caller, getattr(body, "cache_salt", None))
+            async with job as record.job, watch(receive, writer, served.timeout):
                 reply = await self._route.handler(record.job, body)
                 if isinstance(reply, AsyncGenerator):
                     await _stream(reply, writer)
@@ -85,10 +86,10 @@ class Endpoint:
             await Response(to_json(reply, inf_nan_mode="null"), media_type="application/json")(scope, receive, send)
 
     async def _read(self, request: Request) -> object:
-        data = await read_json(request)
-        if self._route.body is None:
-            return None
-        return validate(self._body_type, data if request.method == "POST" else request.path_params)
+        adapter = None if self._route.body is None else self._body_type
+        if request.method == "POST":
+            return await read_json(request, adapter)
+        return None if adapter is None else validate(adapter, request.path_params)
 
     async def _end_stream(self, writer: EventWriter, job: Job | None, failure: Failure | None) -> None:
         tell = job.failure_events if job and job.failure_events else self._route.errors.event

@@ -53,6 +53,8 @@ class ServedModel:
             timeout=self.timeout,
             configuration=config.model_dump_json(),
             supports_embeddings=True,
+            tag=self.llm.tag,
+            runner=self.llm.runner_name,
         )
 
 

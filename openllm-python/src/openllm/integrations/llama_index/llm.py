@@ -48,7 +48,7 @@ class OpenLLM(Generating, ToolCalling, CustomLLM):
         return LLMMetadata(
             context_window=description.context_length,
             num_output=options.get("max_new_tokens") or description.max_new_tokens or _NO_LIMIT,
-            is_chat_model=self._connection.has_chat_template(),
+            is_chat_model=self._connection.has_chat_template(options),
             is_function_calling_model=True,
             model_name=self._connection.model_name(options),
         )
@@ -97,7 +97,8 @@ class OpenLLM(Generating, ToolCalling, CustomLLM):
             return prompt
         if self.completion_to_prompt and self.completion_to_prompt is not default_completion_to_prompt:
             return self.completion_to_prompt(prompt)
-        return [{"role": "user", "content": prompt}] if self._connection.has_chat_template() else prompt
+        has_template = self._connection.has_chat_template(self._options_with({}))
+        return [{"role": "user", "content": prompt}] if has_template else prompt
 
     def _for_chat(self, messages: Sequence[ChatMessage]) -> Prompt:
         if self.messages_to_prompt and self.messages_to_prompt is not default_messages_to_prompt:

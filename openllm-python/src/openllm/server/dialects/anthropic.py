@@ -1,6 +1,5 @@
 """Anthropic's /v1/messages and /v1/messages/count_tokens."""
 
-import asyncio
 import contextlib
 from typing import Any
 
@@ -49,10 +48,9 @@ async def create_message(job: Job, body: MessagesRequest) -> replies.AnthropicMe
 
 async def count_tokens(job: Job, body: MessagesPrompt) -> replies.TokenCount:
     """How many tokens the model would read for this request."""
-    job.served.find_adapter(body.model)
     messages, options = body.conversation()
-    job.check_chat(messages, options)
-    return {"input_tokens": len(await asyncio.to_thread(job.llm.tokenize_chat, messages, **options))}
+    tokens = await job.read_chat(job.llm.tokenize_chat, messages, job.served.find_adapter(body.model), options)
+    return {"input_tokens": len(tokens)}
 
 
 async def _open(job: Job, body: MessagesRequest) -> ChatStream:

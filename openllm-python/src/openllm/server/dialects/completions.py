@@ -87,6 +87,7 @@ async def complete(job: Job, body: CompletionRequest) -> Completion | Response |
     adapter, prompts, options = job.served.find_adapter(body.model), body.prompts(), body.options(job.llm)
     num_choices = job.num_choices(options)
     limits.check_cap("prompt", len(prompts) * num_choices, limits.MAX_SEQUENCES, " choices over all prompts")
+    job.num_prompts = len(prompts)
     streams = [await job.generate(prompt, adapter, options) for prompt in prompts]
     writers = [_ChoiceWriter(job.llm, body, number * num_choices) for number in range(len(prompts))]
     reply = cast("Completion", {**reply_head("cmpl", job, body.model), "object": "text_completion", "choices": []})

@@ -1,6 +1,5 @@
 """OpenLLM's own routes. The native form of /v1/embeddings stands with OpenAI's, which shares its path."""
 
-import asyncio
 from typing import Any, Self
 
 import attrs
@@ -12,7 +11,7 @@ from openllm.library.streams import GenerationStream
 from openllm.server import sse
 from openllm.server.body import Body, Items
 from openllm.server.dialects.conversation import Conversation
-from openllm.server.encoding import has_many_rows, json_response, lazily
+from openllm.server.encoding import has_many_logprobs, json_response, lazily
 from openllm.server.job import Job
 from openllm.server.route import GET, Route
 from openllm_core.backend import Logprobs
@@ -37,6 +36,12 @@ class GenerationInput(Body):
             if name in _SETTINGS:
                 raise ValidationError(f"{name} is a generation setting: put it in llm_config.", param=name)
         return self
+
+
+class MessagesInput(Conversation):
+    adapter_name: str | None = None
+    model: str | None = None
+    """It names an adapter as on OpenAI's routes, so that a chat's body may be sent as it is."""
 
 
 class AgentInput(Body):
@@ -71,6 +76,8 @@ class Metadata(TypedDict):
     timeout: float
     configuration: str
     supports_embeddings: bool
+    tag: str
+    runner: str
 
 
 class Adapter(TypedDict):
@@ -85,7 +92,7 @@ class AgentOutput(TypedDict):
 async def generate(job: Job, body: GenerationInput) -> object:
     """Continue a prompt."""
     output = await (await _open(job, body)).collect()
-    return await json_response(_dump_lazily(output)) if _is_large(output) else output.model_dump()
+    return await json_response(_dump_lazily(output)) if has_many_logprobs(output) else output.model_dump()
 
 
 async def generate_stream(job: Job, body: GenerationInput) -> sse.Events:
@@ -98,11 +105,11 @@ async def metadata(job: Job, body: None) -> object:
     return job.served.metadata().model_dump()
 
 
-async def render_messages(job: Job, body: Conversation) -> Response:
+async def render_messages(job: Job, body: MessagesInput) -> Response:
     """The prompt that the chat template makes of a conversation."""
-    messages, options = body.message_dicts(), body.template_options()
-    job.check_chat(messages, options)
-    return PlainTextResponse(await asyncio.to_thread(job.llm.render_chat, messages, **options))
+    adapter = body.adapter_name or job.served.find_adapter(body.model)
+    prompt = await job.read_chat(job.llm.render_chat, body.message_dicts(), adapter, body.template_options())
+    return PlainTextResponse(prompt)
 
 
 async def adapters(job: Job, body: None) -> list[Adapter]:
@@ -133,7 +140,7 @@ def generation_options(job: Job, config: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(nested, dict):
         raise ValidationError("generation_config must be an object.", param="generation_config")
     options = nested | flat
-    known = GenerationConfig.keywords() | {"response_format", *job.llm.config.own_fields}
+    known = GenerationConfig.keywords() | {"response_format", "cache_salt", *job.llm.config.own_fields}
     for name in options:
         if name not in known:
             name = name[:100]
@@ -143,12 +150,8 @@ def generation_options(job: Job, config: dict[str, Any]) -> dict[str, Any]:
 
 async def _events(stream: GenerationStream) -> sse.Events:
     async for delta in stream:
-        yield await sse.large_event(_dump_lazily(delta)) if _is_large(delta) else sse.event(delta.model_dump())
+        yield await sse.large_event(_dump_lazily(delta)) if has_many_logprobs(delta) else sse.event(delta.model_dump())
     yield sse.DONE
-
-
-def _is_large(output: GenerationOutput) -> bool:
-    return has_many_rows(output.prompt_logprobs) or any(has_many_rows(chunk.logprobs) for chunk in output.outputs)
 
 
 def _dump_lazily(output: GenerationOutput) -> dict[str, Any]:
@@ -164,7 +167,7 @@ ROUTES = (
     Route("/v1/generate", generate, body=GenerationInput, reply=Generation),
     Route("/v1/generate_stream", generate_stream, body=GenerationInput, event=Generation),
     Route("/v1/metadata", metadata, ("GET", "POST"), reply=Metadata),
-    Route("/v1/helpers/messages", render_messages, body=Conversation, reply=str),
+    Route("/v1/helpers/messages", render_messages, body=MessagesInput, reply=str),
     Route("/v1/adapters", adapters, GET, reply=list[Adapter]),
     Route("/hf/agent", agent, body=AgentInput, reply=list[AgentOutput]),
 )

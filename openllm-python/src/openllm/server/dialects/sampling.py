@@ -86,6 +86,8 @@ class SamplingRequest(Body):
     stop_token_ids: Items[int] | None = None
     skip_special_tokens: bool | None = None
     structured_outputs: StructuredOutputs | None = None
+    cache_salt: str | None = None
+    """Only requests with the same salt, and the same API key, share a cached prefix."""
 
     @property
     def wants_usage(self) -> bool:

@@ -1,12 +1,12 @@
 """/tokenize and /detokenize, in vLLM's shape."""
 
-import asyncio
 from typing import Annotated
 
 from pydantic import Discriminator, Field, Tag
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
+from openllm.lanes import in_lane
 from openllm.server.body import Body, Items
 from openllm.server.dialects.conversation import Conversation
 from openllm.server.dialects.sampling import token_text
@@ -54,27 +54,21 @@ class Text(TypedDict):
 
 async def tokenize(job: Job, body: TokenizeText | TokenizeChat) -> Response:
     """The token ids that the model would be given for a prompt or a conversation."""
-    job.served.find_adapter(body.model)
-    return await json_response(await asyncio.to_thread(_tokenize, job, body))
-
-
-def _tokenize(job: Job, body: TokenizeText | TokenizeChat) -> Tokens:
-    llm = job.llm
+    llm, adapter = job.llm, job.served.find_adapter(body.model)
     if isinstance(body, TokenizeText):
         job.check_prompt(body.prompt)
-        tokens = llm.tokenize(body.prompt, add_special_tokens=body.add_special_tokens)
+        tokens = await in_lane(len(body.prompt), lambda: llm.tokenize(body.prompt, body.add_special_tokens))
     else:
-        messages, options = body.message_dicts(), body.template_options()
-        job.check_chat(messages, options)
-        tokens = llm.tokenize_chat(messages, **options)
+        tokens = await job.read_chat(llm.tokenize_chat, body.message_dicts(), adapter, body.template_options())
     texts = lazily(token_text(llm.token_bytes(token)) for token in tokens) if body.return_token_strs else None
-    return {"count": len(tokens), "max_model_len": llm.context_length, "tokens": tokens, "token_strs": texts}
+    reply: Tokens = {"count": len(tokens), "max_model_len": llm.context_length, "tokens": tokens, "token_strs": texts}
+    return await json_response(reply)
 
 
 async def detokenize(job: Job, body: DetokenizeRequest) -> Text:
     """The text of token ids."""
     job.served.find_adapter(body.model)
-    return {"prompt": await asyncio.to_thread(job.llm.detokenize, body.tokens)}
+    return {"prompt": await in_lane(len(body.tokens), lambda: job.llm.detokenize(body.tokens))}
 
 
 ROUTES = (

@@ -15,6 +15,7 @@ from google.protobuf.message import Message
 from openllm.server import body, watch
 from openllm.server.access import Record
 from openllm.server.errors import Failure
+from openllm.server.grpc.gate import CALLER
 from openllm.server.grpc.health import Health
 from openllm.server.grpc.methods import METHODS
 from openllm.server.grpc.parsing import parse
@@ -47,7 +48,7 @@ class Calls:
             await asyncio.wait(self._running)
 
     async def _handle(self, method: MethodDescriptor, requests: object, context: Context) -> None:
-        record, start = Record(uuid.uuid4().hex, status=200), time.monotonic()
+        record, start = Record(uuid.uuid4().hex, CALLER.get(), status=200), time.monotonic()
         work = asyncio.create_task(self._run(method, context, record))
         self._running.add(work)
         work.add_done_callback(self._running.discard)
@@ -65,7 +66,8 @@ class Calls:
     async def _run(self, method: MethodDescriptor, context: Context, record: Record) -> None:
         request = await _read(method, context)
         timeout = self._served.timeout
-        async with Job(self._served, record.id) as record.job, _within(timeout, watch.timed_out(timeout)):
+        job = Job(self._served, record.id, record.caller)
+        async with job as record.job, _within(timeout, watch.timed_out(timeout)):
             reply = await METHODS[method.name](record.job, request)
             if isinstance(reply, AsyncGenerator):
                 async with contextlib.aclosing(reply):
@@ -80,7 +82,8 @@ async def _read(method: MethodDescriptor, context: Context) -> Message:
         data = await context.read()
     if not isinstance(data, bytes):
         raise ValidationError(f"The call has no message: send one {method.input_type.full_name}.")
-    return parse(data, method.input_type)
+    async with body.turn_for(data):
+        return parse(data, method.input_type)
 
 
 async def _write(context: Context, message: Message) -> None:

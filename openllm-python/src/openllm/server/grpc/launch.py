@@ -3,7 +3,6 @@
 import shlex
 import socket
 import subprocess
-from collections.abc import Callable
 from typing import Any
 
 from openllm.server.config import ServiceSettings
@@ -24,21 +23,12 @@ def start_grpc(model_id: str | None = None, **settings: Any) -> None:
 def check_for_grpc(settings: ServiceSettings) -> None:
     for name in sorted(settings.given.keys() & HTTP_ONLY_SETTINGS):
         raise UnsupportedError(f"{name} is a setting of the HTTP server alone: leave it out for gRPC.", param=name)
-    require_grpc(CLIENT_PACKAGES | {"grpc_reflection": "grpcio-reflection"})
+    require_grpc(CLIENT_PACKAGES | {"hpack": "hpack", "grpc_reflection": "grpcio-reflection"})
 
 
 class GrpcSupervisor(Supervisor):
-    """gRPC cannot adopt a socket, so each worker binds its own. The first holds the port with ours while it loads."""
-
-    def __init__(self, settings: ServiceSettings, listener: socket.socket, on_ready: Callable[[Loaded], None]) -> None:
-        # The address as it was bound: a name may have several, and port 0 is another port each time.
-        host, port = listener.getsockname()[:2]
-        super().__init__(ServiceSettings({**settings.given, "host": host, "port": port}), listener, on_ready)
-
     def _start_process(self, channel: socket.socket) -> subprocess.Popen[bytes]:
-        with self._listener as listener:
-            sockets = [channel] if listener.fileno() < 0 else [channel, listener]
-            return self._run_module("openllm.server.grpc.worker", sockets)
+        return self._run_module("openllm.server.grpc.worker", [channel, self._listener])
 
 
 def _welcome(loaded: Loaded, url: str, server: ServerSettings) -> str:

@@ -20,7 +20,7 @@ Deltas = AsyncGenerator[Message, None]
 
 
 async def generate(job: Job, request: pb.GenerateRequest) -> Message:
-    return replies.generation(await (await _open_generation(job, request)).collect())
+    return await replies.generation(await (await _open_generation(job, request)).collect())
 
 
 async def generate_stream(job: Job, request: pb.GenerateRequest) -> Deltas:
@@ -28,7 +28,7 @@ async def generate_stream(job: Job, request: pb.GenerateRequest) -> Deltas:
 
 
 async def chat(job: Job, request: pb.ChatRequest) -> Message:
-    return replies.chat(job.id, await (await _open_chat(job, request)).collect(), set())
+    return await replies.chat(job.id, await (await _open_chat(job, request)).collect(), set())
 
 
 async def chat_stream(job: Job, request: pb.ChatRequest) -> Deltas:
@@ -38,8 +38,8 @@ async def chat_stream(job: Job, request: pb.ChatRequest) -> Deltas:
 async def render_chat(job: Job, request: pb.Conversation) -> Message:
     conversation = read_conversation(request)
     messages, options = conversation.message_dicts(), conversation.template_options()
-    job.check_chat(messages, options)
-    return pb.RenderChatResponse(prompt=await asyncio.to_thread(job.llm.render_chat, messages, **options))
+    prompt = await job.read_chat(job.llm.render_chat, messages, request.adapter_name or None, options)
+    return pb.RenderChatResponse(prompt=prompt)
 
 
 async def embed(job: Job, request: pb.EmbedRequest) -> Message:
@@ -48,8 +48,7 @@ async def embed(job: Job, request: pb.EmbedRequest) -> Message:
     if "texts" not in options:
         raise ValidationError("There is nothing to embed: give one text or more.", param="texts")
     output = await job.embed(options.pop("texts"), **options)
-    vectors = [pb.Embedding(values=vector) for vector in output.embeddings]
-    return pb.EmbedResponse(embeddings=vectors, num_tokens=output.num_tokens)
+    return await asyncio.to_thread(replies.embeddings, output)
 
 
 async def rerank(job: Job, request: pb.RerankRequest) -> Message:
@@ -82,20 +81,21 @@ async def _open_chat(job: Job, request: pb.ChatRequest) -> ChatStream:
         options["tool_choice"] = read_json("tool_choice_json", request.tool_choice_json)
     if request.HasField("parallel_tool_calls"):
         options["parallel_tool_calls"] = request.parallel_tool_calls
-    return await job.chat(conversation.message_dicts(), request.adapter_name or None, options)
+    adapter = request.adapter_name or request.conversation.adapter_name or None
+    return await job.chat(conversation.message_dicts(), adapter, options)
 
 
 async def _generation_deltas(stream: GenerationStream) -> Deltas:
     is_first = True
     async for delta in stream:
-        yield replies.generation(delta, with_prompt=is_first)
+        yield await replies.generation(delta, with_prompt=is_first)
         is_first = False
 
 
 async def _chat_deltas(request_id: str, stream: ChatStream) -> Deltas:
     calls_begun: replies.CallsBegun = set()
     async for delta in stream:
-        yield replies.chat(request_id, [delta], calls_begun)
+        yield await replies.chat(request_id, [delta], calls_begun)
 
 
 METHODS: Mapping[str, Callable[[Job, Any], Awaitable[Message | Deltas]]] = {

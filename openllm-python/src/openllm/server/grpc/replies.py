@@ -1,16 +1,35 @@
-"""Replies, from core's schemas to protobuf messages."""
+"""Replies, from core's schemas to protobuf messages. Large ones are built off the event loop."""
 
+import asyncio
 from collections.abc import Iterable, Sequence
 
+from openllm.server.encoding import has_many_logprobs, has_many_rows
 from openllm_client.proto import messages as pb
 from openllm_core.backend import Logprobs
-from openllm_core.schemas import ChatOutput, CompletionChunk, GenerationOutput, ToolCall
+from openllm_core.schemas import ChatOutput, CompletionChunk, EmbeddingsOutput, GenerationOutput, ToolCall
 
 CallsBegun = set[tuple[int, int]]
 """The choice and the index of each tool call that a stream has named."""
 
 
-def generation(output: GenerationOutput, *, with_prompt: bool = True) -> pb.GenerateResponse:
+async def generation(output: GenerationOutput, *, with_prompt: bool = True) -> pb.GenerateResponse:
+    if has_many_logprobs(output):
+        return await asyncio.to_thread(_generation, output, with_prompt)
+    return _generation(output, with_prompt)
+
+
+async def chat(request_id: str, outputs: Sequence[ChatOutput], calls_begun: CallsBegun) -> pb.ChatResponse:
+    if any(has_many_rows(output.logprobs) for output in outputs):
+        return await asyncio.to_thread(_chat, request_id, outputs, calls_begun)
+    return _chat(request_id, outputs, calls_begun)
+
+
+def embeddings(output: EmbeddingsOutput) -> pb.EmbedResponse:
+    vectors = [pb.Embedding(values=vector) for vector in output.embeddings]
+    return pb.EmbedResponse(embeddings=vectors, num_tokens=output.num_tokens)
+
+
+def _generation(output: GenerationOutput, with_prompt: bool) -> pb.GenerateResponse:
     return pb.GenerateResponse(
         request_id=output.request_id,
         outputs=map(_chunk, output.outputs),
@@ -22,7 +41,7 @@ def generation(output: GenerationOutput, *, with_prompt: bool = True) -> pb.Gene
     )
 
 
-def chat(request_id: str, outputs: Sequence[ChatOutput], calls_begun: CallsBegun) -> pb.ChatResponse:
+def _chat(request_id: str, outputs: Sequence[ChatOutput], calls_begun: CallsBegun) -> pb.ChatResponse:
     usage = outputs[-1].usage
     return pb.ChatResponse(
         request_id=request_id,

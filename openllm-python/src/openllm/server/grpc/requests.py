@@ -1,14 +1,12 @@
 """Requests, from protobuf messages to the plain data that the HTTP routes check."""
 
-import codecs
 from typing import Any
 
 from google.protobuf.message import Message
 from pydantic import TypeAdapter
-from pydantic_core import from_json
 
 from openllm.server import limits
-from openllm.server.body import has_too_many_nodes, validate
+from openllm.server.body import has_too_many_nodes, parse_json, validate
 from openllm.server.dialects.conversation import Conversation
 from openllm_client.proto import messages as pb
 from openllm_core.exceptions import ValidationError
@@ -36,10 +34,9 @@ def read_conversation(conversation: pb.Conversation) -> Conversation:
 def read_json(name: str, text: str) -> Any:
     _check_nodes(name, text)
     try:
-        return from_json(text.encode().removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+        return parse_json(text.encode())
     except ValueError as error:
-        message = f"{name} is not JSON of at most {limits.MAX_DEPTH} levels: {error}."
-        raise ValidationError(message, param=name) from None
+        raise ValidationError(f"{name} {error}.", param=name) from None
 
 
 def _check_nodes(name: str, text: str) -> None:

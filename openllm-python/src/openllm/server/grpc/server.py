@@ -1,18 +1,22 @@
 """The `grpc.aio` server: our service, health and reflection on one port."""
 
 import asyncio
+import os
+import socket
+import ssl
 from pathlib import Path
+from urllib.parse import quote
 
 import grpc
 from google.protobuf.descriptor_pool import DescriptorPool
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from openllm.server.addresses import listen
-from openllm.server.connections import IDLE_SECONDS, room_for_connections
+from openllm.server.connections import IDLE_SECONDS
 from openllm.server.grpc.calls import Calls
 from openllm.server.grpc.gate import Gate
 from openllm.server.grpc.health import Health
+from openllm.server.grpc.relay import Relay
 from openllm.server.limits import MAX_BODY_BYTES, MAX_GRPC_CALLS
 from openllm.server.served import ServedModel
 from openllm.settings import ServerSettings
@@ -22,7 +26,6 @@ from openllm_core.exceptions import ValidationError
 _LAST_WORDS_SECONDS = 1.0
 _OPTIONS = (
     ("grpc.max_receive_message_length", MAX_BODY_BYTES),
-    # gRPC cannot drop a silent connection to make room, only turn the newcomer away. So silence must end soon.
     ("grpc.server_handshake_timeout_ms", 5_000),
     ("grpc.max_connection_idle_ms", IDLE_SECONDS * 1000),
     ("grpc.max_concurrent_streams", MAX_GRPC_CALLS),
@@ -38,50 +41,48 @@ _OPTIONS = (
 
 
 class GrpcServer:
-    """Only workers that share a port set SO_REUSEPORT. With it, gRPC's default, another server can take calls too."""
-
-    def __init__(self, served: ServedModel, settings: ServerSettings, *, shares_port: bool) -> None:
+    def __init__(self, served: ServedModel, settings: ServerSettings, folder: Path) -> None:
+        """`folder` is for the private socket behind the relay."""
         self._settings = settings
+        self._path = folder / f"grpc-{os.getpid()}"
+        self._relay = Relay(self._path, _tls(settings))
         self._health = Health(served.llm.stats)
         self._calls = Calls(served, self._health)
         self._server = grpc.aio.server(
-            handlers=[self._calls.handler()],
-            interceptors=[Gate(settings.api_key)],
-            options=[
-                *_OPTIONS,
-                ("grpc.so_reuseport", int(shares_port)),
-                ("grpc.max_allowed_incoming_connections", room_for_connections()),
-            ],
+            handlers=[self._calls.handler()], interceptors=[Gate(settings)], options=_OPTIONS
         )
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         _enable_reflection(self._server)
 
-    async def start(self) -> None:
-        self._bind(self._settings.host, self._settings.port)
+    async def start(self, listener: socket.socket) -> None:
+        try:
+            self._server.add_insecure_port(f"unix:{quote(str(self._path))}")
+        except RuntimeError as error:
+            raise ValidationError(f"gRPC cannot listen at {self._path}: set TMPDIR to a shorter path.") from error
         await self._health.refresh()
         await self._server.start()
+        self._accepting = asyncio.create_task(self._relay.accept(listener))
+        self._accepting.add_done_callback(lambda _: listener.close())
 
     async def stop(self) -> None:
         """Refuse new calls, and let the model's work finish."""
+        self._accepting.cancel()
         await self._health.enter_graceful_shutdown()
         draining = asyncio.create_task(self._server.stop(self._settings.server_timeout))
         await self._calls.wait_until_idle()
         # What is left may never end by itself: watchers of health, and clients that have stopped reading.
         await self._server.stop(_LAST_WORDS_SECONDS)
         await draining
+        await self._relay.finish(_LAST_WORDS_SECONDS)
 
-    def _bind(self, host: str, port: int) -> None:
-        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        try:
-            if (certificate := self._settings.ssl_certfile) is None:
-                self._server.add_insecure_port(address)
-            else:
-                pair = Path(self._settings.ssl_keyfile or certificate).read_bytes(), Path(certificate).read_bytes()
-                self._server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
-        except RuntimeError as error:
-            listen(host, port, 1).close()  # gRPC gives no reason, and this raises one if the address is at fault.
-            cure = "check that the certificate has an RSA or ECDSA key" if certificate else "check --host and --port"
-            raise ValidationError(f"gRPC cannot listen on {address}: {cure}.") from error
+
+def _tls(settings: ServerSettings) -> ssl.SSLContext | None:
+    if settings.ssl_certfile is None:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile)
+    context.set_alpn_protocols(["h2"])
+    return context
 
 
 def _enable_reflection(server: grpc.aio.Server) -> None:

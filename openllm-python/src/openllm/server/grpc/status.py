@@ -20,6 +20,7 @@ _PATHS = frozenset(f"/{SERVICE.full_name}/{method.name}" for method in SERVICE.m
 _CODES: Mapping[int, StatusCode] = {
     400: StatusCode.INVALID_ARGUMENT,
     401: StatusCode.UNAUTHENTICATED,
+    403: StatusCode.PERMISSION_DENIED,
     404: StatusCode.NOT_FOUND,
     408: StatusCode.DEADLINE_EXCEEDED,
     429: StatusCode.RESOURCE_EXHAUSTED,

@@ -1,6 +1,6 @@
 """A worker process: it loads the model, then serves it over gRPC.
 
-Its arguments are a channel to the supervisor and, for the first worker, a socket that holds the port meanwhile.
+Its arguments are two sockets: a channel to the supervisor, and the one to listen on.
 """
 
 import asyncio
@@ -9,41 +9,38 @@ import os
 import signal
 import socket
 import sys
+from pathlib import Path
 
-from openllm.devices import detect_machine
 from openllm.llm import LLM
 from openllm.server.loading import load_llm
 from openllm.server.orders import Orders
 from openllm.server.served import ServedModel
 
 
-def main(channel: socket.socket, placeholder: socket.socket | None = None) -> int:
+def main(channel: socket.socket, listener: socket.socket) -> int:
     orders = Orders(channel)
-    placeholder = placeholder or socket.socket()
-    placeholder.set_inheritable(False)
-    os.register_at_fork(after_in_child=placeholder.close)  # A backend's own processes must not keep the port.
+    listener.set_inheritable(False)
     # gRPC would log each failed handshake, and repeat in its own words what we report.
     os.environ.setdefault("GRPC_VERBOSITY", "INFO" if orders.settings.server.debug else "NONE")
     try:
-        shares_port = len(orders.settings.placements(detect_machine())) > 1
         llm = load_llm(orders.settings, orders.placement)
     except Exception as error:
         return orders.report_failure(error)
     with llm:
-        return asyncio.run(_serve(orders, llm, placeholder, shares_port=shares_port))
+        return asyncio.run(_serve(orders, llm, listener))
 
 
-async def _serve(orders: Orders, llm: LLM, placeholder: socket.socket, *, shares_port: bool) -> int:
+async def _serve(orders: Orders, llm: LLM, listener: socket.socket) -> int:
     from openllm.server.grpc.server import GrpcServer  # Only now: gRPC does not survive a backend's fork.
 
     settings = orders.settings.server
-    server = GrpcServer(ServedModel(llm, settings), settings, shares_port=shares_port)
+    # The metrics' folder is private to this server, and is removed however it ends.
+    server = GrpcServer(ServedModel(llm, settings), settings, Path(os.environ["PROMETHEUS_MULTIPROC_DIR"]))
     stopping = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-    placeholder.close()
     try:
-        await server.start()
+        await server.start(listener)
     except Exception as error:
         return orders.report_failure(error)
     # What exists now lives for ever. Walking it in each full collection would stall every stream.

@@ -58,6 +58,7 @@ class Call:
     """A request that has passed the gate."""
 
     id: str
+    caller: str
     scope: Mapping[str, Any]
     body: bytes
 

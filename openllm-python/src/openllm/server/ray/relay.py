@@ -76,7 +76,7 @@ class Relay:
         record = record_of(request.scope)
         scope = {key: request.scope[key] for key in _SCOPE_KEYS}
         scope["headers"] = [header for header in request.scope["headers"] if header[0] not in _KEY_HEADERS]
-        call = Call(record.id, scope, bytes(await read_body(request)))
+        call = Call(record.id, record.caller, scope, bytes(await read_body(request)))
         async with watch(request.receive, writer, self._timeout + _TIMEOUT_MARGIN), self._ask(call) as parts:
             while not isinstance(part := await anext(parts), Ending):
                 if not writer.started:

@@ -75,6 +75,7 @@ class Replica:
         """Cancelling this ends the work."""
         scope, exchange = dict(call.scope), _Exchange(call.body)
         record = new_record(scope, call.id)
+        record.caller = call.caller
         work = asyncio.ensure_future(self._app(scope, exchange.receive, exchange.send))
         work.add_done_callback(lambda _: exchange.has_news.set())
         try:
