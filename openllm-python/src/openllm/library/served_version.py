@@ -62,7 +62,9 @@ class ServedVersion:
         server = pins.of_server()
         if (agreed := server.get(self._key)) is None:
             model = self._find(None)
-            if model.files.may_change or (agreed := server.setdefault(self._key, model.identity)) == model.identity:
+            # A folder is pinned only once it has loaded. Of an entry, two workers may have found different versions.
+            agreed = model.identity if model.files.may_change else server.setdefault(self._key, model.identity)
+            if agreed == model.identity:
                 return model
         try:
             model = self._find(agreed.split()[0])

@@ -38,7 +38,7 @@ class Marker:
     main_file: str = ""
     with_code: bool = False
     revisions: dict[str, float] = attrs.Factory(dict)
-    """The hub's branches and tags that led here, each with the time when it last came to."""
+    """The hub's branches and tags that led here, each with the time when it last moved here."""
     sizes: dict[str, int] = attrs.Factory(dict)
     fingerprint: str | None = None
     shared: dict[str, tuple[int, int]] = attrs.Factory(dict)
