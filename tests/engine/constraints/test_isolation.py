@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import re
+import resource
 import subprocess
 import sys
 
 import psutil
 import pytest
 
-from openllm_core.exceptions import ValidationError
+from openllm_core.exceptions import OverloadedError, ValidationError
 from tests.support.constraints import (
     AMBIGUOUS,
     Speller,
@@ -136,6 +137,22 @@ def test_a_constraint_is_compiled_once_for_each_salt_and_few_are_kept(alone):
 def test_a_large_process_is_not_kept(speller):
     large = schema({"type": "null", "description": "a" * 2 * 10**7})
     assert speller.compile(large).process is not speller.compile(large).process
+
+
+def test_running_out_of_files_refuses_only_the_new_request(speller):
+    state, limits = speller.compile(regex("[ab]d")), resource.getrlimit(resource.RLIMIT_NOFILE)
+
+    async def run():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1, limits[1]))
+        try:
+            await speller.compiler.compile(regex("[ab]e"))
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+    with pytest.raises(OverloadedError, match="Too many open files"):
+        asyncio.run(run())
+    state.append(speller.tokenizer.token_to_id("ad"))
+    assert state.is_complete
 
 
 def test_killed_processes_are_replaced(alone):

@@ -27,10 +27,11 @@ from openllm.engine.constraints.messages import (
     TOKEN_SECONDS,
     Compile,
     ConstraintError,
+    no_room,
     one_line,
 )
 from openllm.engine.constraints.vocabulary import Vocabulary
-from openllm_core.exceptions import GenerationError, OpenLLMException, OverloadedError, UnsupportedError
+from openllm_core.exceptions import GenerationError, OpenLLMException, UnsupportedError
 
 _STACK_BYTES = 64 * 2**20
 _FOLLOWER_STACK_BYTES = 2**20
@@ -74,7 +75,7 @@ def _fork(vocabulary: Vocabulary, channel: Connection, control: socket.socket) -
         is_child = os.fork() == 0
     except OSError as error:
         with contextlib.suppress(OSError):
-            channel.send(OverloadedError(f"No process could be started for the constraint: {error.strerror}."))
+            channel.send(no_room(error))
         return
     if is_child:
         try:
@@ -116,10 +117,11 @@ def _serve(matchers: Matchers, seconds: float, channel: Connection) -> NoReturn:
         signal.setitimer(signal.ITIMER_PROF, seconds)
         with ThreadPoolExecutor(1, initializer=_yield_to_the_model if seconds >= COMPILE_SECONDS else None) as thread:
             compiling = thread.submit(matchers.compile)
-        channel.send(_outcome(compiling.result))
+        answer = _outcome(compiling.result)
         while True:
-            signal.setitimer(signal.ITIMER_PROF, TOKEN_SECONDS)
-            channel.send(_outcome(partial(matchers.advance, channel.recv())))
+            signal.setitimer(signal.ITIMER_PROF, TOKEN_SECONDS)  # first, so that the last timer ends no answered work
+            channel.send(answer)
+            answer = _outcome(partial(matchers.advance, channel.recv()))
     finally:
         os._exit(0)
 

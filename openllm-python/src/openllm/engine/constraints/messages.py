@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from openllm_core.backend import Constraint
-from openllm_core.exceptions import ValidationError
+from openllm_core.exceptions import OverloadedError, ValidationError
 
 COMPILE_SECONDS = 5.0
 TOKEN_SECONDS = 0.4
@@ -61,6 +61,10 @@ class ConstraintError(ValidationError):
 def refusal(constraint: Constraint, reason: str) -> ConstraintError:
     name = "JSON schema" if constraint.kind == "json_schema" else constraint.kind
     return ConstraintError(f"The {name} cannot be enforced: {one_line(reason)}")
+
+
+def no_room(error: OSError) -> OverloadedError:
+    return OverloadedError(f"No process could be started for the constraint: {error.strerror}.")
 
 
 def one_line(message: str) -> str:

@@ -22,6 +22,7 @@ from openllm.engine.constraints.messages import (
     Compiled,
     ConstraintError,
     Position,
+    no_room,
     refusal,
 )
 from openllm.engine.constraints.vocabulary import Vocabulary
@@ -60,14 +61,17 @@ class ForkServer:
             try:
                 if self._control is None or self._process is None or self._process.poll() is not None:
                     self._stop()
+                    self._control = None  # until the new one has its vocabulary
                     self._control = self._start()
                 near_end, far_end = _socket_pair()
                 with near_end, far_end:
                     socket.send_fds(self._control, [b"."], [far_end.fileno()])
                     return Connection(near_end.detach())
-            except (EOFError, OSError) as error:
+            except (EOFError, ConnectionError):
                 self._stop()
-                raise GenerationError(f"The process that compiles constraints has failed: {error!r}") from None
+                raise GenerationError("The process that compiles constraints has ended: see the log.") from None
+            except OSError as error:  # It is out of files or processes, and those that run must go on.
+                raise no_room(error) from None
 
     def close(self) -> None:
         with self._lock:
