@@ -1,0 +1,103 @@
+"""Programs for the other machine: `python -m tests.full.arm.guest NAME [ARGUMENTS]` ends with a line of JSON."""
+
+import json
+import re
+import sys
+from collections import Counter
+
+import llvmlite
+import numba
+import numpy as np
+
+# Numba is used before the kernels are imported, as it may be in a user's program. That fixes its target.
+numba.njit(lambda: None)
+
+from openllm.engine.kernels import dots, matrix, processor, products, team  # noqa: E402
+from openllm.engine.kernels.jit import kernel  # noqa: E402
+from openllm.engine.kernels.memory import load, store  # noqa: E402
+from openllm.engine.kernels.pointers import pointer  # noqa: E402
+from openllm.engine.kernels.tiles import INTS, LANES  # noqa: E402
+
+
+def read_assembly(function):
+    """Its instructions, on x86 also with the kind of register that they write, and the functions that it names."""
+    assembly = function.inspect_asm(function.signatures[0])
+    lines = re.findall(r"^\t(?:\{vex\}\s+)?([a-z]\w*)(?:.*%([xyz]mm)\d+$)?", assembly, re.MULTILINE)
+    symbols = re.findall(r"^\t(?:movabsq\t\$|callq\t)([A-Za-z_]\w*)", assembly, re.MULTILINE)
+    names = [name for name, _ in lines] + [f"{name} {register}" for name, register in lines if register]
+    return {"instructions": Counter(names), "symbols": sorted(set(symbols))}
+
+
+def target():
+    """What Numba compiles for."""
+    _, cpu, flags = numba.core.registry.cpu_target.target_context.codegen().magic_tuple()
+    return {"cpu": cpu, "flags": flags}
+
+
+def small_product():
+    """Run one dot product as a team's task. It compiles in a fraction of the time that a whole product takes."""
+
+    @numba.njit
+    def add_dots(board, member, sums, codes, activations):
+        total, weights, x = pointer(sums, np.int32), pointer(codes, np.int32), pointer(activations, np.int32)
+        for _ in team.share(team.take_seat(board, member), 1):
+            store(total, dots.byte_dot(load(total), load(weights), load(x)))
+
+    codes, activations = np.random.default_rng(0).integers([[[0]], [[-64]]], [[[256]], [[64]]], (2, LANES, 4))
+    sums = np.zeros(LANES, np.int32)
+    team.Team(1).run(add_dots, sums, codes.astype(np.uint8), activations.astype(np.int8))
+    np.testing.assert_array_equal(sums, ((codes - dots.CODE_OFFSET) * activations).sum(axis=1))
+    return read_assembly(add_dots)
+
+
+def compile_products():
+    """Compile the products of every format, and run nothing."""
+    multiply, rows = kernel(products.multiply.py_func), np.zeros((2, 2), np.float32)
+    arguments = rows.astype(np.int64), 0, matrix.pack_floats(rows).record(), rows, rows, rows
+    multiply.compile(tuple(map(numba.typeof, arguments)))
+    return read_assembly(multiply)
+
+
+def narrow_everything():
+    from tests.kernels.test_conversions import narrow_both_ways
+
+    floats, (host, portable) = np.arange(2**16, dtype=np.uint32), np.empty((2, 2**16), np.uint16)
+    compared = different = 0
+    for _ in range(2**16):
+        narrow_both_ways(floats, host, portable)
+        compared, different = compared + len(floats), different + int(np.count_nonzero(host != portable))
+        floats += 2**16
+    return {"compared": compared, "different": different}
+
+
+def kernel_tests(*names):
+    import pytest
+
+    files = [f"tests/kernels/test_{name}.py" for name in names]
+    assert pytest.main(["-q", "-p", "no:cacheprovider", "--timeout=0", *files]) == pytest.ExitCode.OK
+    return {}
+
+
+def story(folder, prompt, num_tokens, quantize=None):
+    import openllm
+
+    llm = openllm.LLM(folder, backend="pt", runner="fused", quantize=quantize, threads=1, prompt_lookup=False)
+    (choice,) = llm.generate(prompt, max_new_tokens=int(num_tokens), temperature=0, logprobs=0).outputs
+    return {"text": choice.text, "logprob": choice.cumulative_logprob}
+
+
+def story_with_lowered_codes(*arguments):
+    """By the portable dot product, with 128 taken off each code as `sdot` has it. It needs a cache of its own."""
+
+    def lowered_dot(builder, sums, codes, activations):
+        excess = dots.portable_dot(builder, INTS(0), INTS(0x80808080 - 2**32), activations)
+        return builder.sub(dots.portable_dot(builder, sums, codes, activations), excess)
+
+    dots.HOST_DOT, products.CODE_OFFSET = lowered_dot, 128
+    return story(*arguments)
+
+
+if __name__ == "__main__":
+    report = globals()[sys.argv[1]](*sys.argv[2:])
+    machine = {"dot": dots.HOST_DOT.__name__, "features": sorted(processor.CPU_FEATURES)}
+    print(json.dumps(report | machine | {"llvmlite": llvmlite.__version__}))
