@@ -64,6 +64,10 @@ def test_a_templates_work_and_output_are_bounded(monkeypatch):
         render(square, [{"role": "user", "content": ""}] * 40)
     with pytest.raises(ValidationError, match="1000 characters"):
         render(square, [{"role": "user", "content": "ab"}] * 30)
+    growing = TURNS + "{% set all = namespace(text='') %}{% for x in xs %}{% set all.text = all.text ~ x %}{% endfor %}"
+    assert render(growing + "{{ all.text }}", "Hi", variables={"xs": ["a"] * 100}).endswith(">" + "a" * 100)
+    with pytest.raises(ValidationError, match="1000 steps"):
+        render(growing, "Hi", variables={"xs": ["a" * 1000] * 100})
     assert render(TURNS + "{{ '-' * (width or 2 * 2) }}", "Hi").endswith(">----")
     with pytest.raises(ValidationError, match="repeat"):
         render(TURNS + "{{ '-' * (width or 1) }}", "Hi", variables={"width": 10**10})

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Mapping
 from contextvars import ContextVar
 from datetime import datetime
 from typing import Any, NoReturn
@@ -13,6 +14,7 @@ import jinja2.nodes
 import jinja2.parser
 import jinja2.runtime
 import jinja2.sandbox
+import jinja2.utils
 
 from openllm_core.exceptions import ValidationError
 
@@ -22,7 +24,9 @@ MAX_PROMPT_CHARACTERS = 2**26
 
 _GO_TEMPLATE = re.compile(r"\{\{-?\s*(if |range )?\$?\.[A-Z]")
 
-_steps_left: ContextVar[Iterator[int]] = ContextVar("steps_left")
+_BYTES_PER_STEP = 2048
+
+_steps_taken = ContextVar("steps_taken", default=0)
 
 
 class Program:
@@ -41,7 +45,7 @@ class Program:
             raise ValidationError(f"{name} cannot be compiled: {error}.", param="chat_template") from error
 
     def run(self, variables: Mapping[str, Any]) -> str:
-        _steps_left.set(iter(range(MAX_STEPS, 0, -1)))
+        _steps_taken.set(0)
         pieces, length = [], 0
         for piece in self._template.generate(variables):
             if (length := length + len(piece)) > MAX_PROMPT_CHARACTERS:
@@ -60,24 +64,33 @@ class _GenerationTag(jinja2.ext.Extension):
         return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
+class _Namespace(jinja2.utils.Namespace):
+    """A template adds to a text here, and copies all of it each time."""
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        _count_steps(1 + sys.getsizeof(value) // _BYTES_PER_STEP)
+        super().__setitem__(name, value)
+
+
 class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(["*"])
 
     def __init__(self) -> None:
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols])
         self.filters["tojson"] = _to_json
+        self.globals["namespace"] = _Namespace
         self.globals.update(raise_exception=_refuse, strftime_now=lambda pattern: datetime.now().strftime(pattern))
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        _count_step()
+        _count_steps()
         return super().getattr(obj, attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
-        _count_step()
+        _count_steps()
         return super().getitem(obj, argument)
 
     def call(self, context: jinja2.runtime.Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        _count_step()
+        _count_steps()
         return super().call(context, function, *args, **kwargs)
 
     def call_binop(self, context: jinja2.runtime.Context, operator: str, left: Any, right: Any) -> Any:
@@ -89,9 +102,9 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         return super().call_binop(context, operator, left, right)
 
 
-def _count_step() -> None:
-    steps = _steps_left.get(None)  # Jinja works constants out while it compiles.
-    if steps is not None and not next(steps, 0):
+def _count_steps(count: int = 1) -> None:
+    _steps_taken.set(taken := _steps_taken.get() + count)
+    if taken > MAX_STEPS:
         _refuse(f"they take it more than {MAX_STEPS} steps. Send fewer messages or tools.")
 
 
