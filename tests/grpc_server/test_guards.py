@@ -225,5 +225,5 @@ def test_an_async_client_outlives_its_loop_and_ignores_a_proxy_on_loopback(grpc_
 @pytest.mark.parametrize("client_class", [GrpcClient, AsyncGrpcClient])
 def test_a_missing_extra_gives_the_command_that_installs_it(client_class, monkeypatch):
     monkeypatch.setitem(sys.modules, "grpc_health", None)
-    with pytest.raises(MissingDependencyError, match="`pip install grpcio protobuf grpcio-health-checking`"):
+    with pytest.raises(MissingDependencyError, match="-m pip install grpcio protobuf grpcio-health-checking`"):
         client_class()

@@ -52,7 +52,7 @@ def test_what_keeps_it_from_starting_is_raised(monkeypatch):
     with pytest.raises(ValidationError, match="server_type"), run_server(NO_MODEL, server_type="grcp"):
         pass
     monkeypatch.setitem(sys.modules, "grpc_reflection", None)
-    with pytest.raises(MissingDependencyError, match=r"`pip install grpcio .* grpcio-reflection`"):
+    with pytest.raises(MissingDependencyError, match=r"-m pip install grpcio .* grpcio-reflection`"):
         openllm.start_grpc(NO_MODEL, port=0)
 
 

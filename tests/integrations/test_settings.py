@@ -68,5 +68,5 @@ def test_copies_talk_to_the_same_model(llm, server):
 def test_a_missing_extra_gives_its_install_command(name, package, distribution, monkeypatch):
     monkeypatch.setitem(sys.modules, package, None)
     monkeypatch.delitem(sys.modules, f"openllm.integrations.{name}")
-    with pytest.raises(MissingDependencyError, match=f"run `pip install {distribution}`"):
+    with pytest.raises(MissingDependencyError, match=f"-m pip install {distribution}`"):
         importlib.import_module(f"openllm.integrations.{name}")

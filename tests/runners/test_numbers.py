@@ -208,3 +208,13 @@ def test_a_nan_token_spoils_what_follows_it_and_nothing_else(settings, tmp_path,
     np.testing.assert_allclose(spoilt[:20], expected[:20], atol=1e-5)
     # Another request shares its first block, and takes over the others with what they hold.
     np.testing.assert_allclose(logits_of(runner, TOKENS[16:18], start=16), expected[16:18], atol=1e-5)
+
+
+@pytest.mark.parametrize("fields", [{"temperature": 1, "top_k": 5}, {"num_beams": 2}], ids=str)
+def test_one_nan_logit_is_an_error_however_tokens_are_chosen(fields, tmp_path):
+    path = tiny_checkpoint(tmp_path / "model", "llama")
+    rewrite(path, put("lm_head.weight", (200, 3), np.nan))
+    backend = open_backend(path, tmp_path, threads=1)
+    with pytest.raises(GenerationError, match="not finite"):
+        complete(backend, TOKENS, **fields)
+    backend.close()

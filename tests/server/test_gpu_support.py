@@ -3,6 +3,7 @@
 import logging
 import shlex
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -11,16 +12,18 @@ import torch
 from openllm import LLM
 from openllm.backends import gpu_support
 from openllm.devices import Machine, Placement, detect_machine
+from openllm.embedding import Embedder
 from openllm.engine.runners.torch_devices import gpu_allowance, usable_gpus
 from openllm.server.config import ServiceSettings
 from openllm.server.ray.shares import share_machine
 from openllm.testing import run_server
 from openllm_core import resources
+from openllm_core.backend import ModelFiles
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import GpuNotAvailableError
 from openllm_core.imports import pip_install
 from tests.support.checkout import run
-from tests.support.models import SMOLLM
+from tests.support.models import MINILM, SMOLLM, checkpoint
 from tests.support.tiny import tiny_checkpoint
 
 GIB = 2**30
@@ -75,6 +78,12 @@ def test_the_library_takes_the_fused_path_and_says_why(gpus, device, folder, cap
     with caplog.at_level(logging.INFO, "openllm"), LLM(folder, threads=1, **device) as llm:
         llm.load()
     assert "on the fused runner" in caplog.text
+    assert "Running on the CPU and not on the GPU, since torch" in caplog.text
+
+
+def test_an_embedder_does_too(gpus, caplog):
+    embedder = Embedder(ModelFiles(checkpoint(MINILM), Path()), engine=EngineConfig(threads=1, device="all"))
+    assert embedder.num_dimensions == 384
     assert "Running on the CPU and not on the GPU, since torch" in caplog.text
 
 

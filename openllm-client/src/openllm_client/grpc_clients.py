@@ -7,6 +7,7 @@ from openllm_client.async_client import AsyncClient
 from openllm_client.sync_client import Client
 from openllm_client.transport import Transport
 from openllm_core.exceptions import MissingDependencyError
+from openllm_core.imports import pip_install
 
 CLIENT_PACKAGES = {"grpc": "grpcio", "google.protobuf": "protobuf", "grpc_health": "grpcio-health-checking"}
 """The extra `grpc`: each distribution, by the module that it brings."""
@@ -18,7 +19,7 @@ def require_grpc(packages: Mapping[str, str]) -> None:
             importlib.import_module(module)
     except ModuleNotFoundError as error:
         # Not `pip install openllm-client[grpc]`: on PyPI that name is another project's.
-        raise MissingDependencyError(f"This needs gRPC: run `pip install {' '.join(packages.values())}`.") from error
+        raise MissingDependencyError(f"This needs gRPC: run `{pip_install(*packages.values())}`.") from error
 
 
 class GrpcClient(Client):

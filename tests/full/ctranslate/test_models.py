@@ -9,6 +9,7 @@ from openllm import LLM
 from openllm_core.exceptions import ContextLengthError, ModelLoadError, UnsupportedError, ValidationError
 from tests.support.checkout import run
 from tests.support.models import FLAN_T5, SMOLLM, STORY_PROMPT
+from tests.support.quantized import rewrite
 from tests.support.tiny import tiny_checkpoint
 
 QUESTIONS = ["Translate to German: The house is wonderful.", "What colour is the sky?", "Say yes. " * 400]
@@ -82,3 +83,11 @@ def test_a_failed_conversion_leaves_nothing_behind(tmp_path):
     with pytest.raises(ModelLoadError, match="lacks"):
         llm.load()
     assert llm.ensure_pretrained_exists().derived_size == 0
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_a_weight_that_is_not_finite_is_refused(quantize, tiny):
+    path = tiny("llama")
+    rewrite(path, lambda tensors: tensors["model.layers.1.mlp.down_proj.weight"].put(21, float("nan")))
+    with pytest.raises(ModelLoadError, match=r"down_proj\.weight is not finite"):
+        LLM(str(path), backend="ctranslate", quantize=quantize).generate([5, 6], max_new_tokens=2)

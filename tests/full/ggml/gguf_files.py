@@ -1,4 +1,4 @@
-"""Write a Llama, Gemma 2 or Mamba checkpoint as GGUF."""
+"""Write a Llama, Qwen2, Gemma 2, Mamba or LFM2 checkpoint as GGUF."""
 
 import json
 
@@ -6,7 +6,13 @@ import gguf
 import numpy as np
 from safetensors.torch import load_file
 
-_ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "gemma2": gguf.MODEL_ARCH.GEMMA2, "mamba": gguf.MODEL_ARCH.MAMBA}
+_ARCHITECTURES = {
+    "llama": gguf.MODEL_ARCH.LLAMA,
+    "qwen2": gguf.MODEL_ARCH.QWEN2,
+    "gemma2": gguf.MODEL_ARCH.GEMMA2,
+    "mamba": gguf.MODEL_ARCH.MAMBA,
+    "lfm2": gguf.MODEL_ARCH.LFM2,
+}
 _KEYS = {
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",
@@ -20,6 +26,7 @@ _KEYS = {
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
     "attn_logit_softcapping": "attn_logit_softcapping",
     "final_logit_softcapping": "final_logit_softcapping",
+    "shortconv.l_cache": "conv_L_cache",
     "ssm.conv_kernel": "conv_kernel",
     "ssm.inner_size": "intermediate_size",
     "ssm.state_size": "state_size",
@@ -39,6 +46,10 @@ def write_gguf(folder, file, *, dtype="float32", metadata=None):
     writer = gguf.GGUFWriter(file, name)
     values = {f"{name}.{key}": config[source] for key, source in _KEYS.items() if config.get(source) is not None}
     values[f"{name}.rope.freq_base"] = float(config.get("rope_parameters", config).get("rope_theta", 1e4))
+    if name == "lfm2":
+        values[f"{name}.attention.layer_norm_rms_epsilon"] = config["norm_eps"]
+        num_heads = values.pop(f"{name}.attention.head_count_kv")
+        writer.add_head_count_kv([0 if kind == "conv" else num_heads for kind in config["layer_types"]])
     for key, value in (values | (metadata or {})).items():
         add = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string, bool: writer.add_bool}
         add[type(value)](key, value)

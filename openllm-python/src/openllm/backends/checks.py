@@ -1,15 +1,10 @@
-"""What backends check of their settings, and of a request before it reaches kernels that check no index."""
+"""What backends check of a request before it reaches kernels that check no index."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from itertools import chain
 
-from openllm.backends.gpu_support import choose_gpus
 from openllm_core.backend import Request
 from openllm_core.exceptions import ContextLengthError, ValidationError
-
-
-def gpu_indices(device: Sequence[str]) -> list[int]:
-    return choose_gpus("ggml", device)
 
 
 def check_token_ids(request: Request, vocab_size: int) -> None:

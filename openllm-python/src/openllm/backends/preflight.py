@@ -7,6 +7,7 @@ from typing import NoReturn
 from openllm.backends.ctranslate.architectures import check_for_ctranslate
 from openllm.backends.keras import architectures as keras_architectures
 from openllm.backends.vllm.preflight import check_for_vllm
+from openllm.engine.gpus import is_named
 from openllm.engine.quantized_config import check_quantize
 from openllm.store.folders import is_gguf as is_gguf
 from openllm_core.engine_config import EngineConfig
@@ -32,8 +33,6 @@ _DTYPES = {
         *("int8", "int8_float32", "int8_float16", "int8_bfloat16"),
     ),
 }
-_WITHOUT_TORCH = ("llama", "mistral", "phi3", "qwen2", "qwen3", "smollm3")
-"""The fused runner's architectures, for which transformers is not imported only to hear that it knows them."""
 _USE_INT4 = "use --quantize int4 on the unquantised model, or a GGUF file"
 
 
@@ -70,18 +69,7 @@ def check_checkpoint(backend: str, path: Path, engine: EngineConfig, *, has_own_
     elif backend == "vllm":
         check_for_vllm(path, read_json(path / "config.json"), engine)
     elif backend == "pt" and not has_own_loader:
-        _check_for_pt(path, engine)
-
-
-def _check_for_pt(folder: Path, engine: EngineConfig) -> None:
-    config = read_json(folder / "config.json")
-    check_quantize(folder, engine.quantize, on_gpu=engine.device not in ((), ("cpu",)))
-    is_downloaded = any(file.suffix in (".safetensors", ".bin") for file in folder.glob("*"))
-    if not is_downloaded and "auto_map" not in config and config.get("model_type") not in (None, *_WITHOUT_TORCH):
-        from openllm.engine.runners.torch_model import loading, read_config
-
-        with loading(folder):
-            read_config(folder, trust_remote_code=False)
+        check_quantize(path, engine.quantize, on_gpu=is_named(engine.device) and engine.device != ("cpu",))
 
 
 def _refuse(param: str, message: str) -> NoReturn:

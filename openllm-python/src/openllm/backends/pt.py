@@ -47,7 +47,8 @@ class PtBackend(OwnEngineBackend):
             if self._model is None:
                 from openllm.engine.runners.torch_model import load_transformers_model
 
-                self._model = load_transformers_model(self._spec)
+                with self._spec.files.reading():
+                    self._model = load_transformers_model(self._spec)
             return self._model
 
     def close(self) -> None:

@@ -10,6 +10,7 @@ import torch
 import transformers
 from tokenizers import normalizers
 
+from openllm.backends.gpu_support import for_torch
 from openllm.embedding.batcher import Input
 from openllm.embedding.recipe import Recipe
 from openllm.engine.cpus import usable_cpus
@@ -21,7 +22,7 @@ from openllm_core.exceptions import ContextLengthError, ValidationError
 
 class Encoder:
     def __init__(self, recipe: Recipe, engine: EngineConfig, *, classify: bool, trust_remote_code: bool) -> None:
-        path, gpus = recipe.transformer_path, select_gpus(engine.device, visible_gpus())
+        path, gpus = recipe.transformer_path, select_gpus(for_torch(engine).device, visible_gpus())
         torch.set_num_threads(engine.threads or usable_cpus())
         self.device = torch.device(f"cuda:{gpus[0]}" if gpus else "cpu")
         # On a CPU a small batch stays in the processor's cache, and a larger one is no faster.

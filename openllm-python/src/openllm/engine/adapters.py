@@ -126,7 +126,7 @@ def read_adapter(name: str, path: Path) -> Adapter:
         raise ModelLoadError(
             f"Adapter {name!r}: {weights_file} holds more than tensors, so it is not loaded. Save it as safetensors."
         ) from error
-    except (OSError, EOFError, ValueError, KeyError, TypeError, RuntimeError, safetensors.SafetensorError) as error:
+    except Exception as error:  # Any setting may have any type, and a pattern may be no regex.
         raise ModelLoadError(
             f"Adapter {name!r} in {path} is damaged ({error!r}). Save or download it again."
         ) from error
@@ -186,6 +186,8 @@ def _lora_pairs(config: Mapping[str, Any], weights: Mapping[str, NDArray[np.floa
         a, b = (weights[f"base_model.model.{module}.lora_{half}.weight"] for half in "AB")
         rank = _setting_for(module, config.get("rank_pattern"), config["r"])
         alpha = _setting_for(module, config.get("alpha_pattern"), config["lora_alpha"])
+        if not a.dtype == b.dtype == np.float32:
+            raise ValueError(f"the weights of {module} are not floats")
         if not rank == a.shape[0] == b.shape[1]:
             raise ValueError(f"{module} should have rank {rank}, but A is {a.shape} and B is {b.shape}")
         scaling = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)

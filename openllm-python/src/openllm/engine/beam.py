@@ -7,8 +7,8 @@ from typing import NamedTuple
 import attrs
 
 from openllm.engine.continuation import Continuation
-from openllm.engine.kernels.select import log_sum_exp, top_indices
-from openllm.engine.sampler import Floats, logprobs_at
+from openllm.engine.kernels.select import top_indices
+from openllm.engine.sampler import Floats, logprobs_at, normalizer_of
 from openllm.engine.sequence import Sequence
 from openllm.engine.stages import SequenceFactory
 from openllm_core.backend import Event, FinishReason, Logprobs
@@ -63,7 +63,7 @@ class BeamSearch:
             self._finished.append(attrs.evolve(beam, score=self._normalized(beam.score), finish_reason=reason))
             return 0
         row, num_likeliest = logits[0], self._config.logprobs
-        scores = beam.continuation.adjusted(row - log_sum_exp(row))
+        scores = beam.continuation.adjusted(row - normalizer_of(row))
         for token_id in top_indices(scores, min(self._num_extensions, len(scores))).tolist():
             if math.isfinite(score := beam.score + float(scores[token_id])):
                 logprobs = [] if num_likeliest is None else [logprobs_at(row, token_id, num_likeliest)]

@@ -79,23 +79,32 @@ def candidates(logits: Floats, config: GenerationConfig) -> Candidates:
 
 def logprobs_at(logits: Floats, token_id: int, num_likeliest: int) -> Logprobs:
     """Return the log-probabilities of the likeliest tokens, in order, and of `token_id`."""
-    normalizer = log_sum_exp(logits)
+    normalizer = normalizer_of(logits)
     token_ids = top_indices(logits, min(num_likeliest, len(logits))).tolist() if num_likeliest else []
     token_ids.append(token_id)
     return dict(zip(token_ids, (logits[token_ids] - normalizer).tolist(), strict=True))
 
 
-def _check_best(logit: np.float32) -> None:
+def normalizer_of(logits: Floats) -> float:
+    """What to take from the model's logits to get log-probabilities."""
+    normalizer = log_sum_exp(logits)
+    _check_best(normalizer)
+    return normalizer
+
+
+def _check_best(logit: float | np.float32) -> None:
     if logit == -math.inf:
         raise GenerationError("No token is left to choose: the request's bans and constraint forbid them all.")
     if not math.isfinite(logit):
-        raise GenerationError("The model's logits are not finite: try dtype float32.")
+        raise GenerationError(
+            "The model's logits are not finite. Try dtype float32 with kv_cache_dtype auto, or undamaged weights."
+        )
 
 
 def _top_k(logits: Floats, k: int, temperature: float) -> Candidates:
     token_ids = top_indices(logits, k) if 0 < k < len(logits) else None
     scores = logits if token_ids is None else logits[token_ids]
-    best = scores.max() if len(scores) else np.float32(np.nan)  # no NaN is among the top k
+    best = logits.max()  # Of all, since a NaN is never among the top k.
     _check_best(best)
     gaps = best - scores
     if temperature != 1:

@@ -3,11 +3,12 @@
 import contextlib
 import copy
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import attrs
 
 from openllm.backends import load_backend
+from openllm.backends.gpu_support import for_torch
 from openllm.backends.preflight import is_gguf
 from openllm.library.adapter_names import check_adapter
 from openllm.library.files import Files
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from openllm.embedding import Embedder, Reranker
 
 Hook = Callable[..., Any]
+T = TypeVar("T")
 
 _ONLY_FOR_GENERATION = frozenset(
     ["dtype", "quantize", "runner", "max_model_len", "adapter_map", "draft_model", "chat_template"]
@@ -120,13 +122,16 @@ class Parts:
         options = {"trust_remote_code": self._settings.trust_remote_code, **options}
         if is_gguf(path := self.files.stored().path):
             path, options = path.parent, {"gguf_file": path.name, **options}
-        return load_transformers_tokenizer(path, self._setup.config.family.tokenizer_class, options)
+        tokenizer_class = self._setup.config.family.tokenizer_class
+        return self.files.read(lambda: load_transformers_tokenizer(path, tokenizer_class, options))
 
     def load_transformers_model(self, options: Mapping[str, Any]) -> Any:
         """As stored: the backend quantises what a `load_model` hook gives it."""
         from openllm.engine.runners.torch_model import load_transformers_model
 
-        return load_transformers_model(attrs.evolve(self._unquantized_spec(), loader_kwargs=options, load_model=None))
+        spec = attrs.evolve(self._unquantized_spec(), loader_kwargs=options, load_model=None)
+        with spec.files.reading():
+            return load_transformers_model(spec)
 
     def for_training(self, adapter_type: str, peft_kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
         from openllm.engine.runners.torch_model import load_transformers_model
@@ -134,9 +139,10 @@ class Parts:
 
         fine_tune_config = self._setup.config.make_fine_tune_config(adapter_type, **peft_kwargs)
         # Our CPU products have no gradients, while bitsandbytes on a GPU has.
-        spec = self._unquantized_spec() if local_resource() == "cpu" else self._spec(self.engine)
+        spec = self._unquantized_spec() if for_torch(self.engine).device == ("cpu",) else self._spec(self.engine)
         tokenizer = copy.deepcopy(self.transformers_tokenizer())
-        return prepare_for_training(load_transformers_model(spec), tokenizer, fine_tune_config)
+        with spec.files.reading():
+            return prepare_for_training(load_transformers_model(spec), tokenizer, fine_tune_config)
 
     def _unquantized_spec(self) -> ModelSpec:
         return self._spec(EngineConfig(**self.engine.changed_values() | {"quantize": None}))
@@ -156,7 +162,7 @@ class Parts:
         is_custom = self._own_tokenizer or self._setup.tokenizer_kwargs or self._setup.config.family.tokenizer_class
         if not is_custom and (gguf := self.files.gguf_tokenizer()):
             return gguf
-        light = None if is_custom else load_light_tokenizer(self.files.stored().path)
+        light = None if is_custom else self.files.read(lambda: load_light_tokenizer(self.files.stored().path))
         return light or TransformersTokenizer(self.transformers_tokenizer())
 
     def _load_chat_format(self) -> ChatFormat:
@@ -199,10 +205,13 @@ class Parts:
     def _load_pipeline(self) -> Pipeline:
         self._refuse_if_closed()
         self._check_hardware()
-        model_id, draft_model = self._setup.model_id, self._settings.draft_model
+        model_id = self._setup.model_id
         if not self.files.generates():
             raise UnsupportedError(f"{model_id} embeds or ranks text, and cannot generate it.", param="model")
-        tokenizer, config = self.tokenizer(), self.files.config()
+        return self.files.load_generator(self._make_pipeline, lambda pipeline: pipeline.close())
+
+    def _make_pipeline(self) -> Pipeline:
+        tokenizer, config, draft_model = self.tokenizer(), self.files.config(), self._settings.draft_model
         spec = attrs.evolve(
             self._spec(self.engine),
             draft=_without_boms(self.files.of(draft_model)) if draft_model else None,
@@ -218,8 +227,7 @@ class Parts:
         from openllm.embedding import Embedder
 
         self._refuse_if_closed()
-        files = self._encoder_files(self.files.embedding_model_id())
-        return Embedder(files, self._settings.trust_remote_code, self.engine)
+        return self._load_encoder(Embedder, self.files.embedding_model_id())
 
     def _load_reranker(self) -> "Reranker":
         from openllm.embedding import Reranker
@@ -231,15 +239,16 @@ class Parts:
                 "cross-encoder/ms-marco-MiniLM-L6-v2.",
                 param="model",
             )
-        return Reranker(self._encoder_files(model_id), self._settings.trust_remote_code, self.engine)
+        return self._load_encoder(Reranker, model_id)
 
-    def _encoder_files(self, model_id: str) -> ModelFiles:
+    def _load_encoder(self, kind: Callable[[ModelFiles, bool, EngineConfig], T], model_id: str) -> T:
         """Beside a chat model, those settings are the chat model's. Alone, nothing would honour them."""
         given = _ONLY_FOR_GENERATION & (self.engine.changed_fields() | self._settings.changed_fields())
         if given and model_id == self._setup.model_id and not self.files.generates():
             message = f"{model_id} embeds or ranks text, and {min(given)} applies only to generation: leave it out."
             raise UnsupportedError(message, param=min(given))
-        return _without_boms(self.files.of(model_id))
+        options = (self._settings.trust_remote_code, self.engine)
+        return self.files.load_encoder(model_id, lambda: kind(_without_boms(self.files.of(model_id)), *options))
 
     def _check_hardware(self) -> None:
         if self._setup.config.family.requires_gpu and local_resource() == "cpu":

@@ -20,6 +20,7 @@ from openllm.server.loading import load_llm
 from openllm.server.logs import configure_logging
 from openllm.server.served import ServedModel
 from openllm.settings import ServerSettings
+from openllm.store import pins
 from openllm.usage_reports import NO_USAGE_REPORTS
 
 logger = logging.getLogger("openllm.server")
@@ -36,6 +37,8 @@ def create_service(settings: ServiceSettings, llm: LLM | None = None) -> "bentom
     os.environ.update(NO_USAGE_REPORTS)
     server, usual = settings.server, ServerSettings()
     placements = settings.placements(detect_machine()) if llm is None else []
+    if llm is None:
+        pins.share_with_children()
     if llm is None and bentoml.server_context.worker_index:
         server = _as_bentoml_worker(server)
 

@@ -1,8 +1,6 @@
 """Know files by their bytes. Names, sizes and times can stay while the bytes change, as under Nix or with `cp -p`."""
 
 import contextlib
-import functools
-import hashlib
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -10,11 +8,13 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 import attrs
+import xxhash
 
 from openllm.store import layout
 from openllm_core.exceptions import ModelLoadError, OpenLLMException
 
-new_hash = functools.partial(hashlib.blake2b, digest_size=16)
+new_hash = xxhash.xxh3_128
+"""It keeps up with memory. It need not withstand an attack: whoever can write the weights needs none."""
 
 _SECOND = 10**9
 _COARSEST_CLOCK = 2 * _SECOND

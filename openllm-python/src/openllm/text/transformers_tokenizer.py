@@ -57,6 +57,7 @@ class TransformersTokenizer:
 
 def load_transformers_tokenizer(folder: Path, class_name: str | None, options: Mapping[str, Any]) -> Any:
     import transformers
+    from huggingface_hub.errors import StrictDataclassError
 
     from openllm.text.light_tokenizer import has_own_splits, read_backend
 
@@ -67,6 +68,8 @@ def load_transformers_tokenizer(folder: Path, class_name: str | None, options: M
     try:
         loader = getattr(transformers, class_name or "AutoTokenizer")
         tokenizer = loader.from_pretrained(without_boms(folder), **options)
+    except StrictDataclassError as error:  # AutoTokenizer reads the model's config too.
+        raise ModelLoadError(f"Cannot load {folder / 'config.json'}: {' '.join(str(error).split())}") from error
     except Exception as error:  # A tokenizer's class may raise anything.
         needs_code = "trust_remote_code" in str(error)
         cause = "it runs its own code. If you trust it, pass --trust-remote-code." if needs_code else str(error)

@@ -12,7 +12,7 @@ from openllm.engine.checkpoint import weight_files
 from openllm.engine.memory import check_room_for_weights
 from openllm.engine.runners.torch_limits import context_length, position_limit
 from openllm.engine.runners.torch_model import from_pretrained, loading, one_line, read_config
-from openllm_core.exceptions import OpenLLMException, UnsupportedError
+from openllm_core.exceptions import ModelLoadError, OpenLLMException, UnsupportedError
 
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "decoder_start_token")
 
@@ -23,7 +23,10 @@ class _Converter(TransformersConverter):  # type: ignore[misc]
     def load_model(self, model_class: Any, model_name_or_path: str, **options: Any) -> Any:
         """With our checks: nothing is unpickled but tensors, and no weight is left random."""
         with loading(Path(model_name_or_path)):
-            model = from_pretrained(model_class, Path(model_name_or_path), options)
+            model = from_pretrained(model_class, Path(model_name_or_path), options, may_stay_mapped=True)
+        # CTranslate2 picks tokens by itself and rounds to int8, so nothing later would notice.
+        if broken := next((name for name, weight in model.named_parameters() if not weight.isfinite().all()), None):
+            raise ModelLoadError(f"{model_name_or_path} is damaged: {broken} is not finite. Use undamaged weights.")
         self.forced_bos_token_id = model.generation_config.forced_bos_token_id
         return model
 

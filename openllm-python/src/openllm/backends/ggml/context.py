@@ -62,6 +62,10 @@ class Context:
             return self._run_batch(parts[0])
         return np.vstack([self._run_batch(tokens).copy() for tokens in parts])
 
+    def held_bytes(self, slot: int) -> int:
+        """The size of all that the cache holds for a slot."""
+        return int(llama_cpp.llama_state_seq_get_size(self._pointer, slot))
+
     def close(self) -> None:
         llama_cpp.llama_batch_ext_free(self._batch)
         llama_cpp.llama_free(self._pointer)

@@ -56,9 +56,13 @@ def read_bytes(write: Callable[[Any, int], int]) -> bytes:
 class Model:
     """It is freed when dropped, so whoever uses `pointer` or `vocabulary` must hold it."""
 
-    def __init__(self, path: Path, *, vocabulary_only: bool = False, gpus: Sequence[int] = ()) -> None:
+    def __init__(
+        self, path: Path, *, vocabulary_only: bool = False, gpus: Sequence[int] = (), may_map: bool = True
+    ) -> None:
         options = llama_cpp.llama_model_default_params()
         options.vocab_only = vocabulary_only
+        if vocabulary_only or not may_map:
+            options.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
         options.n_gpu_layers = -1 if gpus else 0
         if gpus:
             num_devices = llama_cpp.llama_max_devices()
@@ -75,6 +79,15 @@ class Model:
         self.metadata = dict(map(self._entry, range(llama_cpp.llama_model_meta_count(pointer))))
         """The file's keys, but for its arrays, with their values as text."""
         self.architecture = self.metadata["general.architecture"]
+
+    def copy_headers(self, parts: Sequence[Path], folder: Path) -> None:
+        """Copy its files with holes in place of the weights. That is enough to load the vocabulary from."""
+        sizes = [part.stat().st_size for part in parts]
+        most_header_bytes = sum(sizes) - llama_cpp.llama_model_size(self.pointer)
+        for part, size in zip(parts, sizes, strict=True):
+            with part.open("rb") as source, (folder / part.name).open("wb") as copy:
+                copy.write(source.read(most_header_bytes))
+                copy.truncate(size)
 
     def _entry(self, index: int) -> tuple[str, str]:
         key = read_bytes(lambda *buffer: llama_cpp.llama_model_meta_key_by_index(self.pointer, index, *buffer))

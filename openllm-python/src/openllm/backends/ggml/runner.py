@@ -1,5 +1,6 @@
 """llama.cpp as a runner of our engine."""
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,14 +9,13 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-from openllm.backends.checks import gpu_indices
 from openllm.backends.ggml.context import Context, Token
 from openllm.backends.ggml.model import Model
 from openllm.backends.ggml.slots import Slots
-from openllm.devices import is_named
+from openllm.backends.gpu_support import choose_gpus
 from openllm.engine.step import BLOCK_SIZE, Chunk
 from openllm_core.engine_config import EngineConfig
-from openllm_core.exceptions import GpuNotAvailableError, UnsupportedError
+from openllm_core.exceptions import UnsupportedError
 
 _NUM_SPARE_SLOTS = 64
 """They keep finished sequences for the prefix cache. Each costs a row of logits."""
@@ -25,18 +25,23 @@ length more than a pass of its own over the weights."""
 
 
 class GgmlRunner:
-    def __init__(self, path: Path, config: EngineConfig) -> None:
+    def __init__(self, path: Path, config: EngineConfig, *, may_map: bool = True) -> None:
         self._config = config
         self._max_slots: int = llama_cpp.llama_max_parallel_sequences()
         if config.max_num_seqs > self._max_slots:
             message = f"llama.cpp runs at most {self._max_slots} sequences at once: lower --max-num-seqs."
             raise UnsupportedError(message, param="max_num_seqs")
-        self.gpus = _usable_gpus(config.device)
-        model = self._model = Model(path, gpus=self.gpus)
+        self.gpus = choose_gpus("ggml", config.device)
+        model = self.model = Model(path, gpus=self.gpus, may_map=may_map)
         _refuse_unless_decoder(model, path)
         self.vocab_size = model.vocab_size
         self.context_length: int = llama_cpp.llama_model_n_ctx_train(model.pointer)
         self.block_bytes = BLOCK_SIZE * _cached_values(model) * (4 if config.kv_cache_dtype == "float32" else 2)
+        self.state_bytes = 0
+        """What each running sequence takes beside its blocks."""
+        if llama_cpp.llama_model_is_recurrent(model.pointer) or llama_cpp.llama_model_is_hybrid(model.pointer):
+            self.state_bytes, token_bytes = _measure_cache(model, config, on_gpu=bool(self.gpus))
+            self.block_bytes = BLOCK_SIZE * token_bytes or self.block_bytes
         # A recurrent state cannot be cut, and llama.cpp overwrites the cells that have left a window.
         tests = (llama_cpp.llama_model_is_recurrent, llama_cpp.llama_model_is_hybrid, llama_cpp.llama_model_n_swa)
         self._keeps_every_position = not any(test(model.pointer) for test in tests)
@@ -44,13 +49,13 @@ class GgmlRunner:
     def is_paged(self, adapter: str | None) -> bool:
         return self._keeps_every_position
 
-    def allocate(self, num_blocks: int) -> None:
-        """llama.cpp touches all of its cache at once."""
+    def allocate(self, num_blocks: int, num_seqs: int | None = None) -> None:
+        """llama.cpp touches all of its cache at once, a recurrent state for each slot included."""
         num_spare = _NUM_SPARE_SLOTS if self._keeps_every_position else 0
-        num_slots = min(self._config.max_num_seqs + num_spare, self._max_slots)
+        num_slots = min((num_seqs or self._config.max_num_seqs) + num_spare, self._max_slots)
         num_cells = max(num_blocks * BLOCK_SIZE, num_slots)  # With fewer cells than slots, llama.cpp aborts.
         self._context = Context(
-            self._model, self._config, num_cells=num_cells, num_slots=num_slots, on_gpu=bool(self.gpus)
+            self.model, self._config, num_cells=num_cells, num_slots=num_slots, on_gpu=bool(self.gpus)
         )
         self._slots = Slots(self._context, num_slots, keeps_finished=self._keeps_every_position)
 
@@ -66,7 +71,7 @@ class GgmlRunner:
 
     def close(self) -> None:
         self._context.close()
-        del self._slots, self._context, self._model
+        del self._slots, self._context, self.model
 
     def _stands_alone(self, chunk: Chunk) -> bool:
         return not self.gpus and len(chunk.token_ids) >= _MIN_TOKENS_ALONE
@@ -78,13 +83,14 @@ class GgmlRunner:
         return [Token(slot, token_id, position, position >= first_wanted) for position, token_id in numbered]
 
 
-def _usable_gpus(device: Sequence[str]) -> list[int]:
-    gpus = gpu_indices(device)
-    if not gpus or llama_cpp.llama_supports_gpu_offload():
-        return gpus
-    if is_named(device):
-        raise GpuNotAvailableError("llama-cpp-python was built without GPU support: rebuild it, or pass --device cpu.")
-    return []
+def _measure_cache(model: Model, config: EngineConfig, *, on_gpu: bool) -> tuple[int, int]:
+    """The bytes for each sequence and for each token. Each recurrent architecture has a formula of its own for them."""
+    with contextlib.closing(Context(model, config, num_cells=BLOCK_SIZE, num_slots=1, on_gpu=on_gpu)) as trial:
+        trial.compute(0, [0], 0)
+        first = trial.held_bytes(0)
+        trial.compute(0, [0], 1)
+        token_bytes = trial.held_bytes(0) - first
+    return first - token_bytes, token_bytes
 
 
 def _refuse_unless_decoder(model: Model, path: Path) -> None:

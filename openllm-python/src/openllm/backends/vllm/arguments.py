@@ -20,6 +20,7 @@ from openllm.engine.quantized_config import checkpoint_method
 from openllm_core.backend import ModelSpec
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import GpuNotAvailableError, MissingDependencyError, UnsupportedError, ValidationError
+from openllm_core.imports import pip_install
 from openllm_core.json_files import read_json
 from openllm_core.suggestions import did_you_mean
 
@@ -124,7 +125,9 @@ def _quantization(spec: ModelSpec, config: Mapping[str, Any], on_cpu: bool) -> s
         if on_cpu:
             _refuse("quantize", "vLLM runs bitsandbytes only on a GPU: use --backend pt.")
         if method not in QUANTIZATION_METHODS:
-            raise MissingDependencyError("vLLM needs a plug-in for bitsandbytes: run `pip install vllm-bnb-plugin`.")
+            raise MissingDependencyError(
+                f"vLLM needs a plug-in for bitsandbytes: run `{pip_install('vllm-bnb-plugin')}`."
+            )
     if method == (config.get("quantization_config") or {}).get("quant_method"):
         return None  # vLLM then picks the fastest kernels for what the checkpoint holds.
     if method not in QUANTIZATION_METHODS:

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from openllm.engine.adapters import Adapter
@@ -43,17 +42,19 @@ def _load(spec: ModelSpec, adapters: Mapping[str, Adapter]) -> Chosen:
             reason = _unless_forced("fused", wanted, error)
 
     # Imported only now: torch and transformers take seconds and hundreds of megabytes.
+    from openllm.engine.runners.hub_kernels import hub_kernels_allowed
     from openllm.engine.runners.paged import load_paged
     from openllm.engine.runners.plain import load_plain
     from openllm.engine.runners.torch_model import load_transformers_model
 
     model = load_transformers_model(spec)
-    if wanted != "plain":
-        try:
-            return Chosen("paged", load_paged(model, spec, adapters), model, reason)
-        except UnsupportedError as error:
-            reason = "; ".join(filter(None, (reason, _unless_forced("paged", wanted, error))))
-    return Chosen("plain", load_plain(model, spec, adapters), model, reason)
+    with hub_kernels_allowed(spec.trust_remote_code):  # Some are fetched at the first pass, which is the trial.
+        if wanted != "plain":
+            try:
+                return Chosen("paged", load_paged(model, spec, adapters), model, reason)
+            except UnsupportedError as error:
+                reason = "; ".join(filter(None, (reason, _unless_forced("paged", wanted, error))))
+        return Chosen("plain", load_plain(model, spec, adapters), model, reason)
 
 
 def _unless_forced(name: str, wanted: str, error: UnsupportedError) -> str:
@@ -72,24 +73,6 @@ def _load_fused(spec: ModelSpec, adapters: Mapping[str, Adapter]) -> Runner:
     for name in ("tensor_parallel_size", "pipeline_parallel_size"):
         if getattr(spec.engine, name) not in (None, 1):
             raise UnsupportedError(f"{name} asks for GPUs")
-    if _wants_gpu(spec):
+    if spec.engine.device not in ((), ("cpu",)):  # The backend has made it `all` if there is a GPU to use.
         raise UnsupportedError("it is for the CPU, and a GPU is chosen")
     return load_fused(spec.files, spec.engine, adapters, trust_remote_code=spec.trust_remote_code)
-
-
-def _wants_gpu(spec: ModelSpec) -> bool:
-    if spec.engine.device:
-        return spec.engine.device != ("cpu",)
-    if spec.engine.runner == "fused" or not has_gpu_driver():
-        return False
-
-    from openllm.engine.runners.torch_devices import visible_gpus
-
-    return bool(visible_gpus())
-
-
-def has_gpu_driver() -> bool:
-    """Whether NVIDIA's (native or under WSL) or AMD's driver is there. Without one, torch need not be asked."""
-    return any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")) or (
-        Path("C:/Windows/System32/nvcuda.dll").exists()
-    )

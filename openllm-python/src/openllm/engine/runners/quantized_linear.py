@@ -1,6 +1,5 @@
 """Our int8 and int4 products as a stand-in for `nn.Linear`, so that any transformers model gains them on a CPU."""
 
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +15,7 @@ from openllm.engine.kernels.products import SPARE_ROWS, multiply
 from openllm.engine.kernels.quantize import BITS, HEAD_BITS, can_quantize, pack_quantized
 from openllm.engine.kernels.team import Team
 from openllm.engine.packed_file import Entry, PackedFile, matrix_entries, slabs_of
+from openllm.store.contents import new_hash
 from openllm_core.backend import ModelFiles
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import UnsupportedError
@@ -86,7 +86,7 @@ def quantize_linears(model: PreTrainedModel, files: ModelFiles, config: EngineCo
             yield from matrix_entries(name, (pack_quantized(slab, own_bits) for slab in _slabs(module)))
 
     # A hook or a loader's option may have changed the weights, so the checkpoint alone does not name them.
-    file = PackedFile(files.cache_dir, f"linear-{config.quantize}-{_checksum(model, names):08x}", entries)
+    file = PackedFile(files.cache_dir, f"linear-{config.quantize}-{_checksum(model, names)}", entries, files.reading)
     team = Team(config.threads or usable_cpus())
     for name in names:
         module = model.get_submodule(name)
@@ -141,9 +141,10 @@ def weight_of(module: torch.nn.Module) -> torch.Tensor:
     return weight.T if isinstance(module, Conv1D) else weight
 
 
-def _checksum(model: PreTrainedModel, names: list[str]) -> int:
-    checksum = 0
+def _checksum(model: PreTrainedModel, names: list[str]) -> str:
+    digest = new_hash()
     for name in names:
         weight = model.get_parameter(f"{name}.weight").detach().contiguous()
-        checksum = zlib.crc32(weight.view(torch.uint8).numpy().data, zlib.crc32(name.encode(), checksum))
-    return checksum
+        digest.update(f"{name} {weight.dtype} {tuple(weight.shape)}".encode())
+        digest.update(weight.view(torch.uint8).numpy().data)
+    return digest.hexdigest()

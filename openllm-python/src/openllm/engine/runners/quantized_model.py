@@ -111,7 +111,7 @@ def _pack(spec: ModelSpec, quantization: Quantization, matrices: Mapping[str, Qu
         for name, matrix in matrices.items():
             yield from matrix_entries(name, matrix.slabs(range(matrix.width)))
 
-    file = PackedFile(spec.files.cache_dir, f"linear-{quantization.format}", entries)
+    file = PackedFile(spec.files.cache_dir, f"linear-{quantization.format}", entries, spec.files.reading)
     return {name: file.matrix(name) for name in matrices}
 
 

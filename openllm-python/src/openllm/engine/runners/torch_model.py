@@ -25,6 +25,7 @@ from openllm_core.backend import ModelSpec
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import MissingDependencyError, ModelLoadError, OpenLLMException, UnsupportedError
 from openllm_core.imports import import_optional, pip_install
+from openllm_core.json_files import read_json, without_boms
 
 _ONLY_WITH_IMAGES = ("diffusion_gemma", "idefics", "kosmos-2", "paligemma", "pi05", "shieldgemma2")
 """Their signatures are a decoder's, but they insist on an image or do not read from left to right."""
@@ -148,7 +149,7 @@ def one_line(error: BaseException) -> str:
 def read_config(path: Path, trust_remote_code: bool) -> PreTrainedConfig:
     if not (path / "config.json").is_file():
         raise ModelLoadError(f"{path} has no config.json, so it is not a transformers checkpoint.")
-    stored, _ = PreTrainedConfig.get_config_dict(path)
+    stored = read_json(path / "config.json")
     model_type = stored.get("model_type")
     if model_type not in transformers.CONFIG_MAPPING:
         if "auto_map" not in stored:
@@ -158,9 +159,14 @@ def read_config(path: Path, trust_remote_code: bool) -> PreTrainedConfig:
             )
         if not trust_remote_code:
             raise _needs_remote_code(model_type)
-    # Never None, at which transformers would ask on the terminal.
-    config: PreTrainedConfig = transformers.AutoConfig.from_pretrained(path, trust_remote_code=bool(trust_remote_code))
-    return config
+    is_trusted = bool(trust_remote_code)  # Never None, at which transformers would ask on the terminal.
+    try:
+        config = transformers.AutoConfig.from_pretrained(without_boms(path), trust_remote_code=is_trusted)
+    except ImportError:
+        raise
+    except Exception as error:
+        raise ModelLoadError(f"Cannot load {path / 'config.json'}: {one_line(error)}") from error
+    return cast(PreTrainedConfig, config)
 
 
 def from_pretrained(

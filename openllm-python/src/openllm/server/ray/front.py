@@ -14,6 +14,8 @@ import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+import attrs
+
 from openllm.devices import detect_machine
 from openllm.server.dialects import ROUTES
 from openllm.server.gate import Gate
@@ -75,8 +77,10 @@ class Front:
         join_cluster(address, debug=self._settings.server.debug)
         import ray
 
+        from openllm.server.ray.pins import ClusterPins
+
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        return Brief.of(self._settings, share_cluster(self._settings, nodes), {})
+        return attrs.evolve(Brief.of(self._settings, share_cluster(self._settings, nodes), {}), pins=ClusterPins())
 
     def _at_any_exit(self, undo: Callable[[], None]) -> None:
         self._cleanup.callback(undo)

@@ -11,6 +11,7 @@ from prometheus_client import Metric
 from openllm.devices import Placement
 from openllm.server.config import ServiceSettings
 from openllm.server.ray.shares import Reservation
+from openllm.store.pins import ServerPins, join_server
 from openllm_core.engine_config import EngineConfig
 from openllm_core.schemas import Usage
 
@@ -29,6 +30,8 @@ class Brief:
     reservation: Reservation
     seats: Mapping[Path, Placement]
     """On our own cluster, the machine's shares, each with the file whose lock claims it."""
+    pins: ServerPins | None = None
+    """On a cluster that was joined. On our own, the replicas inherit the server's folder of them."""
 
     @classmethod
     def of(cls, settings: ServiceSettings, reservation: Reservation, seats: Mapping[Path, Placement]) -> Self:
@@ -45,10 +48,11 @@ class Brief:
         )
 
     def adopt(self) -> None:
-        """Give this process the front's variables and, if this machine has it, its working folder."""
+        """Give this process the front's variables, its pins and, if this machine has it, its working folder."""
         for name in _our_variables():
             del os.environ[name]
         os.environ.update(self.variables)
+        join_server(self.pins)
         if os.access(self.working_folder, os.X_OK):
             os.chdir(self.working_folder)
 

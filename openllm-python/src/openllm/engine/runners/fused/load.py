@@ -53,7 +53,7 @@ def load_fused(
         return Packer(checkpoint, architecture, rounding, bits, quantized_matrices(checkpoint, quantization)).entries()
 
     kind = quantization.format if quantization else config.quantize or "whole"
-    file = PackedFile(files.cache_dir, f"fused-{rounding or 'stored'}-{kind}", pack)
+    file = PackedFile(files.cache_dir, f"fused-{rounding or 'stored'}-{kind}", pack, files.reading)
     formats = cache_formats(architecture, file, adapters.values(), config)
     model = FusedModel(architecture, file, adapters.values(), formats)
     return FusedRunner(model, context_length, config.threads or usable_cpus())
