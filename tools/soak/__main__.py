@@ -1,7 +1,9 @@
 """Start a server with a small KV cache, keep it under mixed traffic, and fail unless it stays right and level."""
 
 import argparse
+import contextlib
 import random
+import re
 import signal
 import statistics
 import sys
@@ -14,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import httpx
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
@@ -52,7 +55,7 @@ def call_until(caller: Caller, end: float) -> list[Outcome]:
 
 
 def soak(server: servers.Server, callers: Sequence[Caller], seconds: float) -> Iterator[Row]:
-    pids = {process.pid for process in server.processes()}
+    workers = psutil.Process(server.process.pid).children()
     with ThreadPoolExecutor(len(callers)) as pool:
         list(pool.map(Caller.warm_up, callers))
         end, megabytes = time.monotonic() + seconds, []
@@ -64,13 +67,18 @@ def soak(server: servers.Server, callers: Sequence[Caller], seconds: float) -> I
                 raise SystemExit(f"A request has hung for over {HANG_S} s.")
     yield from judge_replies([outcome for future in running for outcome in future.result()])
     yield judge_memory(megabytes)
-    yield Row("Workers replaced", len(pids - {process.pid for process in server.processes()}), at_most=0)
+    yield Row("Workers replaced", sum(not worker.is_running() for worker in workers), at_most=0)
     yield from judge_metrics(callers[0].http)
 
 
 def own_megabytes(server: servers.Server) -> float:
-    """Without mapped files, whose share changes with what else runs on the machine."""
-    return sum(info.rss - info.shared for info in (process.memory_info() for process in server.processes())) / 1e6
+    """Without mapped files, whose share changes with what else runs. What forked processes share counts once."""
+    kibibytes = 0
+    for process in server.processes():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # Constraints' processes come and go.
+            totals = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+            kibibytes += sum(map(int, re.findall(r"Pss_Anon: +(\d+)", totals)))
+    return kibibytes * 1024 / 1e6
 
 
 def judge_replies(outcomes: Sequence[Outcome]) -> Iterator[Row]:
