@@ -50,7 +50,7 @@ def _not_utf8(file: Path) -> ModelLoadError:
     return ModelLoadError(f"{file} is in UTF-16 or some other encoding than UTF-8: save it as UTF-8.")
 
 
-def without_boms(folder: Path) -> Path:
+def clean_folder(folder: Path) -> Path:
     """The folder, or a stand-in for it if a small file has a byte order mark, or config.json a size such as `64.0`.
 
     transformers, PEFT and vLLM open those files themselves, and fail at these or keep the mark as text. The stand-in

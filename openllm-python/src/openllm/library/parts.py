@@ -27,7 +27,7 @@ from openllm.text.transformers_tokenizer import TransformersTokenizer, load_tran
 from openllm_core.backend import ModelFiles, ModelSpec
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import GenerationError, GpuNotAvailableError, UnsupportedError, ValidationError
-from openllm_core.json_files import without_boms
+from openllm_core.json_files import clean_folder
 from openllm_core.resources import local_resource
 
 if TYPE_CHECKING:
@@ -149,7 +149,7 @@ class Parts:
 
     def _spec(self, engine: EngineConfig) -> ModelSpec:
         return ModelSpec(
-            files=_without_boms(self.files.stored().files),
+            files=_clean_files(self.files.stored().files),
             engine=engine,
             trust_remote_code=self._settings.trust_remote_code,
             loader_kwargs=self._setup.loader_kwargs,
@@ -214,8 +214,8 @@ class Parts:
         tokenizer, config, draft_model = self.tokenizer(), self.files.config(), self._settings.draft_model
         spec = attrs.evolve(
             self._spec(self.engine),
-            draft=_without_boms(self.files.of(draft_model)) if draft_model else None,
-            adapters={name: without_boms(path) for name, path in self.files.adapter_paths().items()},
+            draft=_clean_files(self.files.of(draft_model)) if draft_model else None,
+            adapters={name: clean_folder(path) for name, path in self.files.adapter_paths().items()},
             tokenizer_json=tokenizer.to_json,
         )
         backend = load_backend(self.files.backend_name(), spec)
@@ -248,7 +248,7 @@ class Parts:
             message = f"{model_id} embeds or ranks text, and {min(given)} applies only to generation: leave it out."
             raise UnsupportedError(message, param=min(given))
         options = (self._settings.trust_remote_code, self.engine)
-        return self.files.load_encoder(model_id, lambda: kind(_without_boms(self.files.of(model_id)), *options))
+        return self.files.load_encoder(model_id, lambda: kind(_clean_files(self.files.of(model_id)), *options))
 
     def _check_hardware(self) -> None:
         if self._setup.config.family.requires_gpu and local_resource() == "cpu":
@@ -261,5 +261,5 @@ class Parts:
             raise GenerationError("This LLM is closed: make a new one.")
 
 
-def _without_boms(files: ModelFiles) -> ModelFiles:
-    return attrs.evolve(files, path=without_boms(files.path))
+def _clean_files(files: ModelFiles) -> ModelFiles:
+    return attrs.evolve(files, path=clean_folder(files.path))

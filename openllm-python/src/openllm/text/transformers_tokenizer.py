@@ -7,7 +7,7 @@ from typing import Any
 from openllm.text.pieces import Pieces
 from openllm.text.tokenizer_files import find_templates, read_settings
 from openllm_core.exceptions import ModelLoadError, UnsupportedError
-from openllm_core.json_files import without_boms
+from openllm_core.json_files import clean_folder
 
 
 class TransformersTokenizer:
@@ -67,7 +67,7 @@ def load_transformers_tokenizer(folder: Path, class_name: str | None, options: M
         templates = find_templates(folder)
     try:
         loader = getattr(transformers, class_name or "AutoTokenizer")
-        tokenizer = loader.from_pretrained(without_boms(folder), **options)
+        tokenizer = loader.from_pretrained(clean_folder(folder), **options)
     except StrictDataclassError as error:  # AutoTokenizer reads the model's config too.
         raise ModelLoadError(f"Cannot load {folder / 'config.json'}: {' '.join(str(error).split())}") from error
     except Exception as error:  # A tokenizer's class may raise anything.

@@ -25,7 +25,7 @@ from openllm_core.backend import ModelSpec
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import MissingDependencyError, ModelLoadError, OpenLLMException, UnsupportedError
 from openllm_core.imports import import_optional, pip_install
-from openllm_core.json_files import read_json, without_boms
+from openllm_core.json_files import clean_folder, read_json
 
 _ONLY_WITH_IMAGES = ("diffusion_gemma", "idefics", "kosmos-2", "paligemma", "pi05", "shieldgemma2")
 """Their signatures are a decoder's, but they insist on an image or do not read from left to right."""
@@ -161,7 +161,7 @@ def read_config(path: Path, trust_remote_code: bool) -> PreTrainedConfig:
             raise _needs_remote_code(model_type)
     is_trusted = bool(trust_remote_code)  # Never None, at which transformers would ask on the terminal.
     try:
-        config = transformers.AutoConfig.from_pretrained(without_boms(path), trust_remote_code=is_trusted)
+        config = transformers.AutoConfig.from_pretrained(clean_folder(path), trust_remote_code=is_trusted)
     except ImportError:
         raise
     except Exception as error:
