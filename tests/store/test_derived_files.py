@@ -29,7 +29,7 @@ def test_any_damage_to_a_packed_file_is_noticed_and_mended(tmp_path):
     assert_whole(PackedFile(tmp_path, "weights", lambda: pytest.fail("a whole file was made again")))
     (path,) = tmp_path.glob("*.packed")
     data = path.read_bytes()
-    places = [0, len(data) - 1, len(data) - 20, len(data) - 40, *random.Random(0).sample(range(len(data)), 8)]
+    places = [0, 16, 64, len(data) - 1, len(data) - 20, len(data) - 40, *random.Random(0).sample(range(len(data)), 8)]
     flipped = [data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :] for place in places]
     for damaged in [b"", data[:10], data[: len(data) // 2], data[:-1], data + b"\0", *flipped]:
         path.write_bytes(damaged)

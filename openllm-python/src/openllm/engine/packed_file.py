@@ -1,7 +1,7 @@
 """Packed weights on disk. They are written once and then mapped, so restarts are quick and workers share them.
 
-A file holds aligned arrays, then a JSON index of them, then that index's offset as eight little-endian bytes, then a
-checksum. That is checked at every start: its time and size say nothing of a file that a disk has damaged.
+A file holds a checksum, then aligned arrays, then a JSON index of them, then that index's offset as eight little-endian
+bytes. The checksum is checked at every start: a file that a disk has damaged keeps its time and its size.
 """
 
 import contextlib
@@ -87,11 +87,10 @@ def matrix_entries(name: str, slabs: Iterable[Matrix]) -> Iterator[Entry]:
 
 
 def _is_whole(path: Path) -> bool:
-    if not path.exists() or (length := path.stat().st_size - _CHECKSUM_BYTES) <= 0:
+    if not path.exists():
         return False
     with path.open("rb") as file:
-        file.seek(length)
-        return file.read() == _checksum(path, hash_file(path, length))
+        return file.read(_CHECKSUM_BYTES) == _checksum(path, hash_file(path, _CHECKSUM_BYTES))
 
 
 def _checksum(path: Path, digest: str) -> bytes:
@@ -103,9 +102,11 @@ def _write(path: Path, make_entries: Callable[[], Iterable[Entry]], reading: Rea
     partial, digest = path.with_suffix(".partial"), new_hash()
     try:
         with reading(), partial.open("wb") as file:
+            file.seek(_CHECKSUM_BYTES)
             for piece in _pieces(make_entries()):
                 digest.update(piece)
                 file.write(piece)
+            file.seek(0)
             file.write(_checksum(path, digest.hexdigest()))
             file.flush()
             os.fsync(file.fileno())
@@ -116,7 +117,7 @@ def _write(path: Path, make_entries: Callable[[], Iterable[Entry]], reading: Rea
 
 def _pieces(entries: Iterable[Entry]) -> Iterator[bytes | memoryview]:
     index: dict[str, dict[str, Any]] = {}
-    offset = 0
+    offset = _CHECKSUM_BYTES
     for name, array in entries:
         if name not in index:
             yield bytes(-offset % _ALIGNMENT)
@@ -134,8 +135,7 @@ def _map(path: Path) -> dict[str, NDArray[Any]]:
     # Fewer TLB misses, where the system and its file system offer huge pages.
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
-    end = len(memory) - _CHECKSUM_BYTES - 8
-    index = json.loads(memory[int.from_bytes(memory[end : end + 8], "little") : end])
+    index = json.loads(memory[int.from_bytes(memory[-8:], "little") : -8])
     return {name: np.ndarray(at["shape"], at["dtype"], memory, at["offset"]) for name, at in index.items()}
 
 

@@ -98,11 +98,11 @@ def digest_of(file: Path) -> str:
     return _known[stamp]
 
 
-def hash_file(file: Path, length: int | None = None) -> str:
-    """Of the whole file, or of its first `length` bytes."""
+def hash_file(file: Path, start: int = 0) -> str:
     digest = new_hash()
     with file.open("rb", buffering=0) as stream:
-        while piece := stream.read(_PIECE_BYTES if length is None else min(_PIECE_BYTES, length - stream.tell())):
+        stream.seek(start)
+        while piece := stream.read(_PIECE_BYTES):
             digest.update(piece)
     return digest.hexdigest()
 
