@@ -28,6 +28,7 @@ def tool(default):
         (lambda: nested(1, 60, width=2000), "more than"),
         (lambda: nested([1] * 100_000, 190), "characters in the prompt"),
         (lambda: [[]] * 2**21, "values"),
+        (lambda: range(10**12), "values"),
         (lambda: 10**5000, "too many digits"),
         (lambda: {"\ud83d": 1}, "half of an emoji"),
     ],

@@ -1,6 +1,6 @@
 """Caps on what a caller gives a chat template, which is a program that may walk and print all of it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence, Set
 from typing import NoReturn
 
 from openllm_core.exceptions import ValidationError
@@ -27,7 +27,7 @@ def check_input(given: object, param: str) -> None:
                 _check_unicode(value, param)
             elif isinstance(value, int) and value.bit_length() > _MAX_BITS:
                 _refuse(param, "holds a number with too many digits")
-            elif isinstance(value, Mapping | list | tuple | set | frozenset):
+            elif isinstance(value, Mapping | Sequence | Set):
                 if (num_values := num_values + len(value)) > MAX_VALUES:
                     _refuse(param, f"holds more than {MAX_VALUES} values")
                 inner += _contents(value)
