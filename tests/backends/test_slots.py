@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from openllm.backends.ggml.slots import TO_THE_END, Slots
-from openllm.engine.step import BLOCK_SIZE
+from openllm.runners.step import BLOCK_SIZE
 from tests.support.backends import outputs_of
 from tests.support.toy_engine import VOCAB_SIZE, run_to_end, toy_engine, toy_job, toy_logits
 

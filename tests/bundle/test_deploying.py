@@ -7,8 +7,9 @@ import pytest
 import uvicorn.config
 from prometheus_client.parser import text_string_to_metric_families
 
-from openllm.server import metrics, service
-from openllm.server.dialects import ROUTES
+from openllm.server import metrics
+from openllm.server.http import service
+from openllm.server.http.dialects import ROUTES
 from openllm.settings import ServerSettings
 from openllm_core import EngineConfig
 from tests.support.kubernetes import CONTAINER, OBJECTS, POD, PROBES, SCALING_METRICS, SCRAPE, container_environment

@@ -7,12 +7,12 @@ from collections import Counter, defaultdict
 
 import pytest
 
-from openllm.engine.blocks import BlockPool
+from openllm.engine.cache.blocks import BlockPool
 from openllm.engine.pacing import Pacer, token_cost
-from openllm.engine.sampler import logprobs_at
+from openllm.engine.sampling.sampler import logprobs_at
 from openllm.engine.scheduler import MAX_SCORED_ROWS, Scheduler, cost_of
 from openllm.engine.sequence import Sequence
-from openllm.engine.step import BLOCK_SIZE
+from openllm.runners.step import BLOCK_SIZE
 from tests.support.backends import outputs_of
 from tests.support.toy_engine import (
     VOCAB_SIZE,

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 SOURCE = """
-from openllm.engine.kernels.jit import entry_point
+from openllm.kernels.jit import entry_point
 
 @entry_point
 def double(x):
@@ -95,7 +95,7 @@ def test_kernels_run_where_no_folder_can_be_written(source, monkeypatch, caplog)
 
 def test_a_real_kernel_is_shared_between_processes_but_not_between_processors(tmp_path):
     program = (
-        "import numpy as np; from openllm.engine.kernels import select;"
+        "import numpy as np; from openllm.kernels import select;"
         "print(select.log_sum_exp(np.zeros(40)), len(select._log_sum_exp.stats.cache_misses))"
     )
 

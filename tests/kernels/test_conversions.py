@@ -3,11 +3,11 @@
 import numpy as np
 from numba import types
 
-from openllm.engine.kernels.float16 import HALF_BITS, portable_from_float16, portable_to_float16
-from openllm.engine.kernels.jit import entry_point, intrinsic
-from openllm.engine.kernels.memory import FLOAT16, load, store, store_float16, widen
-from openllm.engine.kernels.pointers import pointer
-from openllm.engine.kernels.tiles import FLOATS, LANES, nearest, portable_rint
+from openllm.kernels.float16 import HALF_BITS, portable_from_float16, portable_to_float16
+from openllm.kernels.jit import entry_point, intrinsic
+from openllm.kernels.memory import FLOAT16, load, store, store_float16, widen
+from openllm.kernels.pointers import pointer
+from openllm.kernels.tiles import FLOATS, LANES, nearest, portable_rint
 
 EVERY_FLOAT16 = np.arange(2**16, dtype=np.uint16).view(np.float16)
 

@@ -9,9 +9,9 @@ import llvmlite.binding as llvm
 import pytest
 from llvmlite import ir
 
-from openllm.engine.kernels import dots
-from openllm.engine.kernels.float16 import HALF_BITS, portable_from_float16, portable_to_float16
-from openllm.engine.kernels.tiles import FLOATS, INTS, portable_rint
+from openllm.kernels import dots
+from openllm.kernels.float16 import HALF_BITS, portable_from_float16, portable_to_float16
+from openllm.kernels.tiles import FLOATS, INTS, portable_rint
 
 
 def assembly(emit, result, operands, triple, features=""):
@@ -31,7 +31,7 @@ def test_the_portable_twin_passes_the_products_tests(tmp_path):
     plain = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
     tests = str(Path(__file__).with_name("test_products.py"))
     program = (
-        "import sys, pytest; from openllm.engine.kernels import dots; assert dots.HOST_DOT is dots.portable_dot;"
+        "import sys, pytest; from openllm.kernels import dots; assert dots.HOST_DOT is dots.portable_dot;"
         "sys.exit(pytest.main(['-q', '-p', 'no:cacheprovider', sys.argv[1]]))"
     )
     environment = os.environ | plain | {"NUMBA_CACHE_DIR": str(tmp_path)}
@@ -66,7 +66,7 @@ def test_the_portable_twins_call_no_library(emit, result, operand):
 
 def test_only_the_features_that_numba_compiles_for_are_used():
     """Numba also turns AVX off unasked, on processors that it distrusts. LLVM aborts on what it was not given."""
-    program = "from openllm.engine.kernels import dots; print(dots.HOST_DOT.__name__)"
+    program = "from openllm.kernels import dots; print(dots.HOST_DOT.__name__)"
     environment = os.environ | {"NUMBA_ENABLE_AVX": "0"}
     chosen = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
     assert chosen.strip() in {"portable_dot", "arm_dot"}

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from openllm.engine.kernels.matrix import SPAN, Matrix, as_panels, pack_codes, pack_floats, padded
-from openllm.engine.kernels.products import SPARE_ROWS, multiply
-from openllm.engine.kernels.quantize import pack_quantized
-from openllm.engine.kernels.team import Team
+from openllm.kernels.matrix import SPAN, Matrix, as_panels, pack_codes, pack_floats, padded
+from openllm.kernels.products import SPARE_ROWS, multiply
+from openllm.kernels.quantize import pack_quantized
+from openllm.kernels.team import Team
 
 SIZES = [(1, 1, 1), (2, 17, 33), (3, 16, 64), (5, 40, 100), (7, 129, 257), (13, 31, 576), (131, 50, 1500)]
 """Rows, outputs, inputs."""

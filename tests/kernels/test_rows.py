@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from openllm.engine.kernels.attention import Pages, Queries, attend, page_bytes, scratch_size, write_token
-from openllm.engine.kernels.jit import entry_point, kernel
-from openllm.engine.kernels.memory import FLOAT16, FLOAT32, load, store
-from openllm.engine.kernels.pointers import pointer
-from openllm.engine.kernels.products import SPARE_ROWS
-from openllm.engine.kernels.rows import exp, rms_norm, rotate, swiglu
-from openllm.engine.kernels.select import log_sum_exp, top_indices
+from openllm.kernels.jit import entry_point, kernel
+from openllm.kernels.memory import FLOAT16, FLOAT32, load, store
+from openllm.kernels.mixers.attention import Pages, Queries, attend, page_bytes, scratch_size, write_token
+from openllm.kernels.pointers import pointer
+from openllm.kernels.products import SPARE_ROWS
+from openllm.kernels.rows import exp, rms_norm, rotate, swiglu
+from openllm.kernels.select import log_sum_exp, top_indices
 
 
 def floats(seed, *shape):

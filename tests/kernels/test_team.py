@@ -1,14 +1,12 @@
 """The team's phases, and the count of cores that sizes it."""
 
-import math
 import threading
 
 import numpy as np
 import pytest
 
-from openllm.engine.cpus import cpu_quota
-from openllm.engine.kernels.jit import entry_point
-from openllm.engine.kernels.team import Team, share, take_seat
+from openllm.kernels.jit import entry_point
+from openllm.kernels.team import Team, share, take_seat
 
 
 @entry_point
@@ -49,20 +47,3 @@ def test_the_threads_end_with_the_team():
     for member in members:
         member.join(60)
     assert [member.is_alive() for member in members] == [False, False]
-
-
-@pytest.mark.parametrize(
-    ("files", "cores"),
-    [
-        ({}, math.inf),
-        ({"cpu.max": "max 100000"}, math.inf),
-        ({"pod/cpu.max": "150000 100000", "pod/app/cpu.max": "400000 100000"}, 1.5),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, math.inf),
-        ({"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, 3),
-    ],
-)
-def test_cgroup_quotas(files, cores, tmp_path):
-    for name, text in {**files, "membership": "1:cpu:/\n0::/pod/app"}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert cpu_quota(tmp_path, tmp_path / "membership") == cores

@@ -1,5 +1,6 @@
 """Nothing imports from a layer above its own. docs/architecture.md draws the same layers."""
 
+import graphlib
 import sys
 
 import pytest
@@ -11,12 +12,16 @@ LAYERS = [
     ["openllm"],
     ["openllm.bundle"],
     ["openllm.server", "openllm.testing"],
-    ["openllm.auto", "openllm.llm", "openllm.runner"],
-    ["openllm.library"],
+    ["openllm.llm"],
     ["openllm.text"],
-    ["openllm.backends", "openllm.embedding", "openllm.training", "openllm.devices"],
+    ["openllm.backends", "openllm.embedding", "openllm.training"],
     ["openllm.engine"],
-    ["openllm.store", "openllm.settings", "openllm.extras", "openllm.usage_reports", "openllm.forks", "openllm.lanes"],
+    ["openllm.runners"],
+    ["openllm.models"],
+    ["openllm.weights"],
+    ["openllm.kernels"],
+    ["openllm.store", "openllm.machine"],
+    ["openllm.settings", "openllm.extras", "openllm.usage_reports", "openllm.forks", "openllm.lanes"],
     ["openllm.client", "openllm_client"],
     ["openllm_core"],
 ]
@@ -53,15 +58,22 @@ def test_imports_go_down(package):
 
 
 def test_kernels_import_nothing_of_ours():
-    kernels = "openllm.engine.kernels"
+    kernels = "openllm.kernels"
     assert [name for _, name in imports_within(kernels) if part_of(name) and not is_within(name, kernels)] == []
 
 
-def test_runners_know_nothing_of_scheduling():
-    scheduling = [f"openllm.engine.{name}" for name in ("scheduler", "blocks", "sequence", "worker")]
-    assert set(scheduling) <= set(IMPORTS)
-    pairs = imports_within("openllm.engine.runners")
-    assert [pair for pair in pairs if any(is_within(pair[1], module) for module in scheduling)] == []
+def test_the_engine_knows_no_model():
+    unknown = ("openllm.runners", "openllm.models", "openllm.weights", "openllm.store")
+    names = {name for _, name in imports_within("openllm.engine") if part_of(name) in unknown}
+    assert {name.rpartition(".")[0] for name in names} == {"openllm.runners.step"}
+
+
+def test_no_modules_import_each_other():
+    graph = {
+        module: {name if name in IMPORTS else name.rpartition(".")[0] for name in names} - {module}
+        for module, names in IMPORTS.items()
+    }
+    assert set(graphlib.TopologicalSorter(graph).static_order()) >= IMPORTS.keys()  # A cycle raises.
 
 
 @pytest.mark.parametrize("script", ["launch.py", "tools/race.py"])

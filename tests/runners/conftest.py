@@ -3,8 +3,8 @@ import functools
 import pytest
 import torch
 
-from openllm.engine.adapters import read_adapter
-from openllm.engine.runners.torch_model import load_transformers_model
+from openllm.runners.pytorch.model import load_transformers_model
+from openllm.weights.adapters import read_adapter
 from openllm_core.backend import ModelFiles, ModelSpec
 from openllm_core.engine_config import EngineConfig
 from tests.support.tiny import tiny_checkpoint

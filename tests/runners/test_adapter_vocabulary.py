@@ -4,8 +4,8 @@ import peft
 import pytest
 import transformers
 
-from openllm.engine.adapters import read_adapter
-from openllm.engine.runners.choose import choose_runner
+from openllm.runners.choose import choose_runner
+from openllm.weights.adapters import read_adapter
 from openllm_core.exceptions import ModelLoadError
 from tests.support.exactness import Harness, alone, reference_model
 

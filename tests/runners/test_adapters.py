@@ -11,9 +11,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from openllm.engine.adapters import read_adapter
-from openllm.engine.runners.paged import load_paged
-from openllm.engine.runners.plain import load_plain
+from openllm.runners.paged.runner import load_paged
+from openllm.runners.plain.runner import load_plain
+from openllm.weights.adapters import read_adapter
 from openllm_core.exceptions import MissingDependencyError, ModelLoadError
 from tests.support.exactness import SCENARIOS, Harness, alone, chunked, mixed_adapters, preemption, stepping_back
 from tests.support.tiny import tiny_adapter
@@ -185,7 +185,7 @@ def test_a_damaged_or_missing_file_is_one_line(file, copy):
 
 def test_reading_a_lora_imports_no_torch(lora):
     code = (
-        "import pathlib, sys; from openllm.engine.adapters import read_adapter;"
+        "import pathlib, sys; from openllm.weights.adapters import read_adapter;"
         "print(len(read_adapter('a', pathlib.Path(sys.argv[1])).lora), 'torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code, lora], text=True).split() == ["4", "False"]

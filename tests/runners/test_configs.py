@@ -13,10 +13,10 @@ import pytest
 import transformers
 from transformers import masking_utils, modeling_rope_utils
 
-from openllm.engine.config_values import ROPE_PARAMETERS
-from openllm.engine.runners.choose import choose_runner
-from openllm.engine.runners.fused.architecture import FIELDS, FOREIGN_FIELDS, INERT_FIELDS
-from openllm.engine.step import Chunk
+from openllm.models.config_values import ROPE_PARAMETERS
+from openllm.models.reading import FIELDS, FOREIGN_FIELDS, INERT_FIELDS
+from openllm.runners.choose import choose_runner
+from openllm.runners.step import Chunk
 from openllm_core.exceptions import ModelLoadError, ValidationError
 from tests.support.backends import open_backend
 from tests.support.exactness import Harness, alone

@@ -9,9 +9,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from openllm.engine.adapters import read_adapter
-from openllm.engine.runners.fused import load_fused
-from openllm.engine.step import Chunk
+from openllm.runners.fused import load_fused
+from openllm.runners.step import Chunk
+from openllm.weights.adapters import read_adapter
 from openllm_core.backend import ModelFiles
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import ModelLoadError, UnsupportedError

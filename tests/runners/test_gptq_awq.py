@@ -12,12 +12,12 @@ import pytest
 from safetensors.numpy import load_file
 
 from openllm import LLM
-from openllm.engine.adapters import read_adapter
-from openllm.engine.checkpoint import Checkpoint
-from openllm.engine.quantized_config import Quantization, check_quantize, read_quantization
-from openllm.engine.quantized_weights import QuantizedMatrix, quantized_matrices
-from openllm.engine.runners.choose import choose_runner
-from openllm.engine.runners.quantized_linear import QuantizedLinear
+from openllm.runners.choose import choose_runner
+from openllm.runners.pytorch.quantized_linear import QuantizedLinear
+from openllm.weights.adapters import read_adapter
+from openllm.weights.checkpoint import Checkpoint
+from openllm.weights.quantized_config import Quantization, check_quantize, read_quantization
+from openllm.weights.quantized_weights import QuantizedMatrix, quantized_matrices
 from openllm_core.exceptions import ModelLoadError, UnsupportedError
 from tests.support.backends import complete, open_backend
 from tests.support.exactness import Harness, alone, chunked, mixed_adapters, reference_model

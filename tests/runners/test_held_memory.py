@@ -8,10 +8,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from openllm.engine.runners import torch_model
-from openllm.engine.runners.quantized_linear import QuantizedLinear
-from openllm.engine.runners.torch_model import load_transformers_model
-from openllm.engine.runners.torch_weights import held_bytes
+from openllm.runners.pytorch import model as torch_model
+from openllm.runners.pytorch.model import load_transformers_model
+from openllm.runners.pytorch.quantized_linear import QuantizedLinear
+from openllm.runners.pytorch.weights import held_bytes
 from openllm_core.exceptions import ModelLoadError
 from tests.support.vision import tiny_vision_checkpoint
 
@@ -62,7 +62,7 @@ def test_fp8_counts_as_it_is_widened(tiny, make_spec, monkeypatch):
 def test_a_mixture_that_only_seems_to_fit_is_refused(tiny, make_spec, monkeypatch):
     folder = tiny("mixtral", **SIZES)
     stored = (folder / "model.safetensors").stat().st_size
-    monkeypatch.setattr("openllm.engine.memory.available_memory", lambda: stored)
+    monkeypatch.setattr("openllm.machine.memory.available_memory", lambda: stored)
     with pytest.raises(ModelLoadError, match="nor a mixture's experts"):
         load_transformers_model(make_spec(folder, quantize="int4"))
 

@@ -11,10 +11,10 @@ import transformers
 from transformers.integrations import hub_kernels
 
 from openllm.embedding import Embedder
-from openllm.engine.runners.choose import choose_runner
-from openllm.engine.runners.hub_kernels import hub_kernels_allowed
-from openllm.engine.runners.torch_model import load_transformers_model, read_config
-from openllm.engine.runners.torch_weights import stored_quantization
+from openllm.runners.choose import choose_runner
+from openllm.runners.pytorch.hub_kernels import hub_kernels_allowed
+from openllm.runners.pytorch.model import load_transformers_model, read_config
+from openllm.runners.pytorch.weights import stored_quantization
 from openllm_core.backend import ModelFiles
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import ModelLoadError, UnsupportedError

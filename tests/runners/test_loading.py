@@ -10,9 +10,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from openllm.engine.runners.plain import load_plain
-from openllm.engine.runners.torch_devices import choose_dtype, gpu_kv_budget, select_gpus
-from openllm.engine.runners.torch_model import load_transformers_model
+from openllm.runners.plain.runner import load_plain
+from openllm.runners.pytorch.devices import choose_dtype, gpu_kv_budget, select_gpus
+from openllm.runners.pytorch.model import load_transformers_model
 from openllm_core.exceptions import GpuNotAvailableError, ModelLoadError, UnsupportedError
 from tests.support.exactness import Harness, alone, chunked, reference_model
 from tests.support.models import MINILM, checkpoint

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from openllm.engine.adapters import read_adapter
-from openllm.engine.runners.choose import choose_runner
-from openllm.engine.step import Chunk
+from openllm.runners.choose import choose_runner
+from openllm.runners.step import Chunk
+from openllm.weights.adapters import read_adapter
 from openllm_core.exceptions import GenerationError, OpenLLMException
 from tests.support.backends import complete, open_backend
 from tests.support.exactness import reference_logits, reference_model

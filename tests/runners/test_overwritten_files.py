@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from openllm.backends import load_backend
 from openllm.embedding import Embedder, Reranker
-from openllm.engine.runners.torch_model import load_transformers_model
+from openllm.runners.pytorch.model import load_transformers_model
 from openllm_core.backend import ModelFiles
 from openllm_core.engine_config import EngineConfig
 from tests.support.backends import complete

@@ -6,10 +6,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from openllm.engine.runners.paged import load_paged
-from openllm.engine.runners.paged_layout import Layout
-from openllm.engine.runners.torch_model import load_transformers_model
-from openllm.engine.step import BLOCK_SIZE, Chunk
+from openllm.runners.paged.layout import Layout
+from openllm.runners.paged.runner import load_paged
+from openllm.runners.pytorch.model import load_transformers_model
+from openllm.runners.step import BLOCK_SIZE, Chunk
 from openllm_core.exceptions import UnsupportedError, ValidationError
 from tests.support.exactness import SCENARIOS, Harness, alone, batched, reference_logits, reference_model
 from tests.support.models import DISTILGPT2, PYTHIA, SMOLLM, checkpoint

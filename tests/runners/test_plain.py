@@ -5,10 +5,10 @@ import pytest
 import torch
 import transformers
 
-from openllm.engine.runners.paged import load_paged
-from openllm.engine.runners.plain import load_plain
-from openllm.engine.runners.torch_model import load_transformers_model
-from openllm.engine.step import Chunk
+from openllm.runners.paged.runner import load_paged
+from openllm.runners.plain.runner import load_plain
+from openllm.runners.pytorch.model import load_transformers_model
+from openllm.runners.step import Chunk
 from openllm_core.exceptions import UnsupportedError
 from tests.support.exactness import SCENARIOS, Harness, alone, chunked, reference_logits, stepping_back
 from tests.support.models import DISTILGPT2, FLAN_T5, checkpoint

@@ -7,12 +7,12 @@ import pytest
 import torch
 from transformers import BitsAndBytesConfig
 
-from openllm.engine.adapters import read_adapter
-from openllm.engine.runners.paged import load_paged
-from openllm.engine.runners.plain import load_plain
-from openllm.engine.runners.quantized_linear import QuantizedLinear
-from openllm.engine.runners.torch_clone import clone_sharing_weights
-from openllm.engine.runners.torch_model import load_transformers_model
+from openllm.runners.paged.runner import load_paged
+from openllm.runners.plain.runner import load_plain
+from openllm.runners.pytorch.clone import clone_sharing_weights
+from openllm.runners.pytorch.model import load_transformers_model
+from openllm.runners.pytorch.quantized_linear import QuantizedLinear
+from openllm.weights.adapters import read_adapter
 from openllm_core.exceptions import UnsupportedError
 from tests.support.exactness import Harness, chunked, mixed_adapters, reference_logits, reference_model
 from tests.support.tiny import tiny_adapter

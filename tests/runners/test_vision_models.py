@@ -4,7 +4,7 @@ import pytest
 import transformers
 
 from openllm import LLM
-from openllm.engine.runners.choose import choose_runner
+from openllm.runners.choose import choose_runner
 from tests.support.exactness import SCENARIOS, Harness
 from tests.support.models import SMOLLM, checkpoint
 from tests.support.vision import tiny_vision_checkpoint

@@ -3,7 +3,7 @@
 import transformers
 
 import openllm
-from openllm.server import watch
+from openllm.server.http import watch
 
 FAILING_TOKEN = 40001
 FATAL_TOKEN = 40002

@@ -11,9 +11,9 @@ import torch
 
 from openllm import LLM
 from openllm.backends import gpu_support
-from openllm.devices import Machine, Placement, detect_machine
 from openllm.embedding import Embedder
-from openllm.engine.runners.torch_devices import gpu_allowance, usable_gpus
+from openllm.machine.devices import Machine, Placement, detect_machine
+from openllm.runners.pytorch.devices import gpu_allowance, usable_gpus
 from openllm.server.config import ServiceSettings
 from openllm.server.ray.shares import share_machine
 from openllm.testing import run_server
@@ -45,7 +45,9 @@ def no_variables(monkeypatch):
 def gpus(request, monkeypatch):
     """Four, of no use to the tests' torch, which is built for the CPU."""
     for vendor in ("nvidia", "amd"):
-        monkeypatch.setattr(f"openllm.devices._count_{vendor}_gpus", lambda found=vendor == request.param: 4 * found)
+        monkeypatch.setattr(
+            f"openllm.machine.devices._count_{vendor}_gpus", lambda found=vendor == request.param: 4 * found
+        )
 
 
 @pytest.fixture
@@ -88,7 +90,7 @@ def test_an_embedder_does_too(gpus, caplog):
 
 
 def test_the_server_does_too(gpus_for_children, folder, monkeypatch, capfd):
-    monkeypatch.setattr("openllm.devices._count_nvidia_gpus", lambda: 4)
+    monkeypatch.setattr("openllm.machine.devices._count_nvidia_gpus", lambda: 4)
     with run_server(folder, threads=1) as client:
         assert client.health()
     log = capfd.readouterr().err
@@ -106,7 +108,7 @@ def test_the_supervisor_asks_a_cuda_build_without_importing_it(gpus_for_children
     code = """
 import sys
 from openllm.backends import gpu_support
-from openllm.server.launch import ServiceSettings, detect_machine
+from openllm.server.process.launch import ServiceSettings, detect_machine
 assert gpu_support._torch_build()[0].endswith("+cpu")
 gpu_support._torch_build = lambda: ("2.13.0", "13.0", None)
 print(len(detect_machine().gpus), len(ServiceSettings.of().placements(detect_machine())))

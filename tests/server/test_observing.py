@@ -7,7 +7,7 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from openllm.server import limits
-from openllm.server.dialects import ROUTES
+from openllm.server.http.dialects import ROUTES
 from tests.support.server import eventually
 from tests.support.wire import wait_for_load
 

@@ -7,7 +7,7 @@ import pytest
 
 import openllm
 from openllm.server import reply_size
-from openllm.server.app import create_app
+from openllm.server.http.app import create_app
 from openllm.settings import ServerSettings
 from tests.support.wire import HELLO, refusal
 

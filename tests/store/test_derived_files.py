@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from openllm import store
-from openllm.engine.checkpoint import Checkpoint
-from openllm.engine.packed_file import PackedFile
+from openllm.weights.checkpoint import Checkpoint
+from openllm.weights.packed_file import PackedFile
 from openllm_core import ModelLoadError, UnsupportedError
 from tests.support.store import model_files, write_files
 

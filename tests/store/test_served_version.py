@@ -7,8 +7,8 @@ import pytest
 
 import openllm
 from openllm import store
-from openllm.engine.checkpoint import Checkpoint
 from openllm.store import pins
+from openllm.weights.checkpoint import Checkpoint
 from openllm_core import ModelLoadError
 from tests.support.bentos import ADAPTER_FILES
 from tests.support.models import SMOLLM

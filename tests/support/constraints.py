@@ -6,7 +6,7 @@ import json
 import numpy as np
 import tokenizers
 
-from openllm.engine.grammar import GrammarCompiler
+from openllm.engine.constraints.grammar import GrammarCompiler
 from openllm_core.backend import Constraint
 from openllm_core.exceptions import ValidationError
 

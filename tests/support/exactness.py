@@ -15,7 +15,7 @@ import numpy as np
 import torch
 import transformers
 
-from openllm.engine.step import BLOCK_SIZE, Chunk
+from openllm.runners.step import BLOCK_SIZE, Chunk
 from tests.support.tiny import auto_class_for
 
 NUM_BLOCKS = 96

@@ -157,7 +157,7 @@ class KerasSuite:
             open_backend(llama, tmp_path, name=self.backend, device="99")
 
     def test_a_model_too_big_for_the_memory_is_refused(self, llama, tmp_path, monkeypatch):
-        monkeypatch.setattr("openllm.engine.memory.available_memory", lambda: 1000)
+        monkeypatch.setattr("openllm.machine.memory.available_memory", lambda: 1000)
         with pytest.raises(ModelLoadError, match="GiB is free"):
             open_backend(llama, tmp_path, name=self.backend, device="cpu")
 

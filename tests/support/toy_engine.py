@@ -5,14 +5,14 @@ from collections import defaultdict
 
 import numpy as np
 
-from openllm.engine.blocks import BlockPool
-from openllm.engine.continuation import Continuation
+from openllm.engine.cache.blocks import BlockPool
 from openllm.engine.engine import Engine
 from openllm.engine.job import Job
-from openllm.engine.sampler import Sampler
+from openllm.engine.sampling.continuation import Continuation
+from openllm.engine.sampling.sampler import Sampler
 from openllm.engine.speculation.draft import Drafter
 from openllm.engine.speculation.speculator import Speculator
-from openllm.engine.step import BLOCK_SIZE
+from openllm.runners.step import BLOCK_SIZE
 from openllm_core.backend import Request
 from openllm_core.generation import GenerationConfig
 

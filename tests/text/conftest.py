@@ -1,7 +1,7 @@
 import pytest
 
-from openllm.text.light_tokenizer import load_light_tokenizer
-from openllm.text.transformers_tokenizer import TransformersTokenizer, load_transformers_tokenizer
+from openllm.text.tokenizers.auto_tokenizer import TransformersTokenizer, load_transformers_tokenizer
+from openllm.text.tokenizers.light import load_light_tokenizer
 from tests.support.models import FLAN_T5, SMOLLM, checkpoint
 from tests.support.vocabularies import save_tokenizer, sentencepiece_bpe
 

@@ -8,11 +8,11 @@ import pytest
 import tokenizers
 import transformers
 
-from openllm.text.chat_format import ChatFormat, Conversation
-from openllm.text.light_tokenizer import load_light_tokenizer
-from openllm.text.messages import read_messages
-from openllm.text.tokenizer import encode_with_one_bos
-from openllm.text.transformers_tokenizer import TransformersTokenizer, load_transformers_tokenizer
+from openllm.text.templates.chat_format import ChatFormat, Conversation
+from openllm.text.templates.messages import read_messages
+from openllm.text.tokenizers.auto_tokenizer import TransformersTokenizer, load_transformers_tokenizer
+from openllm.text.tokenizers.light import load_light_tokenizer
+from openllm.text.tokenizers.tokenizer import encode_with_one_bos
 from openllm_core import ModelLoadError
 from tests.support.models import FLAN_T5, SMOLLM, checkpoint
 from tests.support.vocabularies import BOS_TEMPLATE, byte_level_bpe, save_tokenizer, sentencepiece_bpe

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from openllm import LLM
-from openllm.engine.cpus import usable_cpus
+from openllm.machine.cpus import usable_cpus
 from openllm_core.imports import import_optional
 from tools.bench import servers
 from tools.bench.laps import Contender, lead, run_rounds

@@ -10,17 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from openllm import store
-from openllm.engine.checkpoint import weight_files
-from openllm.engine.cpus import usable_cpus
-from openllm.engine.kernels.matrix import aligned_zeros
-from openllm.engine.kernels.memory import column, load, store_rows
-from openllm.engine.kernels.pointers import pointer, prefetch
-from openllm.engine.kernels.products import FLOAT_HEIGHT
-from openllm.engine.kernels.team import Board, Team, share, take_seat
-from openllm.engine.kernels.tiles import LANES, fma, row_sum, zeros
-from openllm.engine.runners.fused import load_fused
-from openllm.engine.runners.fused.architecture import read_architecture
-from openllm.engine.step import Chunk
+from openllm.kernels.matrix import aligned_zeros
+from openllm.kernels.memory import column, load, store_rows
+from openllm.kernels.pointers import pointer, prefetch
+from openllm.kernels.products import FLOAT_HEIGHT
+from openllm.kernels.team import Board, Team, share, take_seat
+from openllm.kernels.tiles import LANES, fma, row_sum, zeros
+from openllm.machine.cpus import usable_cpus
+from openllm.models.reading import read_architecture
+from openllm.runners.fused import load_fused
+from openllm.runners.step import Chunk
+from openllm.weights.checkpoint import weight_files
 from openllm_core.engine_config import EngineConfig
 from openllm_core.json_files import read_json
 from tools.bench.options import Options

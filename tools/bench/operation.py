@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from openllm import store
-from openllm.engine.step import BLOCK_SIZE
+from openllm.runners.step import BLOCK_SIZE
 from tools import race
 from tools.bench import servers
 from tools.bench.chat import QUESTIONS, ask

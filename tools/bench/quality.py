@@ -19,9 +19,9 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from openllm import store
-from openllm.engine.cpus import usable_cpus
-from openllm.engine.runners.fused import load_fused
-from openllm.engine.step import BLOCK_SIZE, Chunk
+from openllm.machine.cpus import usable_cpus
+from openllm.runners.fused import load_fused
+from openllm.runners.step import BLOCK_SIZE, Chunk
 from openllm_core.backend import ModelFiles
 from openllm_core.engine_config import EngineConfig
 from tools.bench.options import GGUF_TYPES, Options, quantize_of

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from openllm.engine.cpus import usable_cpus
+from openllm.machine.cpus import usable_cpus
 from tools.race import Json
 
 FORMAT_VERSION = 1

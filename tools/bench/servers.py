@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from openllm.engine.cpus import usable_cpus
+from openllm.machine.cpus import usable_cpus
 from openllm.usage_reports import NO_USAGE_REPORTS
 from tools import race
 from tools.bench.options import Options, quantize_of

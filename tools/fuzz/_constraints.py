@@ -7,7 +7,7 @@ import random
 import numpy as np
 import tokenizers
 
-from openllm.engine.grammar import Grammar, GrammarCompiler
+from openllm.engine.constraints.grammar import Grammar, GrammarCompiler
 from openllm_core.backend import Constraint
 from openllm_core.exceptions import ValidationError
 

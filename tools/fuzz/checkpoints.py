@@ -13,11 +13,11 @@ from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 from safetensors.numpy import save
 
-from openllm.engine.adapters import read_adapter
-from openllm.engine.config_values import ROPE_PARAMETERS
-from openllm.engine.runners.fused import load_fused
-from openllm.engine.runners.fused.architecture import FIELDS, FOREIGN_FIELDS, read_architecture
-from openllm.engine.step import Chunk
+from openllm.models.config_values import ROPE_PARAMETERS
+from openllm.models.reading import FIELDS, FOREIGN_FIELDS, read_architecture
+from openllm.runners.fused import load_fused
+from openllm.runners.step import Chunk
+from openllm.weights.adapters import read_adapter
 from openllm_core.backend import ModelFiles
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import ModelLoadError, UnsupportedError

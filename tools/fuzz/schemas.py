@@ -11,7 +11,7 @@ from typing import Any
 import jsonschema  # type: ignore[import-untyped]
 
 from openllm.text.response_format import schema_constraint
-from openllm.text.tools import calls_schema, plan_tool_use
+from openllm.text.templates.tools import calls_schema, plan_tool_use
 from openllm_core.backend import Constraint
 from openllm_core.exceptions import ValidationError
 from tools.fuzz._constraints import TAG, Walker, damaged

@@ -12,10 +12,10 @@ from typing import Any
 from huggingface_hub import snapshot_download
 
 from openllm import LLM, ValidationError
-from openllm.library.chat_stream import join_deltas
-from openllm.text import tool_formats
-from openllm.text.reply import THINKING_TAGS, ReadBody, ReplyFormat, ReplyParser, read_text
-from openllm.text.tools import read_tools
+from openllm.llm.chat_stream import join_deltas
+from openllm.text.replies import tool_formats
+from openllm.text.replies.reply import THINKING_TAGS, ReadBody, ReplyFormat, ReplyParser, read_text
+from openllm.text.templates.tools import read_tools
 
 _MODELS = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",

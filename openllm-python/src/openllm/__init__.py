@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import openllm_client as client
 import openllm_core
-from openllm.auto import AutoFlaxLLM, AutoLLM, AutoTFLLM, AutoVLLM, Runner
-from openllm.llm import LLM
+from openllm.llm.auto import AutoFlaxLLM, AutoLLM, AutoTFLLM, AutoVLLM, Runner
+from openllm.llm.llm import LLM
 from openllm.store import import_model, list_models
 from openllm_core import (
     CONFIG_MAPPING,
@@ -111,9 +111,9 @@ __all__ = [
 
 def start(model_id: str | None = None, **settings: Any) -> None:
     """Serve a model until SIGINT or SIGTERM. The keywords are the flags of `openllm start`."""
-    from openllm.server import launch
+    from openllm.server.start import start as serve
 
-    launch.start(model_id, **settings)
+    serve(model_id, **settings)
 
 
 def start_grpc(model_id: str | None = None, **settings: Any) -> None:

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, Literal
 
-from openllm.devices import detect_machine
+from openllm.machine.devices import detect_machine
 from openllm.server.addresses import listen, url_of
 from openllm.server.config import ServiceSettings
 from openllm.server.grpc.launch import GrpcSupervisor, check_for_grpc
-from openllm.server.supervisor import Loaded, Supervisor
+from openllm.server.process.supervisor import Loaded, Supervisor
 from openllm_client import GrpcClient, HTTPClient
 from openllm_core.exceptions import UnsupportedError, ValidationError
 

@@ -12,8 +12,8 @@ def prepare_for_training(model: Any, tokenizer: Any, fine_tune_config: FineTuneC
 
     import peft
 
-    from openllm.engine.runners.quantized_linear import has_quantized_linears
-    from openllm.engine.runners.torch_model import one_line
+    from openllm.runners.pytorch.model import one_line
+    from openllm.runners.pytorch.quantized_linear import has_quantized_linears
 
     if has_quantized_linears(model):
         raise UnsupportedError("No gradient passes through GPTQ or AWQ weights: train on the unquantised model.")

@@ -26,7 +26,7 @@ from tests.support.server import eventually
 
 SCRIPT = """
 import asyncio, pathlib, sys
-from openllm.engine.grammar import GrammarCompiler
+from openllm.engine.constraints.grammar import GrammarCompiler
 from openllm_core.backend import Constraint
 print("imported", flush=True)
 compiler = GrammarCompiler.from_json(pathlib.Path(sys.argv[1]).read_text, 49152)

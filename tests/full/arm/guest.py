@@ -12,11 +12,11 @@ import numpy as np
 # Numba is used before the kernels are imported, as it may be in a user's program. That fixes its target.
 numba.njit(lambda: None)
 
-from openllm.engine.kernels import dots, matrix, processor, products, team  # noqa: E402
-from openllm.engine.kernels.jit import kernel  # noqa: E402
-from openllm.engine.kernels.memory import load, store  # noqa: E402
-from openllm.engine.kernels.pointers import pointer  # noqa: E402
-from openllm.engine.kernels.tiles import INTS, LANES  # noqa: E402
+from openllm.kernels import dots, matrix, processor, products, team  # noqa: E402
+from openllm.kernels.jit import kernel  # noqa: E402
+from openllm.kernels.memory import load, store  # noqa: E402
+from openllm.kernels.pointers import pointer  # noqa: E402
+from openllm.kernels.tiles import INTS, LANES  # noqa: E402
 
 
 def read_assembly(function):

@@ -7,7 +7,7 @@ import socket
 import psutil
 import pytest
 
-from openllm.server.dialects import ROUTES
+from openllm.server.http.dialects import ROUTES
 from openllm.server.limits import MAX_HEAD_BYTES
 from tests.full.bento.serving import complete, serving
 from tests.support.checkout import FOLDERS, run

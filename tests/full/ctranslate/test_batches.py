@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from openllm.backends.ctranslate.model import Model
-from openllm.engine.sampler import candidates
+from openllm.engine.sampling.sampler import candidates
 from openllm_core.exceptions import GenerationError, OverloadedError
 from tests.support.backends import complete, generate, open_backend, outputs_of, request
 from tests.support.exactness import reference_logits, reference_model

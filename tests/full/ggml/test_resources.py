@@ -9,7 +9,7 @@ import pytest
 
 from openllm.backends import gpu_support, load_backend
 from openllm.backends.ggml import runner
-from openllm.devices import detect_machine
+from openllm.machine.devices import detect_machine
 from openllm.server.config import ServiceSettings
 from openllm_core.backend import Constraint, ModelFiles, ModelSpec
 from openllm_core.engine_config import EngineConfig
@@ -78,7 +78,7 @@ def test_metal_is_a_gpu(monkeypatch):
 
 def test_a_build_for_the_cpu_gets_one_worker_however_many_gpus_there_are(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr("openllm.devices._count_nvidia_gpus", lambda: 4)
+    monkeypatch.setattr("openllm.machine.devices._count_nvidia_gpus", lambda: 4)
     (placement,) = ServiceSettings.of(model_id="org/model:Q4_0").placements(detect_machine())
     assert not placement.gpus
     with pytest.raises(GpuNotAvailableError, match="CMAKE_ARGS"):

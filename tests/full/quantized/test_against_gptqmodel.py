@@ -9,11 +9,11 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from openllm.engine.checkpoint import Checkpoint
-from openllm.engine.quantized_config import read_quantization
-from openllm.engine.quantized_weights import quantized_matrices
-from openllm.engine.runners.choose import choose_runner
-from openllm.engine.step import Chunk
+from openllm.runners.choose import choose_runner
+from openllm.runners.step import Chunk
+from openllm.weights.checkpoint import Checkpoint
+from openllm.weights.quantized_config import read_quantization
+from openllm.weights.quantized_weights import quantized_matrices
 from openllm_core.backend import ModelFiles, ModelSpec
 from openllm_core.engine_config import EngineConfig
 from tests.full.quantized.make_checkpoints import RECIPES, WHOLE

@@ -9,7 +9,7 @@ import pytest
 import trustme
 
 import openllm
-from openllm.devices import Machine
+from openllm.machine.devices import Machine
 from openllm.server.config import ServiceSettings
 from openllm.server.ray.messages import Brief
 from openllm.server.ray.shares import Reservation, share_cluster, share_machine

@@ -7,7 +7,7 @@ import pytest
 from openllm.backends.preflight import check_checkpoint, check_options
 from openllm.backends.vllm.parallel import split_model
 from openllm.backends.vllm.process import host_environment
-from openllm.devices import Machine
+from openllm.machine.devices import Machine
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import GpuNotAvailableError, UnsupportedError, ValidationError
 

@@ -14,7 +14,7 @@ __all__ = ["backend_names", "default_backend", "load_backend", "require_backend"
 
 _GROUP = "openllm.backends"
 _BUILT_IN = {
-    "pt": "openllm.backends.pt:PtBackend",
+    "pt": "openllm.backends.pt.backend:PtBackend",
     "vllm": "openllm.backends.vllm.backend:VllmBackend",
     "ggml": "openllm.backends.ggml.backend:GgmlBackend",
     "ctranslate": "openllm.backends.ctranslate.backend:CTranslateBackend",

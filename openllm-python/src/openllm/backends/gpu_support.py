@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import attrs
 
-from openllm.devices import Machine, detect_machine
-from openllm.engine.gpus import is_named, select_gpus
+from openllm.machine.devices import Machine, detect_machine
+from openllm.machine.gpus import is_named, select_gpus
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import GpuNotAvailableError
 from openllm_core.resources import has_gpu_driver
@@ -150,7 +150,7 @@ def _torch_build() -> tuple[str, str | None, str | None]:
 
 
 def _ask_torch() -> Support:
-    from openllm.engine.runners.torch_devices import usable_gpus, visible_gpus
+    from openllm.runners.pytorch.devices import usable_gpus, visible_gpus
 
     if visible_gpus():
         return Support(usable_gpus(), "this build of torch has no kernels for that GPU: install one that has")

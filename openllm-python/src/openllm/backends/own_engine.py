@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import attrs
 
 from openllm.backends.checks import check_length, check_token_ids
+from openllm.engine.constraints.grammar import GrammarCompiler, compile_constraint
 from openllm.engine.engine import Engine
-from openllm.engine.grammar import GrammarCompiler, compile_constraint
 from openllm.engine.job import Job, width_of
 from openllm.engine.worker import Worker
 from openllm.forks import finalize

@@ -7,9 +7,9 @@ from typing import NoReturn
 from openllm.backends.ctranslate.architectures import check_for_ctranslate
 from openllm.backends.keras import architectures as keras_architectures
 from openllm.backends.vllm.preflight import check_for_vllm
-from openllm.engine.gpus import is_named
-from openllm.engine.quantized_config import check_quantize
+from openllm.machine.gpus import is_named
 from openllm.store.folders import is_gguf as is_gguf
+from openllm.weights.quantized_config import check_quantize
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import UnsupportedError
 from openllm_core.json_files import read_json

@@ -10,13 +10,13 @@ import attrs
 
 from openllm import store
 from openllm.bundle.manifest import TEMPLATE_FILE, Manifest
-from openllm.library.backend_choice import BackendChoice
-from openllm.library.setup import Setup
-from openllm.llm import LLM
-from openllm.server.loading import find_class
+from openllm.llm.backend_choice import BackendChoice
+from openllm.llm.llm import LLM
+from openllm.llm.setup import Setup
+from openllm.server.process.loading import find_class
 from openllm.settings import NOT_IN_A_BENTO, ModelSettings, ServerSettings
 from openllm.store.importing import import_adapter
-from openllm.text.tokenizer_files import read_given_templates
+from openllm.text.tokenizers.files import read_given_templates
 from openllm_core.auto import CONFIG_MAPPING, AutoConfig
 from openllm_core.configuration import CONFIG_VARIABLE
 from openllm_core.engine_config import EngineConfig

@@ -12,7 +12,7 @@ from packaging.version import Version
 from openllm.bundle.code import Code, is_from_index
 from openllm.bundle.manifest import WHEELS_FOLDER
 from openllm.extras import requirements_of
-from openllm.library.setup import Setup
+from openllm.llm.setup import Setup
 from openllm_core.exceptions import ValidationError
 from openllm_core.json_files import read_json
 from openllm_core.resources import local_resource

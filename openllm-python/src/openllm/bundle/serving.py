@@ -12,7 +12,7 @@ import bentoml
 from openllm.bundle.manifest import CODE_FOLDER, WHEELS_FOLDER, Manifest
 from openllm.bundle.packing import PACKING_VARIABLE
 from openllm.server.config import ServiceSettings
-from openllm.server.service import create_service
+from openllm.server.http.service import create_service
 from openllm.settings import ServerSettings
 from openllm.store import pins
 from openllm_core.engine_config import EngineConfig

@@ -22,9 +22,9 @@ def start(model: str | None, model_id: str | None, **settings: Any) -> None:
       openllm start
       openllm start HuggingFaceTB/SmolLM2-1.7B-Instruct --quantize int8 --port 8000
     """
-    from openllm.server import launch
+    from openllm.server.start import start as serve
 
-    launch.start(chosen_model(model, model_id), **given(settings))
+    serve(chosen_model(model, model_id), **given(settings))
 
 
 @click.command("start-grpc", cls=GroupedCommand)

@@ -13,9 +13,9 @@ from tokenizers import normalizers
 from openllm.backends.gpu_support import for_torch
 from openllm.embedding.batcher import Input
 from openllm.embedding.recipe import Recipe
-from openllm.engine.cpus import usable_cpus
-from openllm.engine.runners.torch_devices import choose_dtype, select_gpus, visible_gpus
-from openllm.engine.runners.torch_model import from_pretrained, loading, read_config
+from openllm.machine.cpus import usable_cpus
+from openllm.runners.pytorch.devices import choose_dtype, select_gpus, visible_gpus
+from openllm.runners.pytorch.model import from_pretrained, loading, read_config
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import ContextLengthError, ValidationError
 

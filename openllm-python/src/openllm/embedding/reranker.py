@@ -17,7 +17,7 @@ class Reranker:
     def __init__(self, files: ModelFiles, trust_remote_code: bool = False, engine: EngineConfig | None = None) -> None:
         from openllm.embedding.encoder import Encoder
         from openllm.embedding.head import activation
-        from openllm.engine.runners.torch_model import loading
+        from openllm.runners.pytorch.model import loading
 
         with loading(files.path):
             self._recipe = read_recipe(files.path)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 import attrs
 
 from openllm.engine.job import Job
-from openllm.engine.sampler import Floats
+from openllm.engine.sampling.sampler import Floats
 from openllm.engine.scheduler import Work
 
 STEP_SECONDS = 0.15

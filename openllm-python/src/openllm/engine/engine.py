@@ -5,14 +5,14 @@ import time
 from typing import NamedTuple
 
 from openllm.engine.backlog import Backlog, Computed
-from openllm.engine.blocks import BlockPool
+from openllm.engine.cache.blocks import BlockPool
 from openllm.engine.constraints.messages import ConstraintError
 from openllm.engine.job import Job
 from openllm.engine.pacing import Pacer
-from openllm.engine.sampler import Floats
+from openllm.engine.sampling.sampler import Floats
 from openllm.engine.scheduler import Scheduler, Work, cost_of
 from openllm.engine.speculation.speculator import Speculator
-from openllm.engine.step import Chunk, Runner
+from openllm.runners.step import Chunk, Runner
 from openllm_core.backend import Event
 from openllm_core.exceptions import GenerationError, OpenLLMException
 

@@ -3,12 +3,12 @@
 import itertools
 from hashlib import blake2b
 
-from openllm.engine.beam import BeamSearch
-from openllm.engine.continuation import Continuation
-from openllm.engine.grammar import Grammar
+from openllm.engine.constraints.grammar import Grammar
+from openllm.engine.sampling.beam import BeamSearch
+from openllm.engine.sampling.continuation import Continuation
+from openllm.engine.sampling.stages import PromptScoring, Sampling, Stage
 from openllm.engine.scheduler import Scheduler
 from openllm.engine.sequence import Sequence
-from openllm.engine.stages import PromptScoring, Sampling, Stage
 from openllm_core.backend import Event, Request
 from openllm_core.generation import GenerationConfig
 

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import attrs
 
-from openllm.engine.blocks import BlockPool
+from openllm.engine.cache.blocks import BlockPool
 from openllm.engine.pacing import Pacer, token_cost
 from openllm.engine.sequence import Sequence, blocks_for
-from openllm.engine.step import BLOCK_SIZE, Chunk
 from openllm.engine.waiting import WaitingQueue
+from openllm.runners.step import BLOCK_SIZE, Chunk
 
 MAX_SCORED_ROWS = 128
 """The most prompt positions that get logits in one step. Each row is as long as the vocabulary."""

@@ -6,7 +6,7 @@ from hashlib import blake2b
 
 import attrs
 
-from openllm.engine.step import BLOCK_SIZE
+from openllm.runners.step import BLOCK_SIZE
 
 _ids = itertools.count()
 

@@ -8,10 +8,10 @@ from typing import Any
 import attrs
 
 from openllm.integrations.endpoint import Description, Endpoint, Options
-from openllm.library import blocking
-from openllm.library.chat_stream import join_deltas
-from openllm.library.once import Once
-from openllm.text.messages import Message
+from openllm.llm import blocking
+from openllm.llm.chat_stream import join_deltas
+from openllm.llm.once import Once
+from openllm.text.templates.messages import Message
 from openllm_core.exceptions import NotFoundError
 from openllm_core.schemas import ChatOutput, GenerationOutput, Usage
 
@@ -38,7 +38,7 @@ class Connection:
 
     def has_chat_template(self, options: Options) -> bool:
         """Whether the model has a format of its own for conversations, not just the plain transcript."""
-        from openllm.text.chat_format import ChatFormat, Conversation
+        from openllm.text.templates.chat_format import ChatFormat, Conversation
 
         probe = [{"role": "user", "content": "Hello"}]
         if (adapter := self.adapter(options)) not in self._has_chat_template:

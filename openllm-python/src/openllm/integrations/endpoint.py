@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Protocol
 
 import attrs
 
-from openllm.llm import LLM
-from openllm.text.messages import Message
-from openllm.text.tools import Tool
+from openllm.llm.llm import LLM
+from openllm.text.templates.messages import Message
+from openllm.text.templates.tools import Tool
 from openllm_core.schemas import ChatOutput, GenerationOutput
 
 Options = Mapping[str, Any]

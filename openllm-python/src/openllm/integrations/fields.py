@@ -8,8 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, SecretStr, model
 from openllm.integrations.connection import Connection
 from openllm.integrations.endpoint import InProcess, Options
 from openllm.integrations.remote import Remote
-from openllm.library import blocking
-from openllm.llm import LLM
+from openllm.llm import blocking
+from openllm.llm.llm import LLM
 from openllm_client.options import DEFAULT_MAX_RETRIES, DEFAULT_TIMEOUT
 from openllm_core.exceptions import UnsupportedError, ValidationError
 from openllm_core.generation import GenerationConfig

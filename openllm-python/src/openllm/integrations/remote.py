@@ -5,9 +5,9 @@ from contextlib import aclosing
 from typing import Any
 
 from openllm.integrations.endpoint import Description, Options
-from openllm.library import blocking
-from openllm.text.messages import Message
-from openllm.text.tools import Tool
+from openllm.llm import blocking
+from openllm.text.templates.messages import Message
+from openllm.text.templates.tools import Tool
 from openllm_client import AsyncHTTPClient, bodies, replies
 from openllm_client.transport import Operation
 from openllm_core.generation import GenerationConfig

@@ -1,4 +1,4 @@
-"""The HTTP server. `launch.start` runs it; `app.create_app` makes its ASGI application from an `LLM`.
+"""Serves an `LLM`. `start` runs it. The other modules here are what HTTP, gRPC and Ray share.
 
 The supervising process imports this package, so this file imports nothing.
 """

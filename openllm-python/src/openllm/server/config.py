@@ -6,9 +6,10 @@ from typing import Any, Self
 
 import attrs
 
-from openllm import devices, store
+from openllm import store
 from openllm.backends import default_backend
 from openllm.backends.gpu_support import usable_machine
+from openllm.machine import devices
 from openllm.settings import ModelSettings, ServerSettings
 from openllm_core.auto import AutoConfig
 from openllm_core.configuration import LLMConfig

@@ -9,7 +9,7 @@ from typing import Literal
 
 import psutil
 
-from openllm.server.body import READ_SECONDS
+from openllm.server.http.body import READ_SECONDS
 from openllm.server.limits import MAX_CONNECTIONS
 
 Wait = Literal["head", "body", "reader", "next request"]

@@ -8,7 +8,7 @@ from pydantic_core import to_json
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
-from openllm.server import sse
+from openllm.server.http import sse
 from openllm_core.exceptions import (
     ContextLengthError,
     MissingDependencyError,

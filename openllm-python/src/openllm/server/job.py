@@ -8,9 +8,9 @@ from typing import Any, Self, TypeVar
 from pydantic_core import to_json
 
 from openllm.lanes import in_lane, size_of
-from openllm.library.chat_stream import ChatStream
-from openllm.library.salts import cache_scope
-from openllm.library.streams import GenerationStream
+from openllm.llm.chat_stream import ChatStream
+from openllm.llm.salts import cache_scope
+from openllm.llm.streams import GenerationStream
 from openllm.server import limits, metrics
 from openllm.server.errors import Failure
 from openllm.server.reply_size import open_within_cap

@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
-from openllm.library.chat_stream import ChatStream
-from openllm.library.pipeline import LimitTooHighError
-from openllm.library.streams import GenerationStream
-from openllm.llm import LLM
+from openllm.llm.chat_stream import ChatStream
+from openllm.llm.llm import LLM
+from openllm.llm.pipeline import LimitTooHighError
+from openllm.llm.streams import GenerationStream
 from openllm.server.limits import MAX_REPLY_ENTRIES
 from openllm_core.exceptions import ValidationError
 from openllm_core.generation import GenerationConfig

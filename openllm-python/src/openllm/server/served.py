@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 
-from openllm.llm import LLM
+from openllm.llm.llm import LLM
 from openllm.server.errors import Failure, describe
 from openllm.server.metrics import EngineSampler
 from openllm.settings import ServerSettings

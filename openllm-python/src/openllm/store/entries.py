@@ -18,6 +18,7 @@ import cattrs
 from openllm.store import hub_cache, layout, links, tags
 from openllm.store.contents import Contents
 from openllm.store.copying import copy_file, draft_of
+from openllm.store.marker import FORMAT_VERSION, Marker
 from openllm.store.selection import defining, is_weights
 from openllm.store.stored_model import StoredModel
 from openllm_core.backend import Reading
@@ -25,24 +26,8 @@ from openllm_core.exceptions import ModelLoadError
 
 logger = logging.getLogger("openllm")
 
-FORMAT_VERSION = 1
 MARKER = "openllm.json"
 _LABEL = "openllm-format"
-
-
-@attrs.frozen(kw_only=True)
-class Marker:
-    format_version: int = FORMAT_VERSION
-    model_id: str
-    created: float = attrs.Factory(time.time)
-    main_file: str = ""
-    with_code: bool = False
-    revisions: dict[str, float] = attrs.Factory(dict)
-    """The hub's branches and tags that led here, each with the time when it last moved here."""
-    sizes: dict[str, int] = attrs.Factory(dict)
-    fingerprint: str | None = None
-    shared: dict[str, tuple[int, int]] = attrs.Factory(dict)
-    """This and `fingerprint` are set only where weights are linked to a user's folder: see `links`."""
 
 
 @attrs.frozen
@@ -68,12 +53,12 @@ class Entry:
 
     @property
     def is_intact(self) -> bool:
-        return self._has_its_files() and links.is_as_imported(self)
+        return self._has_its_files() and links.is_as_imported(self.root, self.marker, self.format)
 
     def open(self) -> StoredModel:
         if _is_commit(self.tag, self.marker):
             return self.model
-        if links.linked_files(self):
+        if links.linked_files(self.root, self.marker):
             try:
                 self._detach()
             except OSError as error:
@@ -82,7 +67,7 @@ class Entry:
                 )
                 logger.warning(message, self.tag, self.marker.model_id, error.strerror)
         contents = self._contents()
-        if not links.linked_files(self):
+        if not links.linked_files(self.root, self.marker):
             return attrs.evolve(self.model, contents=contents)
         with contents.reading():
             self.check()
@@ -91,7 +76,7 @@ class Entry:
     def check(self) -> None:
         if not self._has_its_files():
             raise ModelLoadError(f"The files of {self.tag} have changed or gone: run `openllm prune {self.tag}`.")
-        if not links.is_as_imported(self):
+        if not links.is_as_imported(self.root, self.marker, self.format):
             raise ModelLoadError(
                 f"OpenLLM 1.0 linked {self.tag} to the files of {self.marker.model_id}, which have since been "
                 f"overwritten, or changed too much to tell: run `openllm prune {self.tag}`, and import it again."
@@ -108,7 +93,7 @@ class Entry:
     def _detach(self) -> None:
         """Put a copy in the place of each link. Whenever this stops, every file is whole."""
         with locked(self.tag):
-            for file in links.linked_files(self):
+            for file in links.linked_files(self.root, self.marker):
                 logger.info("Copying %s of %s, which it shares with %s.", file.name, self.tag, self.marker.model_id)
                 copy_file(file, file, reading=self._checked_reading)
             _write_marker(self.root, attrs.evolve(self.marker, fingerprint=None, shared={}))

@@ -11,8 +11,9 @@ import attrs
 
 from openllm.settings import ModelSettings
 from openllm.store import bentos, entries, inventory, layout, pins, tags
-from openllm.store.entries import Entry, Marker
+from openllm.store.entries import Entry
 from openllm.store.folders import Folder, is_gguf, read_folder
+from openllm.store.marker import Marker
 from openllm.store.references import HubReference, parse_reference
 from openllm.store.selection import Wanted
 from openllm.store.stored_model import StoredModel

@@ -8,31 +8,27 @@ import hashlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from openllm.store.folders import read_folder
+from openllm.store.marker import Marker
 from openllm.store.selection import Wanted
-
-if TYPE_CHECKING:
-    from openllm.store.entries import Entry
 
 _NUM_SAMPLES = 16
 _SAMPLE_BYTES = 4096
 
 
-def linked_files(entry: "Entry") -> list[Path]:
-    statuses = {name: (entry.root / name).stat() for name in entry.marker.shared}
+def linked_files(root: Path, marker: Marker) -> list[Path]:
+    statuses = {name: (root / name).stat() for name in marker.shared}
     return [
-        entry.root / name
+        root / name
         for name, status in statuses.items()
-        if status.st_nlink > 1 or status.st_ino == entry.marker.shared[name][0]
+        if status.st_nlink > 1 or status.st_ino == marker.shared[name][0]
     ]
 
 
-def is_as_imported(entry: "Entry") -> bool:
+def is_as_imported(root: Path, marker: Marker, format: str) -> bool:
     """Whether the linked weights hold what they held, as far as the entry can tell."""
-    marker = entry.marker
-    if not linked_files(entry):
+    if not linked_files(root, marker):
         return True
     # The fingerprint took in the times of the small files too, which only the user's folder still has.
     originals = [Path(marker.model_id, name) for name in marker.sizes if name not in marker.shared]
@@ -40,27 +36,27 @@ def is_as_imported(entry: "Entry") -> bool:
     times = {file.relative_to(marker.model_id).as_posix(): status.st_mtime_ns for file, status in statuses.items()}
     times |= {name: modified for name, (_, modified) in marker.shared.items()}
     if len(statuses) == len(originals):
-        if _fingerprint(entry, times) == marker.fingerprint:
+        if _fingerprint(root, marker, format, times) == marker.fingerprint:
             return True
         # What a hook stored need not have come from the folder that its id names.
-        if entry.format != "custom" and all(status.st_ctime < marker.created for status in statuses.values()):
+        if format != "custom" and all(status.st_ctime < marker.created for status in statuses.values()):
             return False
-    return not _has_new_times(entry)
+    return not _has_new_times(root, marker)
 
 
-def _has_new_times(entry: "Entry") -> bool:
-    statuses = [((entry.root / name).stat(), *then) for name, then in entry.marker.shared.items()]
+def _has_new_times(root: Path, marker: Marker) -> bool:
+    statuses = [((root / name).stat(), *then) for name, then in marker.shared.items()]
     return any(status.st_ino == inode and status.st_mtime_ns != modified for status, inode, modified in statuses)
 
 
-def _fingerprint(entry: "Entry", times: Mapping[str, int]) -> str:
-    wanted = Wanted(is_adapter=entry.format == "adapter", with_code=True)
-    names = sorted(times) if entry.marker.main_file else read_folder(entry.root, wanted).selection.names
+def _fingerprint(root: Path, marker: Marker, format: str, times: Mapping[str, int]) -> str:
+    wanted = Wanted(is_adapter=format == "adapter", with_code=True)
+    names = sorted(times) if marker.main_file else read_folder(root, wanted).selection.names
     digest = hashlib.sha256()
     for name in filter(times.__contains__, names):
-        size = entry.marker.sizes[name]
+        size = marker.sizes[name]
         digest.update(os.fsencode(f"{name}\0{size}\0{times[name]}\0"))
-        with (entry.root / name).open("rb") as stream:
+        with (root / name).open("rb") as stream:
             for offset in range(0, size, max(_SAMPLE_BYTES, size // _NUM_SAMPLES)):
                 stream.seek(offset)
                 digest.update(stream.read(_SAMPLE_BYTES))

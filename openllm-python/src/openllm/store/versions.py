@@ -11,8 +11,9 @@ from pathlib import Path
 import attrs
 
 from openllm.store import entries, hub_cache
-from openllm.store.entries import Entry, Marker
+from openllm.store.entries import Entry
 from openllm.store.folders import read_folder
+from openllm.store.marker import Marker
 from openllm.store.references import HubReference
 from openllm.store.selection import Selection, Wanted, gguf_stem, is_quant
 from openllm.store.tags import tag_name

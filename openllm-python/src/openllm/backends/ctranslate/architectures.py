@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
-from openllm.engine.quantized_config import checkpoint_method
+from openllm.weights.quantized_config import checkpoint_method
 from openllm_core.exceptions import UnsupportedError
 from openllm_core.json_files import read_json
 

@@ -11,11 +11,11 @@ from openllm.backends.ctranslate.conversion import converted
 from openllm.backends.ctranslate.lanes import Lanes
 from openllm.backends.ctranslate.model import Model, choose_hardware
 from openllm.backends.ctranslate.waiting_room import WaitingRoom
-from openllm.engine.continuation import Continuation
-from openllm.engine.grammar import GrammarCompiler, compile_constraint
-from openllm.engine.memory import asked_length
+from openllm.engine.constraints.grammar import GrammarCompiler, compile_constraint
+from openllm.engine.sampling.continuation import Continuation
 from openllm.engine.stream import Mailbox, Stream
 from openllm.forks import finalize
+from openllm.models.config_values import asked_length
 from openllm_core.backend import BackendStats, ModelSpec, Request, TokenStream
 from openllm_core.exceptions import ValidationError
 from openllm_core.generation import GenerationConfig

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from openllm.backends.ctranslate.model import Row, Sampling
-from openllm.engine.continuation import Continuation
-from openllm.engine.sampler import Floats, Sampler, candidates, logprobs_at
+from openllm.engine.sampling.continuation import Continuation
+from openllm.engine.sampling.sampler import Floats, Sampler, candidates, logprobs_at
 from openllm.engine.stream import Mailbox
 from openllm_core.backend import Event, Request
 from openllm_core.generation import GenerationConfig

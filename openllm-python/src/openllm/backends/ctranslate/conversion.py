@@ -9,6 +9,7 @@ import attrs
 import ctranslate2
 from filelock import FileLock
 
+from openllm.backends.ctranslate.facts import Facts
 from openllm.store.contents import hash_file, new_hash
 from openllm_core.backend import ModelFiles
 from openllm_core.exceptions import ModelLoadError
@@ -20,20 +21,6 @@ FORMAT_VERSION = 2
 
 FACTS_FILE = "openllm.json"
 _CHECKSUM_FILE = "checksum"
-
-
-@attrs.frozen(kw_only=True)
-class Facts:
-    """What we need of the checkpoint, noted at conversion so that later starts do not import transformers."""
-
-    vocab_size: int
-    context_length: int
-    is_context_fixed: bool
-    """False for relative positions and ALiBi, with which any length runs."""
-    decoder_opening: list[int]
-    """The tokens before an encoder-decoder's output. Empty for a decoder."""
-    frame_ids: list[int]
-    """BOS and EOS. CTranslate2 does not run an encoder on an input that has nothing else."""
 
 
 def converted(files: ModelFiles, trust_remote_code: bool) -> tuple[Path, Facts]:

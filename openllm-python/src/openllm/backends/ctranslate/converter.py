@@ -7,11 +7,11 @@ from typing import Any
 from ctranslate2.converters import TransformersConverter
 from transformers import PreTrainedConfig
 
-from openllm.backends.ctranslate.conversion import Facts
-from openllm.engine.checkpoint import weight_files
-from openllm.engine.memory import check_room_for_weights
-from openllm.engine.runners.torch_limits import context_length, position_limit
-from openllm.engine.runners.torch_model import from_pretrained, loading, one_line, read_config
+from openllm.backends.ctranslate.facts import Facts
+from openllm.machine.memory import check_room_for_weights
+from openllm.runners.pytorch.limits import context_length, position_limit
+from openllm.runners.pytorch.model import from_pretrained, loading, one_line, read_config
+from openllm.weights.checkpoint import weight_files
 from openllm_core.exceptions import ModelLoadError, OpenLLMException, UnsupportedError
 
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "decoder_start_token")

@@ -6,7 +6,7 @@ from openllm.backends.ctranslate.choice import Choice
 from openllm.backends.ctranslate.model import NUM_LANES, Model
 from openllm.backends.ctranslate.waiting_room import WaitingRoom
 from openllm.engine.engine import as_failure
-from openllm.engine.sampler import Floats
+from openllm.engine.sampling.sampler import Floats
 from openllm.engine.stream import wake_readers
 from openllm.engine.worker import MAX_UNREAD_EVENTS, UNREAD_MESSAGE
 from openllm_core.backend import Event

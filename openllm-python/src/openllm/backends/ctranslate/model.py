@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import ctranslate2
 import numpy as np
 
-from openllm.backends.ctranslate.conversion import Facts
+from openllm.backends.ctranslate.facts import Facts
 from openllm.backends.gpu_support import choose_gpus
-from openllm.engine.cpus import usable_cpus
-from openllm.engine.sampler import Floats
+from openllm.engine.sampling.sampler import Floats
+from openllm.machine.cpus import usable_cpus
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import ModelLoadError, UnsupportedError
 

@@ -15,12 +15,13 @@ from openllm.backends.ggml.model import Model
 from openllm.backends.ggml.runner import GgmlRunner
 from openllm.backends.ggml.tokenizer import GgufTokenizer
 from openllm.backends.own_engine import OwnEngineBackend
-from openllm.engine.blocks import BlockPool
+from openllm.engine.cache.blocks import BlockPool
+from openllm.engine.cache.budget import fit_context, num_resident_blocks, num_states
+from openllm.engine.constraints.grammar import GrammarCompiler
 from openllm.engine.engine import Engine
-from openllm.engine.grammar import GrammarCompiler
-from openllm.engine.memory import asked_length, fit_context, num_resident_blocks, num_states
 from openllm.engine.speculation.speculator import Speculator
-from openllm.engine.step import BLOCK_SIZE
+from openllm.models.config_values import asked_length
+from openllm.runners.step import BLOCK_SIZE
 from openllm.store.selection import gguf_parts
 from openllm_core.backend import ModelSpec
 

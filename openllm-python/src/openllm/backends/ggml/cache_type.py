@@ -10,9 +10,9 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from openllm.engine.cache_precision import AttentionWeights, Projection, row_lengths
-from openllm.engine.packed_file import Entry, PackedFile, slabs_of
 from openllm.store.selection import gguf_parts
+from openllm.weights.cache_precision import AttentionWeights, Projection, row_lengths
+from openllm.weights.packed_file import Entry, PackedFile, slabs_of
 from openllm_core.backend import ModelFiles
 from openllm_core.engine_config import EngineConfig
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from openllm.backends.ggml.model import Model, logged_errors
-from openllm.engine.cpus import usable_cpus
+from openllm.machine.cpus import usable_cpus
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import GenerationError, ModelLoadError
 

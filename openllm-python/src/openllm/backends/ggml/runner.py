@@ -13,7 +13,7 @@ from openllm.backends.ggml.context import Context, Token
 from openllm.backends.ggml.model import Model
 from openllm.backends.ggml.slots import Slots
 from openllm.backends.gpu_support import choose_gpus
-from openllm.engine.step import BLOCK_SIZE, Chunk
+from openllm.runners.step import BLOCK_SIZE, Chunk
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import UnsupportedError
 

@@ -12,7 +12,7 @@ from typing import Protocol
 
 import attrs
 
-from openllm.engine.step import BLOCK_SIZE, Chunk
+from openllm.runners.step import BLOCK_SIZE, Chunk
 
 TO_THE_END = -1
 

@@ -8,14 +8,16 @@ from openllm.backends.gpu_support import choose_gpus
 from openllm.backends.keras.architectures import read_config
 from openllm.backends.keras.framework import start_framework
 from openllm.backends.own_engine import OwnEngineBackend
-from openllm.engine.blocks import BlockPool
-from openllm.engine.checkpoint import Checkpoint
+from openllm.engine.cache.blocks import BlockPool
+from openllm.engine.cache.budget import fit_context, num_resident_blocks
+from openllm.engine.constraints.grammar import GrammarCompiler
 from openllm.engine.engine import Engine
-from openllm.engine.gpus import is_named
-from openllm.engine.grammar import GrammarCompiler
-from openllm.engine.memory import asked_length, check_room_for_weights, fit_context, num_resident_blocks
 from openllm.engine.speculation.speculator import Speculator
-from openllm.engine.step import BLOCK_SIZE
+from openllm.machine.gpus import is_named
+from openllm.machine.memory import check_room_for_weights
+from openllm.models.config_values import asked_length
+from openllm.runners.step import BLOCK_SIZE
+from openllm.weights.checkpoint import Checkpoint
 from openllm_core.backend import ModelSpec
 from openllm_core.exceptions import UnsupportedError
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from openllm.engine.step import BLOCK_SIZE, Chunk
+from openllm.runners.step import BLOCK_SIZE, Chunk
 
 WIDTHS = (1, 4, 16, 64, 128)
 """Tokens in a row. A longer chunk is cut into several."""

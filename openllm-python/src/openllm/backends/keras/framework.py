@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias, cast
 
-from openllm.engine.cpus import usable_cpus
+from openllm.machine.cpus import usable_cpus
 from openllm_core.exceptions import UnsupportedError
 
 Tensor: TypeAlias = Any

@@ -13,7 +13,7 @@ from openllm.backends.keras.backbone import load_backbone
 from openllm.backends.keras.batches import NUM_SPARE_SLOTS, batch_of, groups_of, power_of_two
 from openllm.backends.keras.decoder import Decoder
 from openllm.backends.keras.framework import Framework
-from openllm.engine.step import BLOCK_SIZE, Chunk
+from openllm.runners.step import BLOCK_SIZE, Chunk
 
 
 class KerasRunner:

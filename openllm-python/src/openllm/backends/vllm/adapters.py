@@ -5,7 +5,7 @@ import transformers
 from vllm.lora.request import LoRARequest
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from openllm.engine.adapters import Adapter, read_adapter
+from openllm.weights.adapters import Adapter, read_adapter
 from openllm_core.backend import ModelSpec
 from openllm_core.exceptions import ModelLoadError, NotFoundError, UnsupportedError
 
@@ -49,8 +49,8 @@ def _rank(adapter: Adapter) -> int:
 
 
 def _linear_shapes(spec: ModelSpec) -> dict[str, tuple[int, int]]:
-    from openllm.engine.runners.paged_lora import linear_shapes
-    from openllm.engine.runners.torch_model import read_config
+    from openllm.runners.paged.lora import linear_shapes
+    from openllm.runners.pytorch.model import read_config
 
     config = read_config(spec.files.path, trust_remote_code=spec.trust_remote_code)
     with torch.device("meta"):

@@ -15,8 +15,9 @@ from vllm.plugins import load_general_plugins
 from openllm.backends.vllm.adapters import Adapters
 from openllm.backends.vllm.messages import Load
 from openllm.backends.vllm.parallel import split_model
-from openllm.engine.memory import asked_length, available_memory
-from openllm.engine.quantized_config import checkpoint_method
+from openllm.machine.memory import available_memory
+from openllm.models.config_values import asked_length
+from openllm.weights.quantized_config import checkpoint_method
 from openllm_core.backend import ModelSpec
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import GpuNotAvailableError, MissingDependencyError, UnsupportedError, ValidationError

@@ -10,9 +10,9 @@ from openllm.backends.checks import check_length, check_token_ids
 from openllm.backends.vllm.dispatcher import Dispatcher
 from openllm.backends.vllm.messages import Load
 from openllm.backends.vllm.process import HostProcess, host_environment
-from openllm.devices import detect_machine, select_gpus
-from openllm.engine.grammar import GrammarCompiler, compile_constraint
+from openllm.engine.constraints.grammar import GrammarCompiler, compile_constraint
 from openllm.forks import finalize
+from openllm.machine.devices import detect_machine, select_gpus
 from openllm_core.backend import BackendStats, ModelSpec, Request, TokenStream
 from openllm_core.exceptions import UnsupportedError
 

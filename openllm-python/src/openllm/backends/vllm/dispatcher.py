@@ -12,9 +12,9 @@ import attrs
 
 from openllm.backends.vllm.messages import Start, Step, Stop, Verdict
 from openllm.backends.vllm.process import HostProcess
+from openllm.engine.constraints.grammar import Grammar
 from openllm.engine.constraints.messages import ConstraintError, refusal
-from openllm.engine.continuation import Continuation
-from openllm.engine.grammar import Grammar
+from openllm.engine.sampling.continuation import Continuation
 from openllm.engine.stream import Mailbox, Stream, wake_readers
 from openllm.engine.worker import MAX_UNREAD_EVENTS, UNREAD_MESSAGE, check_capacity
 from openllm_core.backend import BackendStats, Event, FinishReason, Request

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from openllm.engine.quantized_config import AT_LOAD, METHODS, check_quantize, checkpoint_method
+from openllm.weights.quantized_config import AT_LOAD, METHODS, check_quantize, checkpoint_method
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import UnsupportedError
 

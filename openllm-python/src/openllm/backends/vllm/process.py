@@ -15,7 +15,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from openllm.backends.vllm import messages
-from openllm.devices import Machine
+from openllm.machine.devices import Machine
 from openllm.usage_reports import NO_USAGE_REPORTS
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import ModelLoadError, OpenLLMException

@@ -1,7 +1,7 @@
 """A small model that guesses for a large one."""
 
 from openllm.engine.scheduler import Work
-from openllm.engine.step import Chunk, Runner
+from openllm.runners.step import Chunk, Runner
 
 _PRIOR_HIT_RATE = 0.7
 _LEARNING_RATE = 0.06

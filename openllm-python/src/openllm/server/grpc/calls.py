@@ -12,7 +12,6 @@ import grpc
 from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import Message
 
-from openllm.server import body, watch
 from openllm.server.access import Record
 from openllm.server.errors import Failure
 from openllm.server.grpc.gate import CALLER
@@ -20,6 +19,7 @@ from openllm.server.grpc.health import Health
 from openllm.server.grpc.methods import METHODS
 from openllm.server.grpc.parsing import parse
 from openllm.server.grpc.status import Context, conclude
+from openllm.server.http import body, watch
 from openllm.server.job import Job
 from openllm.server.served import ServedModel
 from openllm_client.proto import SERVICE

@@ -6,8 +6,8 @@ import subprocess
 from typing import Any
 
 from openllm.server.config import ServiceSettings
-from openllm.server.launch import serve
-from openllm.server.supervisor import Loaded, Supervisor
+from openllm.server.process.launch import serve
+from openllm.server.process.supervisor import Loaded, Supervisor
 from openllm.settings import HTTP_ONLY_SETTINGS, ServerSettings
 from openllm_client.grpc_clients import CLIENT_PACKAGES, require_grpc
 from openllm_core.exceptions import UnsupportedError

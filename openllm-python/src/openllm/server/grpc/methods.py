@@ -6,12 +6,12 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from openllm.library.chat_stream import ChatStream
-from openllm.library.streams import GenerationStream
+from openllm.llm.chat_stream import ChatStream
+from openllm.llm.streams import GenerationStream
 from openllm.server import limits, metrics
-from openllm.server.dialects.native import generation_options
 from openllm.server.grpc import replies
 from openllm.server.grpc.requests import read_conversation, read_fields, read_json
+from openllm.server.http.dialects.native import generation_options
 from openllm.server.job import Job
 from openllm_client.proto import messages as pb
 from openllm_core.exceptions import ValidationError

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterable, Sequence
 
-from openllm.server.encoding import has_many_logprobs, has_many_rows
+from openllm.server.http.encoding import has_many_logprobs, has_many_rows
 from openllm_client.proto import messages as pb
 from openllm_core.backend import Logprobs
 from openllm_core.schemas import ChatOutput, CompletionChunk, EmbeddingsOutput, GenerationOutput, ToolCall

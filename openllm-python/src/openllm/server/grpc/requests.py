@@ -6,8 +6,8 @@ from google.protobuf.message import Message
 from pydantic import TypeAdapter
 
 from openllm.server import limits
-from openllm.server.body import has_too_many_nodes, parse_json, validate
-from openllm.server.dialects.conversation import Conversation
+from openllm.server.http.body import has_too_many_nodes, parse_json, validate
+from openllm.server.http.dialects.conversation import Conversation
 from openllm_client.proto import messages as pb
 from openllm_core.exceptions import ValidationError
 

@@ -11,9 +11,9 @@ import socket
 import sys
 from pathlib import Path
 
-from openllm.llm import LLM
-from openllm.server.loading import load_llm
-from openllm.server.orders import Orders
+from openllm.llm.llm import LLM
+from openllm.server.process.loading import load_llm
+from openllm.server.process.orders import Orders
 from openllm.server.served import ServedModel
 
 

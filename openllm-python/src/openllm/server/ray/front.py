@@ -16,11 +16,11 @@ from pathlib import Path
 
 import attrs
 
-from openllm.devices import detect_machine
-from openllm.server.dialects import ROUTES
-from openllm.server.gate import Gate
-from openllm.server.http_server import HttpServer
-from openllm.server.orders import Orders, kill_descendants
+from openllm.machine.devices import detect_machine
+from openllm.server.http.dialects import ROUTES
+from openllm.server.http.gate import Gate
+from openllm.server.http.server import HttpServer
+from openllm.server.process.orders import Orders, kill_descendants
 from openllm.server.ray.cluster import join_cluster, start_cluster
 from openllm.server.ray.messages import Brief
 from openllm.server.ray.shares import Reservation, share_cluster, share_machine

@@ -5,12 +5,12 @@ import socket
 import subprocess
 from urllib.parse import urlsplit
 
-from openllm.devices import Machine, Placement, detect_machine
 from openllm.extras import install_command
+from openllm.machine.devices import Machine, Placement, detect_machine
 from openllm.server.config import ServiceSettings
-from openllm.server.launch import serve
+from openllm.server.process.launch import serve
+from openllm.server.process.supervisor import Supervisor
 from openllm.server.ray.shares import share_machine
-from openllm.server.supervisor import Supervisor
 from openllm.settings import ServerSettings
 from openllm_core.exceptions import MissingDependencyError, UnsupportedError, ValidationError
 

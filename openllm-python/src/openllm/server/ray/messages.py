@@ -8,7 +8,7 @@ from typing import Any, Self
 import attrs
 from prometheus_client import Metric
 
-from openllm.devices import Placement
+from openllm.machine.devices import Placement
 from openllm.server.config import ServiceSettings
 from openllm.server.ray.shares import Reservation
 from openllm.store.pins import ServerPins, join_server

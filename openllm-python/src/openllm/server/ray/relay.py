@@ -15,14 +15,14 @@ from starlette.types import Receive, Scope, Send
 
 from openllm.server import metrics
 from openllm.server.access import record_of
-from openllm.server.body import read_body
-from openllm.server.dialects import ROUTES
 from openllm.server.errors import Failure, describe
+from openllm.server.http.body import read_body
+from openllm.server.http.dialects import ROUTES
+from openllm.server.http.route import LAST_WORDS_SECONDS, error_style
+from openllm.server.http.sse import EventWriter
+from openllm.server.http.watch import STALL_SECONDS, timed_out, watch
 from openllm.server.ray.ledger import Ledger
 from openllm.server.ray.messages import Call, Ending, Report
-from openllm.server.route import LAST_WORDS_SECONDS, error_style
-from openllm.server.sse import EventWriter
-from openllm.server.watch import STALL_SECONDS, timed_out, watch
 
 _TIMEOUT_MARGIN = 5
 """A replica's own timeout comes first, as it knows how to end a stream of each dialect."""

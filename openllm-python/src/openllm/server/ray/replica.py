@@ -17,18 +17,18 @@ import ray
 from filelock import FileLock, Timeout
 from starlette.types import Message
 
-from openllm.devices import Placement, detect_machine
-from openllm.llm import LLM
+from openllm.llm.llm import LLM
+from openllm.machine.devices import Placement, detect_machine
 from openllm.server import metrics
 from openllm.server.access import new_record
 from openllm.server.addresses import is_loopback
-from openllm.server.app import create_router
-from openllm.server.loading import load_llm
+from openllm.server.http.app import create_router
 from openllm.server.logs import configure_logging
-from openllm.server.orders import one_line
+from openllm.server.process.loading import load_llm
+from openllm.server.process.orders import one_line
+from openllm.server.process.supervisor import Loaded
 from openllm.server.ray.messages import Brief, Call, Ending, Report
 from openllm.server.served import ServedModel
-from openllm.server.supervisor import Loaded
 from openllm_core import exceptions
 
 logger = logging.getLogger("openllm.server")

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
-from openllm import devices
+from openllm.machine import devices
 from openllm.server.config import ServiceSettings
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import ValidationError

@@ -1,0 +1,101 @@
+"""Builds an engine around a runner: the draft model, the KV cache, and the context that fits it."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from openllm.engine.cache.blocks import BlockPool
+from openllm.engine.cache.budget import fit_context, plan_pool
+from openllm.engine.engine import Engine
+from openllm.engine.speculation.draft import Drafter
+from openllm.engine.speculation.speculator import Speculator
+from openllm.models.config_values import asked_length
+from openllm.runners.choose import Chosen, choose_runner
+from openllm.runners.step import BLOCK_SIZE
+from openllm.weights.checkpoint import weight_files
+from openllm.weights.quantized_config import AT_LOAD, checkpoint_method
+from openllm_core.backend import ModelFiles, ModelSpec
+from openllm_core.engine_config import EngineConfig
+from openllm_core.exceptions import UnsupportedError
+
+logger = logging.getLogger("openllm")
+
+_DEFAULT_DRAFT_COST = 0.1
+
+
+def assemble(spec: ModelSpec, target: Chosen, *, is_encoder_decoder: bool) -> tuple[Engine, int]:
+    """Return the engine and its context length, which is lowered if the KV cache cannot hold one whole context."""
+    drafter = None if spec.draft is None else _load_drafter(spec, spec.draft, target)
+    runners = [target.runner] if drafter is None else [target.runner, drafter.runner]
+    num_contexts = 2 if is_encoder_decoder else 1  # its prompt and its output may each fill the context
+    full_length = _asked_length(spec.engine.max_model_len, target)
+    pool = _plan_pool(spec, target, sum(runner.block_bytes for runner in runners), num_contexts * full_length)
+    for runner in runners:
+        runner.allocate(pool.num_blocks)
+    context_length = fit_context(full_length, pool.num_blocks * BLOCK_SIZE // num_contexts)
+    speculator = Speculator(prompt_lookup=spec.engine.prompt_lookup is not False, drafter=drafter)
+    return Engine(target.runner, pool, spec.engine.max_num_seqs, speculator), context_length
+
+
+def _asked_length(asked: int | None, target: Chosen) -> int:
+    limit = target.runner.context_length
+    # The torch runners have checked this, and may since have set positions aside for an adapter's own tokens.
+    return asked_length(asked, limit) if target.model is None else min(asked or limit, limit)
+
+
+def _plan_pool(spec: ModelSpec, target: Chosen, block_bytes: int, max_tokens: int) -> BlockPool:
+    if target.model is None:
+        num_mapped = sum(_weight_bytes(files.path) for files in (spec.files, spec.draft) if files is not None)
+        pool = plan_pool(spec.engine, block_bytes, max_tokens, num_weight_bytes=num_mapped)
+    else:
+        from openllm.runners.pytorch.devices import gpu_kv_budget
+
+        pool = plan_pool(spec.engine, block_bytes, max_tokens, gpu_bytes=gpu_kv_budget(target.model, spec.engine))
+    message = "The KV cache holds up to %d tokens, in %d MiB."
+    logger.info(message, pool.num_blocks * BLOCK_SIZE, pool.num_blocks * block_bytes // 2**20)
+    return pool
+
+
+def _load_drafter(spec: ModelSpec, files: ModelFiles, target: Chosen) -> Drafter:
+    if not target.runner.is_paged(None):
+        raise _draft_refusal("The model runs on the plain runner, which cannot check guesses: omit the draft model.")
+    ours, theirs = _vocabulary(spec.files.path), _vocabulary(files.path)
+    if ours and theirs and not (ours.items() <= theirs.items() or theirs.items() <= ours.items()):
+        raise _draft_refusal("The draft model has another vocabulary: choose one with the model's own tokenizer.")
+    # Either checkpoint may be GPTQ or AWQ when the other is not. Each is recognised from its own config.
+    quantize = spec.engine.quantize if spec.engine.quantize in AT_LOAD and not checkpoint_method(files.path) else None
+    engine = EngineConfig(**spec.engine.changed_values() | {"quantize": quantize, "max_model_len": None})
+    draft_spec = ModelSpec(files=files, engine=engine, trust_remote_code=spec.trust_remote_code)
+    runner = choose_runner(draft_spec, {}, role="draft model").runner
+    if not runner.is_paged(None):
+        raise _draft_refusal("The draft model needs the plain runner, which cannot guess: choose a decoder model.")
+    if not (ours and theirs) and runner.vocab_size != target.runner.vocab_size:
+        raise _draft_refusal(
+            f"The draft model's vocabulary has {runner.vocab_size} tokens and the model's {target.runner.vocab_size}: "
+            "choose one with the model's own tokenizer."
+        )
+    # A step for one sequence is bound by reading the weights.
+    draft_bytes, target_bytes = _weight_bytes(files.path), _weight_bytes(spec.files.path)
+    cost = draft_bytes / target_bytes if draft_bytes and target_bytes else _DEFAULT_DRAFT_COST
+    return Drafter(runner, target.runner.vocab_size, cost)
+
+
+def _draft_refusal(message: str) -> UnsupportedError:
+    return UnsupportedError(message, param="draft_model")
+
+
+def _vocabulary(folder: Path) -> dict[str, Any]:
+    """Token ids by token, without the added ones. Empty if the checkpoint has no `tokenizer.json`."""
+    file = folder / "tokenizer.json"
+    vocabulary = json.loads(file.read_bytes())["model"]["vocab"] if file.is_file() else {}
+    if isinstance(vocabulary, dict):
+        return vocabulary
+    return {token: token_id for token_id, (token, _) in enumerate(vocabulary)}
+
+
+def _weight_bytes(folder: Path) -> int:
+    try:
+        return sum(file.stat().st_size for file in weight_files(folder))
+    except UnsupportedError:  # a user's own loader may take its weights from anywhere
+        return 0

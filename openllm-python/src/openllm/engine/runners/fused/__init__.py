@@ -1,5 +1,0 @@
-"""The fused runner: a whole step of a Llama-style decoder as one compiled call, without torch."""
-
-from openllm.engine.runners.fused.load import load_fused
-
-__all__ = ["load_fused"]

@@ -1,0 +1,1 @@
+"""From logits to tokens: penalties, sampling and beam search."""

@@ -1,0 +1,1 @@
+"""What carries information between the tokens of a sequence."""

@@ -1,0 +1,195 @@
+"""Causal attention over a paged cache.
+
+A page holds one KV head's keys, then its values, for one block of 16 tokens. Both lie as panels of a matrix: keys as
+[dimension, token], values as [16 dimensions, token, dimension]. So both of attention's products use the ordinary tile,
+whose rows are all the query heads that share the KV head, and a page is read once for all of them.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from openllm.kernels.jit import kernel
+from openllm.kernels.memory import FLOAT16, FLOAT32, load, store, store_float16, store_rows
+from openllm.kernels.pointers import Pointer, pointer
+from openllm.kernels.products import FLOAT_HEIGHT, SPARE_ROWS, add_float_product
+from openllm.kernels.rows import exp
+from openllm.kernels.tiles import LANES, Tile, absolute, maximum, row_max, row_sum, where_less, zeros
+
+PAGE_TOKENS = LANES
+ROWS_PER_TASK = 48
+
+_STRETCH = 256
+"""Keys scored at a time. Stretches start at fixed positions, so that results do not depend on a prompt's chunks."""
+_FLOAT32_MAX = 3e38
+_FLOAT16_OVERFLOW = 65520.0
+"""The least number that rounds to infinity."""
+
+
+class Pages(NamedTuple):
+    """One KV head of one layer, as one sequence sees it."""
+
+    start: Pointer
+    page_bytes: int
+    head_size: int
+    format: int
+    blocks: Pointer
+
+
+class Queries(NamedTuple):
+    """Scaled queries of consecutive tokens, as [token, head of the group, dimension]."""
+
+    start: Pointer
+    num_tokens: int
+    group_size: int
+    first_position: int
+    window: int
+    """How many positions a token sees, its own included."""
+
+
+def page_bytes(head_size: int, format: int) -> int:
+    return (head_size + -(-head_size // LANES) * LANES) * PAGE_TOKENS * (4 if format == FLOAT32 else 2)
+
+
+def scratch_size(head_size: int, group_size: int) -> int:
+    """The floats that one thread needs for `attend` or `write_token`."""
+    return (max(ROWS_PER_TASK, group_size) + SPARE_ROWS) * (_STRETCH + head_size + 2 * LANES)
+
+
+@kernel
+def _page(pages: Pages, index: int) -> Pointer:
+    return pages.start + pages.blocks[index] * pages.page_bytes
+
+
+@kernel
+def write_token(pages: Pages, position: int, key: Pointer, value: Pointer, scratch: Pointer) -> None:
+    """Cache a key and a value. If the format cannot hold them, every query that sees the token gives NaN.
+
+    The key alone carries that NaN. A masked key's score is overwritten, but a masked value is multiplied by 0, so a
+    NaN there would reach earlier tokens and the page's next owner.
+    """
+    page, slot, size = _page(pages, position // PAGE_TOKENS), position % PAGE_TOKENS, pages.head_size
+    limit = np.float32(np.inf if pages.format == FLOAT32 else _FLOAT16_OVERFLOW)
+    fits = True
+    for i in range(size):
+        fits &= (abs(key[i]) < limit) & (abs(value[i]) < limit)
+    for start in range(0, size, LANES):
+        keys, values = load(key + start) if fits else zeros(1) + np.nan, load(value + start)
+        values = where_less(absolute(values), limit, values, 0.0)
+        key_at, value_at = start * PAGE_TOKENS + slot, (size + start) * PAGE_TOKENS + slot * LANES
+        if pages.format == FLOAT32:
+            store(pointer(page, np.float32) + value_at, values)
+            store(scratch, keys)
+            _scatter(scratch, pointer(page, np.float32) + key_at, size - start)
+        else:
+            store_float16(pointer(page, np.uint16) + value_at, values)
+            store_float16(scratch, keys)
+            _scatter(pointer(scratch, np.uint16), pointer(page, np.uint16) + key_at, size - start)
+
+
+@kernel
+def _scatter(source: Pointer, target: Pointer, count: int) -> None:
+    for i in range(min(count, LANES)):
+        target[i * PAGE_TOKENS] = source[i]
+
+
+@kernel
+def attend(queries: Queries, pages: Pages, scratch: Pointer, out: Pointer, out_stride: int) -> None:
+    """Write each token's attention, head after head, to its row of `out`."""
+    num_rows, size = queries.num_tokens * queries.group_size, pages.head_size
+    width, room = -(-size // LANES) * LANES, num_rows + SPARE_ROWS
+    scores, sums = scratch, scratch + room * _STRETCH
+    peaks, totals = sums + room * width, sums + room * (width + 1)
+    for row in range(num_rows):
+        peaks[row], totals[row] = -_FLOAT32_MAX, 0
+    for i in range(0, num_rows * width, LANES):
+        store(sums + i, zeros(1))
+
+    end = queries.first_position + queries.num_tokens
+    oldest = max(0, queries.first_position + 1 - queries.window)
+    for first_key in range(oldest - oldest % _STRETCH, end, _STRETCH):
+        span = range(first_key // PAGE_TOKENS, -(-min(end, first_key + _STRETCH) // PAGE_TOKENS))
+        if pages.format == FLOAT32:
+            _score(queries.start, num_rows, pages, span, scores, FLOAT32)
+        else:
+            _score(queries.start, num_rows, pages, span, scores, FLOAT16)
+        for row in range(num_rows):
+            seen = queries.first_position + row // queries.group_size + 1 - first_key
+            weights, count = scores + row * _STRETCH, len(span) * PAGE_TOKENS
+            _mask(weights, count, seen - queries.window, seen)
+            _soften(weights, count, peaks + row, totals + row, sums + row * width, width)
+        if pages.format == FLOAT32:
+            _add_values(scores, num_rows, pages, span, sums, width, FLOAT32)
+        else:
+            _add_values(scores, num_rows, pages, span, sums, width, FLOAT16)
+
+    for row in range(num_rows):
+        token, head = divmod(row, queries.group_size)
+        source, target, share = sums + row * width, out + (token * out_stride + head * size), 1 / totals[row]
+        for i in range(size):
+            target[i] = source[i] * np.float32(share)
+
+
+@kernel
+def _score(queries: Pointer, num_rows: int, pages: Pages, span: range, scores: Pointer, format: int) -> None:
+    size, pace = pages.head_size, pages.page_bytes // pages.head_size
+    for index in span:
+        keys, ahead = _page(pages, index), _page(pages, min(index + 1, span.stop - 1))
+        for row in range(0, num_rows, FLOAT_HEIGHT):
+            x, left = (queries + row * size, size), num_rows - row
+            target = scores + (row * _STRETCH + (index - span.start) * PAGE_TOKENS)
+            if left <= 4:
+                store_rows(target, _STRETCH, add_float_product(zeros(4), x, keys, size, format, ahead, pace), 4, False)
+            else:
+                tile = add_float_product(zeros(FLOAT_HEIGHT), x, keys, size, format, ahead, pace)
+                store_rows(target, _STRETCH, tile, FLOAT_HEIGHT, False)
+
+
+@kernel
+def _mask(scores: Pointer, count: int, first_seen: int, end_seen: int) -> None:
+    for i in range(min(first_seen, count)):
+        scores[i] = -np.inf
+    for i in range(max(end_seen, 0), count):
+        scores[i] = -np.inf
+
+
+@kernel
+def _soften(scores: Pointer, count: int, peak: Pointer, total: Pointer, sums: Pointer, width: int) -> None:
+    """One stretch of a running softmax: turn scores into weights, and rescale what earlier stretches gave."""
+    peaks = zeros(1) + peak[0]
+    for i in range(0, count, LANES):
+        peaks = maximum(load(scores + i), peaks)
+    new_peak, added = row_max(peaks), zeros(1)
+    for i in range(0, count, LANES):
+        weights = exp(load(scores + i) - new_peak)
+        store(scores + i, weights)
+        added = added + weights
+    if new_peak > peak[0]:
+        fade = exp(zeros(1) + (peak[0] - new_peak))
+        for i in range(0, width, LANES):
+            store(sums + i, load(sums + i) * fade)
+        peak[0], total[0] = new_peak, total[0] * row_max(fade)
+    total[0] += row_sum(added)
+
+
+@kernel
+def _add_values(
+    weights: Pointer, num_rows: int, pages: Pages, span: range, sums: Pointer, width: int, format: int
+) -> None:
+    for start in range(0, width, LANES):
+        offset = (pages.head_size + start) * PAGE_TOKENS * (4 if format == FLOAT32 else 2)
+        for row in range(0, num_rows, FLOAT_HEIGHT):
+            x, target, left = weights + row * _STRETCH, sums + (row * width + start), num_rows - row
+            if left <= 4:
+                store_rows(target, width, _weigh(zeros(4), x, pages, span, offset, format), left, True)
+            else:
+                store_rows(target, width, _weigh(zeros(FLOAT_HEIGHT), x, pages, span, offset, format), left, True)
+
+
+@kernel
+def _weigh(tile: Tile, weights: Pointer, pages: Pages, span: range, offset: int, format: int) -> Tile:
+    for index in span:
+        values = _page(pages, index) + offset
+        tile = add_float_product(tile, (weights, _STRETCH), values, PAGE_TOKENS, format, values, 0)
+        weights += PAGE_TOKENS
+    return tile

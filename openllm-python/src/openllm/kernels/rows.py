@@ -1,0 +1,66 @@
+"""Work on one row of activations at a time. Rows are padded with zeros to whole tiles."""
+
+import numpy as np
+
+from openllm.kernels.jit import kernel
+from openllm.kernels.memory import load, store
+from openllm.kernels.pointers import Pointer
+from openllm.kernels.tiles import (
+    LANES,
+    Tile,
+    bits_as_float,
+    fma,
+    maximum,
+    minimum,
+    nearest,
+    row_sum,
+    to_int,
+    zeros,
+)
+
+_LOG2_E = 1.4426950408889634
+# ln 2 in two parts, the first so short that its product with an exponent is exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = float(np.log(2)) - _LN2_HIGH
+
+
+@kernel
+def exp(x: Tile) -> Tile:
+    """e to the power x, to float32's precision. It is exactly 0 from -88 down, and stops growing at 88."""
+    x = minimum(88.0, maximum(-88.0, x))  # In this order they keep a NaN.
+    exponent = maximum(nearest(x * _LOG2_E), -127.0)  # This drops it: NaN has no integer.
+    rest = fma(exponent, -_LN2_LOW, fma(exponent, -_LN2_HIGH, x))
+    series = fma(fma(fma(rest, 1 / 720, 1 / 120), rest, 1 / 24), rest, 1 / 6)
+    series = fma(fma(fma(series, rest, 1 / 2), rest, 1.0), rest, 1.0)
+    return series * bits_as_float((to_int(exponent) + 127) << 23)
+
+
+@kernel
+def rms_norm(x: Pointer, gain: Pointer, size: int, epsilon: float, out: Pointer) -> None:
+    """Any size will do, and `out` may be `x`."""
+    whole = size - size % LANES
+    squares = zeros(1)
+    for i in range(0, whole, LANES):
+        squares = fma(load(x + i), load(x + i), squares)
+    total = row_sum(squares)
+    for i in range(whole, size):
+        total += x[i] * x[i]
+    scale = np.float32(1 / np.sqrt(total / size + epsilon))
+    for i in range(size):
+        out[i] = x[i] * scale * gain[i]
+
+
+@kernel
+def swiglu(gate: Pointer, up: Pointer, size: int, out: Pointer) -> None:
+    for i in range(0, size, LANES):
+        gates = load(gate + i)
+        store(out + i, gates / (1.0 + exp(0.0 - gates)) * load(up + i))
+
+
+@kernel
+def rotate(head: Pointer, cos: Pointer, sin: Pointer, num_pairs: int) -> None:
+    """Rotary position embedding, in place: element `i` turns with element `i + num_pairs`."""
+    for i in range(num_pairs):
+        first, second = head[i], head[i + num_pairs]
+        head[i] = first * cos[i] - second * sin[i]
+        head[i + num_pairs] = second * cos[i] + first * sin[i]

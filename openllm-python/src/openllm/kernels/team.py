@@ -1,0 +1,136 @@
+"""Threads that work through one kernel together.
+
+Every member runs the whole kernel. Its parallel phases are loops of the form
+
+    for task in share(seat, num_tasks): ...
+
+in which tasks go to whoever asks first, and which end when all of them are done. Nobody waits for a member that
+holds no task, so one that wakes late, or shares its core with another process, only does less of the work.
+Between kernels the members sleep.
+"""
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from queue import SimpleQueue
+from typing import Any, TypeAlias
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numpy.typing import NDArray
+
+from openllm.kernels.jit import call_llvm, intrinsic, kernel
+from openllm.kernels.pointers import Pointer, pointer
+from openllm.kernels.processor import IS_ARM, IS_X86
+
+Board: TypeAlias = NDArray[np.int64]
+"""The counters of one kernel run. Each row has cache lines of its own: two shared rows, then one for each member."""
+
+Seat: TypeAlias = tuple[Pointer, Pointer, int]
+"""The shared counters, the number of the first task of this member's current phase, and the team's size."""
+
+_ROW = 16
+# Tasks are numbered through all the phases of a run.
+_CLAIMED, _DONE = 0, _ROW
+# About 0.1 ms. A longer wait means that a member lost its core; napping lets the system give it ours.
+_SPINS_BEFORE_NAP = 4000
+_FULL_SYSTEM = 15
+
+
+class Team:
+    """The calling thread and `size - 1` others. A kernel's first two parameters are the board and the member."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._inboxes: list[SimpleQueue[Any]] = [SimpleQueue() for _ in range(size - 1)]
+        for member, inbox in enumerate(self._inboxes, start=1):
+            threading.Thread(target=_serve, args=(member, inbox), name=f"openllm-team-{member}", daemon=True).start()
+            weakref.finalize(self, inbox.put, None)
+
+    def run(self, function: Callable[..., None], *arguments: Any) -> None:
+        board = np.zeros((2 + self.size, _ROW), np.int64)
+        for inbox in self._inboxes:
+            inbox.put((function, board, arguments))
+        function(board, 0, *arguments)
+
+
+def _serve(member: int, inbox: "SimpleQueue[Any]") -> None:
+    while job := inbox.get():
+        function, board, arguments = job
+        function(board, member, *arguments)
+        del job, arguments  # A sleeping member must not keep a closed model's memory alive.
+
+
+@intrinsic
+def _read(_: Any, counter: Any) -> Any:
+    return types.int64(counter), lambda context, b, signature, args: b.load_atomic(args[0], "acquire", 8)
+
+
+@intrinsic
+def _increase(_: Any, counter: Any, amount: Any) -> Any:
+    return types.int64(counter, types.int64), lambda context, b, signature, args: b.atomic_rmw("add", *args, "acq_rel")
+
+
+@intrinsic
+def _exchange(_: Any, counter: Any, expected: Any, new: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.extract_value(builder.cmpxchg(*arguments, "acq_rel", "acquire"), 1)
+
+    return types.boolean(counter, types.int64, types.int64), emit
+
+
+@intrinsic
+def _pause(_: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        if IS_X86:
+            call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType())
+        elif IS_ARM:  # Most cores take `yield` for a no-op, while an instruction barrier waits as `pause` does.
+            call_llvm(builder, "llvm.aarch64.isb", ir.VoidType(), ir.IntType(32)(_FULL_SYSTEM))
+
+    return types.void(), emit
+
+
+@intrinsic
+def _nap(_: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        name, duration = ("Sleep", 0) if sys.platform == "win32" else ("usleep", 20)
+        call_llvm(builder, name, ir.IntType(32), ir.IntType(32)(duration))
+
+    return types.void(), emit
+
+
+@kernel
+def take_seat(board: Board, member: int) -> Seat:
+    shared = pointer(board, np.int64)
+    return shared, shared + (2 + member) * _ROW, len(board) - 2
+
+
+@kernel
+def share(seat: Seat, num_tasks: int) -> Iterator[int]:
+    """Yield this member's tasks of one phase, and end once the whole phase is done."""
+    shared, phase_start, team_size = seat
+    start, end = phase_start[0], phase_start[0] + num_tasks
+    first = _read(shared + _CLAIMED)
+    while first < end:
+        # Long runs of tasks stream well from memory. They shrink towards the end, so that members finish together.
+        count = max(1, (end - first) // (2 * team_size))
+        if _exchange(shared + _CLAIMED, first, first + count):
+            for task in range(first, first + count):
+                yield task - start
+            _increase(shared + _DONE, count)
+        first = _read(shared + _CLAIMED)
+    _wait_until(shared + _DONE, end)
+    phase_start[0] = end
+
+
+@kernel
+def _wait_until(counter: Pointer, value: int) -> None:
+    spins = 0
+    while _read(counter) < value:
+        spins += 1
+        if spins < _SPINS_BEFORE_NAP:
+            _pause()
+        else:
+            _nap()

@@ -1,0 +1,78 @@
+"""Picks the fastest runner that computes a model rightly."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from openllm.runners.fused import load_fused
+from openllm.runners.step import Runner
+from openllm.weights.adapters import Adapter
+from openllm_core.backend import ModelSpec
+from openllm_core.exceptions import UnsupportedError
+
+logger = logging.getLogger("openllm")
+
+
+class Chosen(NamedTuple):
+    name: str
+    runner: Runner
+    model: Any = None
+    """The transformers model, if the runner needed one."""
+    reason: str | None = None
+    """Why no faster runner would do."""
+
+
+def choose_runner(spec: ModelSpec, adapters: Mapping[str, Adapter], role: str = "model") -> Chosen:
+    chosen = _load(spec, adapters)
+    is_a_fall = chosen.reason is not None and spec.engine.runner == "auto" and chosen.model.device.type == "cpu"
+    if is_a_fall:
+        logger.warning("The %s runs on the %s runner, which is slower (%s).", role, chosen.name, chosen.reason)
+    else:
+        reason = f" ({chosen.reason})" if chosen.reason else ""
+        logger.info("The %s runs on the %s runner%s.", role, chosen.name, reason)
+    return chosen
+
+
+def _load(spec: ModelSpec, adapters: Mapping[str, Adapter]) -> Chosen:
+    wanted, reason = spec.engine.runner, None
+    if wanted in ("auto", "fused"):
+        try:
+            return Chosen("fused", _load_fused(spec, adapters))
+        except UnsupportedError as error:
+            reason = _unless_forced("fused", wanted, error)
+
+    # Imported only now: torch and transformers take seconds and hundreds of megabytes.
+    from openllm.runners.paged.runner import load_paged
+    from openllm.runners.plain.runner import load_plain
+    from openllm.runners.pytorch.hub_kernels import hub_kernels_allowed
+    from openllm.runners.pytorch.model import load_transformers_model
+
+    model = load_transformers_model(spec)
+    with hub_kernels_allowed(spec.trust_remote_code):  # Some are fetched at the first pass, which is the trial.
+        if wanted != "plain":
+            try:
+                return Chosen("paged", load_paged(model, spec, adapters), model, reason)
+            except UnsupportedError as error:
+                reason = "; ".join(filter(None, (reason, _unless_forced("paged", wanted, error))))
+        return Chosen("plain", load_plain(model, spec, adapters), model, reason)
+
+
+def _unless_forced(name: str, wanted: str, error: UnsupportedError) -> str:
+    reason = str(error).rstrip(".")
+    if wanted == name:
+        message = f"The {name} runner cannot run this model: {reason}. Leave runner at auto."
+        raise UnsupportedError(message, param=error.param or "runner") from None
+    return f"not {name}: {reason}"
+
+
+def _load_fused(spec: ModelSpec, adapters: Mapping[str, Adapter]) -> Runner:
+    if spec.load_model is not None:
+        raise UnsupportedError("load_model is overridden")
+    if spec.loader_kwargs:
+        raise UnsupportedError(f"{min(spec.loader_kwargs)} is an option of transformers")
+    for name in ("tensor_parallel_size", "pipeline_parallel_size"):
+        if getattr(spec.engine, name) not in (None, 1):
+            raise UnsupportedError(f"{name} asks for GPUs")
+    if spec.engine.device not in ((), ("cpu",)):  # The backend has made it `all` if there is a GPU to use.
+        raise UnsupportedError("it is for the CPU, and a GPU is chosen")
+    return load_fused(spec.files, spec.engine, adapters, trust_remote_code=spec.trust_remote_code)

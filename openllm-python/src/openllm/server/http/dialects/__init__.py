@@ -1,0 +1,29 @@
+"""One module for each dialect. Each only translates, and lists its `ROUTES`."""
+
+from openllm.server.http.dialects import (
+    anthropic,
+    chat,
+    completions,
+    embeddings,
+    models,
+    native,
+    page,
+    rerank,
+    responses,
+    tokens,
+)
+from openllm.server.http.dialects.system import system_routes
+
+_API = (
+    *native.ROUTES,
+    *chat.ROUTES,
+    *completions.ROUTES,
+    *responses.ROUTES,
+    *anthropic.ROUTES,
+    *embeddings.ROUTES,
+    *models.ROUTES,
+    *rerank.ROUTES,
+    *tokens.ROUTES,
+    *page.ROUTES,
+)
+ROUTES = (*_API, *system_routes(_API))

@@ -1,0 +1,184 @@
+"""Anthropic's /v1/messages and /v1/messages/count_tokens."""
+
+import contextlib
+from typing import Any
+
+from pydantic_core import from_json
+
+from openllm.llm.chat_stream import ChatStream
+from openllm.llm.pipeline import LimitTooHighError
+from openllm.server.errors import ErrorStyle, Failure
+from openllm.server.http import sse
+from openllm.server.http.dialects import anthropic_replies as replies
+from openllm.server.http.dialects.anthropic_request import MessagesPrompt, MessagesRequest
+from openllm.server.http.dialects.blocks import Block, BlockReader, Change
+from openllm.server.http.dialects.translation import renaming
+from openllm.server.http.route import Route
+from openllm.server.job import Job
+
+SIGNATURE = "unsigned"
+"""Nothing checks it, but a client may drop thinking that has none."""
+
+_FIELD_NAMES = {"stop": "stop_sequences", "response_format": "output_config.format"}
+_DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+
+
+async def create_message(job: Job, body: MessagesRequest) -> replies.AnthropicMessage | sse.Events:
+    """Answer a conversation, or continue its last message if that is the assistant's."""
+    with renaming(_FIELD_NAMES):
+        reader = BlockReader(await _open(job, body))
+    writer = _MessageWriter(job, body, reader)
+    if body.stream:
+        return writer.events()
+    await reader.read_all()
+    return writer.finished()
+
+
+async def count_tokens(job: Job, body: MessagesPrompt) -> replies.TokenCount:
+    """How many tokens the model would read for this request."""
+    messages, options = body.conversation()
+    tokens = await job.read_chat(job.llm.tokenize_chat, messages, job.served.find_adapter(body.model), options)
+    return {"input_tokens": len(tokens)}
+
+
+async def _open(job: Job, body: MessagesRequest) -> ChatStream:
+    adapter = job.served.find_adapter(body.model)
+    messages, options = body.conversation()
+    options |= body.options()
+    try:
+        return await job.chat(messages, adapter, options)
+    except LimitTooHighError as error:
+        # Clients must give max_tokens and give a large one, so here it is a ceiling and need not fit.
+        if not body.max_tokens:
+            raise
+        return await job.chat(messages, adapter, options | {"max_tokens": error.room})
+
+
+class _MessageWriter:
+    def __init__(self, job: Job, body: MessagesRequest, reader: BlockReader) -> None:
+        self._job = job
+        self._body = body
+        self._reader = reader
+        self._has_reply = body.max_tokens != 0
+        self._shows_thinking = body.thinking.display != "omitted"
+
+    def finished(self) -> replies.AnthropicMessage:
+        content = [self._content(block) for block in self._reader.blocks if self._has_reply]
+        return {**self._empty_message(), **self._stop(), "content": content}
+
+    async def events(self) -> sse.Events:
+        async for change in self._reader.changes():
+            # Not before: only the first token tells how much of the prompt was cached.
+            if change.step == "open" and change.block.index == 0:
+                yield _event("message_start", {"message": self._empty_message()})
+            if self._has_reply and (events := self._block_events(change)):
+                yield events
+        yield _event("message_delta", {"delta": self._stop(), "usage": self._usage()}) + _event("message_stop", {})
+
+    def _block_events(self, change: Change) -> bytes:
+        block = change.block
+        if change.step == "open":
+            return _event("content_block_start", {"index": block.index, "content_block": self._content(block)})
+        if change.step == "close":
+            signature = _delta(block, "signature_delta", "signature", SIGNATURE) if block.kind == "reasoning" else b""
+            return signature + _event("content_block_stop", {"index": block.index})
+        is_shown = block.kind != "reasoning" or self._shows_thinking
+        return _delta(block, *_DELTAS[block.kind], change.text) if is_shown else b""
+
+    def _content(self, block: Block) -> replies.ContentBlock:
+        if block.kind == "call":
+            return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": tool_input(block)}
+        if block.kind == "text":
+            return {"type": "text", "text": block.text}
+        signature = "" if block.status == "in_progress" else SIGNATURE
+        return {"type": "thinking", "thinking": block.text if self._shows_thinking else "", "signature": signature}
+
+    def _empty_message(self) -> replies.AnthropicMessage:
+        return {
+            "id": f"msg_{self._job.id}",
+            "type": "message",
+            "role": "assistant",
+            "model": self._body.model or self._job.served.names[0],
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": self._usage(),
+        }
+
+    def _stop(self) -> replies.Stop:
+        last = self._reader.last
+        reason: replies.StopReason
+        if not self._has_reply:
+            reason = "max_tokens"
+        elif last.finish_reason == "length":
+            usage = self._reader.usage
+            is_full = usage.total_tokens == self._job.llm.context_length
+            was_allowed_more = usage.completion_tokens != self._body.max_tokens
+            reason = "model_context_window_exceeded" if is_full and was_allowed_more else "max_tokens"
+        # A default stop string may cut a call too. After `tool_use`, a client would run it on half of its input.
+        elif last.stop_reason in (self._body.stop_sequences or ()) or self._reader.blocks[-1].status == "incomplete":
+            return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_reason}
+        else:
+            reason = "tool_use" if last.finish_reason == "tool_calls" else "end_turn"
+        return {"stop_reason": reason, "stop_sequence": None}
+
+    def _usage(self) -> replies.MessageUsage:
+        usage = self._reader.usage
+        return {
+            "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+            "cache_read_input_tokens": usage.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": usage.completion_tokens if self._has_reply else 0,
+            "output_tokens_details": {"thinking_tokens": self._reader.num_reasoning_tokens if self._has_reply else 0},
+        }
+
+
+def tool_input(call: Block) -> dict[str, Any]:
+    """It must be an object. A call that was cut keeps its whole values, and one that is no object keeps its text."""
+    with contextlib.suppress(ValueError):
+        value = from_json(call.text or "{}", allow_inf_nan=False, allow_partial=call.status == "incomplete")
+        if isinstance(value, dict):
+            return value
+    return {"INVALID_JSON": call.text}
+
+
+def _delta(block: Block, kind: str, key: str, text: str) -> bytes:
+    return _event("content_block_delta", {"index": block.index, "delta": {"type": kind, key: text}})
+
+
+def _event(name: str, fields: replies.EventFields) -> bytes:
+    return sse.event({"type": name, **fields}, name)
+
+
+def _error_body(failure: Failure) -> replies.AnthropicErrorReply:
+    kind = _ERROR_TYPES.get(failure.status, "api_error" if failure.status >= 500 else "invalid_request_error")
+    # The shape has no code, so clients know this error by its first words.
+    start = "prompt is too long: " if failure.code == "context_length_exceeded" else ""
+    return {"type": "error", "error": {"type": kind, "message": start + failure.message}}
+
+
+ERRORS = ErrorStyle(replies.AnthropicErrorReply, _error_body, "error")
+
+ROUTES = (
+    Route(
+        "/v1/messages",
+        create_message,
+        body=MessagesRequest,
+        reply=replies.AnthropicMessage,
+        event=replies.MessageEvent,
+        errors=ERRORS,
+    ),
+    Route("/v1/messages/count_tokens", count_tokens, body=MessagesPrompt, reply=replies.TokenCount, errors=ERRORS),
+)

@@ -1,0 +1,109 @@
+"""A chat reply as Responses and Anthropic tell it: blocks, one after another, that open, grow and close."""
+
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from typing import Literal, NamedTuple
+
+import attrs
+
+from openllm.llm.chat_stream import ChatStream
+from openllm_core.backend import Logprobs
+from openllm_core.schemas import ChatOutput
+
+Kind = Literal["reasoning", "text", "call"]
+
+ScoredToken = tuple[int, Logprobs]
+
+
+@attrs.define
+class Block:
+    index: int
+    kind: Kind
+    call_id: str = ""
+    name: str = ""
+    status: Literal["in_progress", "completed", "incomplete"] = "in_progress"
+    pieces: list[str] = attrs.Factory(list)
+    logprobs: list[ScoredToken] = attrs.Factory(list)
+
+    @property
+    def text(self) -> str:
+        """For a call, its arguments."""
+        return "".join(self.pieces)
+
+
+class Change(NamedTuple):
+    step: Literal["open", "grow", "close"]
+    block: Block
+    text: str = ""
+    logprobs: Sequence[ScoredToken] = ()
+
+
+class BlockReader:
+    """Reads a chat of one choice. There is always a block, if only an empty text, since clients take the first."""
+
+    def __init__(self, stream: ChatStream) -> None:
+        self.usage = stream.usage
+        self.blocks: list[Block] = []
+        self.last = ChatOutput()
+        """The latest delta, which in the end says why the reply ended."""
+        self.num_reasoning_tokens = 0
+        self._stream = stream
+        self._num_tokens = 0
+        self._textless: list[ScoredToken] = []
+        """The logprobs of tokens whose text is still to come, such as the first of a character's."""
+
+    async def changes(self) -> AsyncGenerator[Change, None]:
+        async for delta in self._stream:
+            self.last = delta
+            for change in self._read(delta):
+                yield change
+        if not self.blocks:
+            for change in self._open("text"):
+                yield change
+        is_cut = self.last.finish_reason == "length" or (self.blocks[-1].kind == "call" and self.last.stop_reason)
+        self.blocks[-1].status = "incomplete" if is_cut else "completed"
+        yield Change("close", self.blocks[-1])
+
+    async def read_all(self) -> None:
+        async for _ in self.changes():
+            pass
+
+    def _read(self, delta: ChatOutput) -> Iterator[Change]:
+        calls = list(delta.tool_calls)
+        # One delta may end a call, and go on with text and the next call.
+        if calls and self.blocks and calls[0].id == self.blocks[-1].call_id:
+            yield from self._grow(calls.pop(0).arguments)
+        if delta.reasoning:
+            yield from self._continue("reasoning")
+            yield from self._grow(delta.reasoning)
+        if self.blocks and self.blocks[-1].kind != "text":
+            self._textless.clear()
+        if delta.logprobs:
+            self._textless += zip(delta.token_ids, delta.logprobs, strict=False)
+        if delta.text:
+            yield from self._continue("text")
+            yield from self._grow(delta.text, tuple(self._textless))
+            self._textless.clear()
+        for call in calls:
+            yield from self._open("call", call.id, call.name)
+            yield from self._grow(call.arguments)
+        self._num_tokens += len(delta.token_ids)
+        if delta.reasoning or (self.blocks and self.blocks[-1].kind == "reasoning"):
+            self.num_reasoning_tokens = self._num_tokens
+
+    def _continue(self, kind: Kind) -> Iterator[Change]:
+        if not self.blocks or self.blocks[-1].kind != kind:
+            yield from self._open(kind)
+
+    def _open(self, kind: Kind, call_id: str = "", name: str = "") -> Iterator[Change]:
+        if self.blocks:
+            self.blocks[-1].status = "completed"
+            yield Change("close", self.blocks[-1])
+        self.blocks.append(Block(len(self.blocks), kind, call_id, name))
+        yield Change("open", self.blocks[-1])
+
+    def _grow(self, text: str, logprobs: Sequence[ScoredToken] = ()) -> Iterator[Change]:
+        if text:
+            block = self.blocks[-1]
+            block.pieces.append(text)
+            block.logprobs += logprobs
+            yield Change("grow", block, text, logprobs)

@@ -1,0 +1,172 @@
+"""OpenAI's /v1/chat/completions."""
+
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, Literal, cast
+
+from pydantic import Field
+from starlette.responses import Response
+
+from openllm.llm.chat_stream import ChatStream
+from openllm.llm.llm import LLM
+from openllm.server.http import sse
+from openllm.server.http.body import Integer
+from openllm.server.http.dialects import chat_replies as replies
+from openllm.server.http.dialects.conversation import Conversation, JsonObject
+from openllm.server.http.dialects.sampling import (
+    LEAST_LOGPROB,
+    Head,
+    SamplingRequest,
+    reply_head,
+    token_text,
+    usage_reply,
+)
+from openllm.server.http.encoding import has_many_rows, json_response, lazily
+from openllm.server.http.route import Route
+from openllm.server.job import Job
+from openllm.server.limits import MAX_LOGPROBS
+from openllm_core.backend import Logprobs
+from openllm_core.exceptions import ValidationError
+from openllm_core.schemas import ChatOutput, ToolCall
+
+
+class ChatRequest(SamplingRequest, Conversation):
+    refused = (
+        *SamplingRequest.refused,
+        *Conversation.refused,
+        ("add_special_tokens", (False,)),
+        ("audio", ()),
+        ("echo", (False,)),
+        ("function_call", ("none",)),
+        ("functions", ([],)),
+        ("modalities", (["text"],)),
+        ("moderation", ()),
+        ("verbosity", ("medium",)),
+        ("web_search_options", ()),
+    )
+
+    max_completion_tokens: Annotated[Integer, Field(ge=1)] | None = None
+    max_tokens: Annotated[Integer, Field(ge=1)] | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[Integer, Field(ge=0, le=MAX_LOGPROBS)] = 0
+    tool_choice: Literal["none", "auto", "required"] | JsonObject | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    """Given to the chat template, as `reasoning_effort` and `enable_thinking`."""
+
+    def options(self) -> dict[str, Any]:
+        if self.top_logprobs and not self.logprobs:
+            raise ValidationError("top_logprobs needs logprobs to be true.", param="top_logprobs")
+        options = self.sampling_options() | self.template_options() | self.given("tool_choice", "parallel_tool_calls")
+        options["logprobs"] = self.top_logprobs if self.logprobs else None
+        options["max_tokens"] = self.max_completion_tokens or self.max_tokens
+        if self.reasoning_effort is not None:
+            effort = {"reasoning_effort": self.reasoning_effort, "enable_thinking": self.reasoning_effort != "none"}
+            options["chat_template_kwargs"] = effort | (self.chat_template_kwargs or {})
+        return options
+
+
+async def complete_chat(job: Job, body: ChatRequest) -> replies.ChatCompletion | Response | sse.Events:
+    """Answer a conversation."""
+    adapter = job.served.find_adapter(body.model)
+    stream = await job.chat(body.message_dicts(), adapter, body.options())
+    head = reply_head("chatcmpl", job, body.model)
+    if body.stream:
+        return _events(job.llm, body, head, stream)
+    choices, usage = _choices(job.llm, body, await stream.collect()), usage_reply(stream.usage)
+    reply: replies.ChatCompletion = {**head, "object": "chat.completion", "choices": choices, "usage": usage}
+    return await json_response(reply) if body.logprobs else reply
+
+
+async def _events(llm: LLM, body: ChatRequest, head: Head, stream: ChatStream) -> sse.Events:
+    chunk = cast("replies.ChatCompletionChunk", {**head, "object": "chat.completion.chunk", "choices": []})
+    if body.wants_usage:
+        chunk["usage"] = None
+
+    calls_begun: dict[int, set[int]] = {}
+    async for output in stream:
+        if output.index not in calls_begun:
+            calls_begun[output.index] = set()
+            opening: replies.Delta = {"role": "assistant", "content": ""}
+            chunk["choices"] = [{"index": output.index, "delta": opening, "logprobs": None, "finish_reason": None}]
+            yield sse.event(chunk)
+        delta = _delta(output, calls_begun[output.index])
+        logprobs = _logprobs(llm, body, output)
+        if delta or logprobs or output.finish_reason:
+            chunk["choices"] = [
+                {"index": output.index, "delta": delta, "logprobs": logprobs, "finish_reason": output.finish_reason}
+            ]
+            yield await sse.large_event(chunk) if has_many_rows(output.logprobs) else sse.event(chunk)
+    if body.wants_usage:
+        yield sse.event({**chunk, "choices": [], "usage": usage_reply(stream.usage)})
+    yield sse.DONE
+
+
+def _choices(llm: LLM, body: ChatRequest, outputs: list[ChatOutput]) -> list[replies.Choice]:
+    return [
+        {
+            "index": output.index,
+            "message": _message(output),
+            "logprobs": _logprobs(llm, body, output),
+            "finish_reason": output.finish_reason or "stop",
+        }
+        for output in outputs
+    ]
+
+
+def _message(output: ChatOutput) -> replies.ReplyMessage:
+    content = output.text if output.text or not output.tool_calls else None
+    message: replies.ReplyMessage = {"role": "assistant", "content": content, "refusal": None}
+    if output.reasoning:
+        message["reasoning_content"] = output.reasoning
+    if output.tool_calls:
+        message["tool_calls"] = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in output.tool_calls
+        ]
+    return message
+
+
+def _delta(output: ChatOutput, calls_begun: set[int]) -> replies.Delta:
+    delta: replies.Delta = {"content": output.text} if output.text else {}
+    if output.reasoning:
+        delta["reasoning_content"] = output.reasoning
+    if output.tool_calls:
+        delta["tool_calls"] = [_call_piece(call, calls_begun) for call in output.tool_calls]
+    return delta
+
+
+def _call_piece(call: ToolCall, calls_begun: set[int]) -> replies.CallPiece:
+    # Clients join every string that they are sent, so the id and the name go out once.
+    if call.index in calls_begun:
+        return {"index": call.index, "function": {"arguments": call.arguments}}
+    calls_begun.add(call.index)
+    function: replies.FunctionPiece = {"name": call.name, "arguments": call.arguments}
+    return {"index": call.index, "id": call.id, "type": "function", "function": function}
+
+
+def _logprobs(llm: LLM, body: ChatRequest, output: ChatOutput) -> replies.ChatLogprobs | None:
+    if not body.logprobs:
+        return None
+    tokens = zip(output.token_ids, output.logprobs or (), strict=False)
+    return {"content": lazily(spell_logprobs(llm, body.top_logprobs, tokens)), "refusal": None}
+
+
+def spell_logprobs(llm: LLM, num_top: int, tokens: Iterable[tuple[int, Logprobs]]) -> Iterator[replies.TokenLogprob]:
+    def describe(token_id: int, logprob: float) -> replies.TopLogprob:
+        token = llm.token_bytes(token_id)
+        return {"token": token_text(token), "logprob": max(logprob, LEAST_LOGPROB), "bytes": list(token)}
+
+    for token_id, row in tokens:
+        likeliest = sorted(row.items(), key=lambda item: -item[1])[:num_top]
+        yield {**describe(token_id, row[token_id]), "top_logprobs": [describe(*item) for item in likeliest]}
+
+
+ROUTES = (
+    Route(
+        "/v1/chat/completions",
+        complete_chat,
+        body=ChatRequest,
+        reply=replies.ChatCompletion,
+        event=replies.ChatCompletionChunk,
+    ),
+)

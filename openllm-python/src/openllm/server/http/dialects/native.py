@@ -1,0 +1,173 @@
+"""OpenLLM's own routes. The native form of /v1/embeddings stands with OpenAI's, which shares its path."""
+
+from typing import Any, Self
+
+import attrs
+from pydantic import Field, model_validator
+from starlette.responses import PlainTextResponse, Response
+from typing_extensions import TypedDict
+
+from openllm.llm.streams import GenerationStream
+from openllm.server.http import sse
+from openllm.server.http.body import Body, Items
+from openllm.server.http.dialects.conversation import Conversation
+from openllm.server.http.encoding import has_many_logprobs, json_response, lazily
+from openllm.server.http.route import GET, Route
+from openllm.server.job import Job
+from openllm_core.backend import Logprobs
+from openllm_core.exceptions import NotFoundError, ValidationError
+from openllm_core.generation import GenerationConfig
+from openllm_core.schemas import GenerationOutput
+from openllm_core.suggestions import did_you_mean
+
+_SETTINGS = GenerationConfig.keywords() | {"generation_config", "response_format"}
+
+
+class GenerationInput(Body):
+    prompt: str
+    llm_config: dict[str, Any] = Field(default_factory=dict)
+    """Generation settings, some or all, flat or under `generation_config`."""
+    stop: str | Items[str] | None = None
+    adapter_name: str | None = None
+
+    @model_validator(mode="after")
+    def _refuse_misplaced_settings(self) -> Self:
+        for name in self.model_extra or ():
+            if name in _SETTINGS:
+                raise ValidationError(f"{name} is a generation setting: put it in llm_config.", param=name)
+        return self
+
+
+class MessagesInput(Conversation):
+    adapter_name: str | None = None
+    model: str | None = None
+    """It names an adapter as on OpenAI's routes, so that a chat's body may be sent as it is."""
+
+
+class AgentInput(Body):
+    inputs: str
+    parameters: dict[str, Any] = Field(default_factory=dict)
+
+
+class Chunk(TypedDict):
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float
+    logprobs: list[Logprobs] | None
+    finish_reason: str | None
+    stop_reason: str | None
+
+
+class Generation(TypedDict):
+    prompt: str
+    finished: bool
+    outputs: list[Chunk]
+    prompt_token_ids: list[int] | None
+    prompt_logprobs: list[Logprobs | None] | None
+    request_id: str
+    num_cached_tokens: int
+
+
+class Metadata(TypedDict):
+    model_id: str
+    model_name: str
+    backend: str
+    timeout: float
+    configuration: str
+    supports_embeddings: bool
+    tag: str
+    runner: str
+
+
+class Adapter(TypedDict):
+    name: str
+    type: str
+
+
+class AgentOutput(TypedDict):
+    generated_text: str
+
+
+async def generate(job: Job, body: GenerationInput) -> object:
+    """Continue a prompt."""
+    output = await (await _open(job, body)).collect()
+    return await json_response(_dump_lazily(output)) if has_many_logprobs(output) else output.model_dump()
+
+
+async def generate_stream(job: Job, body: GenerationInput) -> sse.Events:
+    """Continue a prompt, as a stream of deltas."""
+    return _events(await _open(job, body))
+
+
+async def metadata(job: Job, body: None) -> object:
+    """What is served, and with which defaults."""
+    return job.served.metadata().model_dump()
+
+
+async def render_messages(job: Job, body: MessagesInput) -> Response:
+    """The prompt that the chat template makes of a conversation."""
+    adapter = body.adapter_name or job.served.find_adapter(body.model)
+    prompt = await job.read_chat(job.llm.render_chat, body.message_dicts(), adapter, body.template_options())
+    return PlainTextResponse(prompt)
+
+
+async def adapters(job: Job, body: None) -> list[Adapter]:
+    """The adapters that requests may name."""
+    return [{"name": name, "type": kind} for name, kind in job.served.adapters.items()]
+
+
+async def agent(job: Job, body: AgentInput) -> list[AgentOutput]:
+    """Continue a prompt, in the shape of Hugging Face's inference API."""
+    parameters = dict(body.parameters)
+    prefix = body.inputs if parameters.pop("return_full_text", False) else ""
+    stream = await job.generate(body.inputs, None, generation_options(job, parameters))
+    return [{"generated_text": prefix + chunk.text} for chunk in (await stream.collect()).outputs]
+
+
+async def _open(job: Job, body: GenerationInput) -> GenerationStream:
+    if body.adapter_name is not None and body.adapter_name not in job.served.adapters:
+        raise NotFoundError(f"No adapter is named {body.adapter_name[:200]!r}: /v1/adapters lists them.")
+    options = generation_options(job, body.llm_config)
+    if body.stop is not None:
+        options["stop"] = body.stop
+    return await job.generate(body.prompt, body.adapter_name, options)
+
+
+def generation_options(job: Job, config: dict[str, Any]) -> dict[str, Any]:
+    flat = {name: value for name, value in config.items() if value is not None}
+    nested = flat.pop("generation_config", {})
+    if not isinstance(nested, dict):
+        raise ValidationError("generation_config must be an object.", param="generation_config")
+    options = nested | flat
+    known = GenerationConfig.keywords() | {"response_format", "cache_salt", *job.llm.config.own_fields}
+    for name in options:
+        if name not in known:
+            name = name[:100]
+            raise ValidationError(f"{name!r} is not a generation setting.{did_you_mean(name, known)}", param=name)
+    return options
+
+
+async def _events(stream: GenerationStream) -> sse.Events:
+    async for delta in stream:
+        yield await sse.large_event(_dump_lazily(delta)) if has_many_logprobs(delta) else sse.event(delta.model_dump())
+    yield sse.DONE
+
+
+def _dump_lazily(output: GenerationOutput) -> dict[str, Any]:
+    chunks = [
+        attrs.asdict(chunk, recurse=False) | {"logprobs": chunk.logprobs and lazily(chunk.logprobs)}
+        for chunk in output.outputs
+    ]
+    prompt_logprobs = output.prompt_logprobs and lazily(output.prompt_logprobs)
+    return attrs.asdict(output, recurse=False) | {"outputs": chunks, "prompt_logprobs": prompt_logprobs}
+
+
+ROUTES = (
+    Route("/v1/generate", generate, body=GenerationInput, reply=Generation),
+    Route("/v1/generate_stream", generate_stream, body=GenerationInput, event=Generation),
+    Route("/v1/metadata", metadata, ("GET", "POST"), reply=Metadata),
+    Route("/v1/helpers/messages", render_messages, body=MessagesInput, reply=str),
+    Route("/v1/adapters", adapters, GET, reply=list[Adapter]),
+    Route("/hf/agent", agent, body=AgentInput, reply=list[AgentOutput]),
+)

@@ -1,0 +1,141 @@
+"""What OpenAI's chat and completion requests share, with vLLM's extensions, and their `usage`."""
+
+import time
+from typing import Annotated, Any
+
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from openllm.server.http.body import Body, Integer, Items
+from openllm.server.job import Job
+from openllm_core.backend import Constraint
+from openllm_core.exceptions import ValidationError
+from openllm_core.generation import GenerationConfig
+from openllm_core.schemas import Usage
+
+LEAST_LOGPROB = -9999.0
+"""What OpenAI writes for an impossible token, since JSON has no infinity."""
+
+_GUIDED = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+
+
+class StructuredOutputs(Body):
+    """Exactly one of these."""
+
+    refused = (("structural_tag", ()), ("whitespace_pattern", ()), ("disable_additional_properties", (False,)))
+
+    json_schema: dict[str, Any] | str | None = Field(None, alias="json")
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Items[str] | None = None
+    grammar: str | None = None
+
+    def response_format(self) -> object:
+        formats: list[object] = [
+            {"type": kind, kind: value} for kind, value in self.given("regex", "choice", "grammar").items()
+        ]
+        if self.json_object:
+            formats.append({"type": "json_object"})
+        if isinstance(self.json_schema, str):
+            formats.append(Constraint("json_schema", self.json_schema))
+        elif self.json_schema is not None:
+            formats.append({"type": "json_schema", "json_schema": {"schema": self.json_schema}})
+        if len(formats) != 1:
+            message = "structured_outputs needs exactly one of json, json_object, regex, choice and grammar."
+            raise ValidationError(message, param="structured_outputs")
+        return formats[0]
+
+
+class SamplingRequest(Body):
+    """Any other generation setting of OpenLLM's may be given too, by its own name."""
+
+    refused = (
+        ("allowed_token_ids", ()),
+        ("bad_words", ([],)),
+        ("include_stop_str_in_output", (False,)),
+        ("logits_processors", ([],)),
+        ("priority", (0,)),
+        ("prompt_embeds", ()),
+        ("prompt_logprobs", ()),
+        ("truncate_prompt_tokens", ()),
+        *((name, ()) for name in _GUIDED),
+    )
+
+    model: str | None = None
+    """The model's id, a served name or an adapter's name. Unset, the base model."""
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    n: Integer | None = None
+    seed: Integer | None = None
+    stop: str | Items[str] | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    logit_bias: dict[str, Any] | None = None
+    response_format: dict[str, Any] | None = None
+    top_k: Integer | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    min_tokens: Annotated[Integer, Field(ge=0)] | None = None
+    ignore_eos: bool | None = None
+    stop_token_ids: Items[int] | None = None
+    skip_special_tokens: bool | None = None
+    structured_outputs: StructuredOutputs | None = None
+    cache_salt: str | None = None
+    """Only requests with the same salt, and the same API key, share a cached prefix."""
+
+    @property
+    def wants_usage(self) -> bool:
+        return self.stream_options is not None and self.stream_options.include_usage
+
+    def sampling_options(self) -> dict[str, Any]:
+        options = self.given(*GenerationConfig.keywords(), "response_format")
+        if self.structured_outputs is not None:
+            if self.response_format not in (None, {"type": "text"}):
+                message = "response_format and structured_outputs both shape the reply: give one."
+                raise ValidationError(message, param="structured_outputs")
+            options["response_format"] = self.structured_outputs.response_format()
+        return options
+
+
+class Head(TypedDict):
+    id: str
+    created: int
+    model: str
+
+
+def reply_head(prefix: str, job: Job, model: str | None) -> Head:
+    return {"id": f"{prefix}-{job.id}", "created": int(time.time()), "model": model or job.served.names[0]}
+
+
+class PromptTokensDetails(TypedDict):
+    cached_tokens: int
+
+
+class CompletionUsage(TypedDict):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+
+
+def usage_reply(usage: Usage) -> CompletionUsage:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.total_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }
+
+
+def token_text(token: bytes) -> str:
+    """A token that is only part of a character is spelt out, as OpenAI does, so that no two look alike."""
+    try:
+        return token.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token)

@@ -1,0 +1,101 @@
+"""What Responses and Anthropic requests share on their way to OpenAI's chat shape, which the library takes."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import attrs
+from pydantic import BeforeValidator
+
+from openllm.server.http.dialects.conversation import JsonObject
+from openllm.server.http.dialects.sampling import SamplingRequest
+from openllm_core.exceptions import UnsupportedError, ValidationError
+
+
+class OneReplyRequest(SamplingRequest):
+    refused = (*SamplingRequest.refused, ("n", (1,)), ("num_return_sequences", (1,)))
+
+    def one_reply_options(self, response_format: JsonObject | None) -> dict[str, Any]:
+        """`response_format` is what the dialect's own field asks for, and wins over the extensions."""
+        options = self.sampling_options() | {"n": 1, "logprobs": None}
+        return options if response_format is None else options | {"response_format": response_format}
+
+
+def only_types(param: str, *known: str) -> BeforeValidator:
+    """Refuse an object of any other `type` as unsupported. Both APIs have dozens, and gain more."""
+
+    def check(data: object) -> object:
+        match data:
+            case {"type": str(kind)} if kind not in known:
+                message = f"The type {kind[:100]!r} is not supported in {param}: use {' or '.join(known)}."
+                raise UnsupportedError(message, param=param)
+        return data
+
+    return BeforeValidator(check)
+
+
+@contextlib.contextmanager
+def renaming(names: Mapping[str, str]) -> Iterator[None]:
+    """Make the library's refusals name a field as the client did."""
+    try:
+        yield
+    except ValidationError as error:
+        if error.param is None or error.param not in names:
+            raise
+        name = names[error.param]
+        raise type(error)(str(error).replace(error.param, name, 1), param=name) from error
+
+
+def function_tool(name: str, description: str | None = None, parameters: JsonObject | None = None) -> JsonObject:
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+
+
+@attrs.define
+class Turn:
+    role: str
+    tool_call_id: str | None = None
+    texts: list[str] = attrs.Factory(list)
+    thoughts: list[str] = attrs.Factory(list)
+    calls: list[JsonObject] = attrs.Factory(list)
+
+    def message(self) -> JsonObject:
+        optional = {
+            "reasoning_content": _paragraphs(self.thoughts),
+            "tool_calls": self.calls,
+            "tool_call_id": self.tool_call_id,
+        }
+        given = {key: value for key, value in optional.items() if value}
+        return {"role": self.role, "content": _paragraphs(self.texts), **given}
+
+
+class Transcript:
+    """Gathers a conversation. What one role says in a row is one turn, as templates that want alternation need."""
+
+    def __init__(self) -> None:
+        self.turns: list[Turn] = []
+
+    def add_text(self, role: str, text: str) -> None:
+        self._turn(role).texts.append(text)
+
+    def add_thought(self, text: str) -> None:
+        self._turn("assistant").thoughts.append(text)
+
+    def add_call(self, call_id: str, name: str, arguments: str | JsonObject) -> None:
+        call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+        self._turn("assistant").calls.append(call)
+
+    def add_result(self, call_id: str | None, text: str) -> None:
+        self.turns.append(Turn("tool", call_id, [text]))
+
+    def messages(self) -> list[JsonObject]:
+        return [turn.message() for turn in self.turns]
+
+    def _turn(self, role: str) -> Turn:
+        if not self.turns or self.turns[-1].role != role:
+            self.turns.append(Turn(role))
+        return self.turns[-1]
+
+
+def _paragraphs(texts: list[str]) -> str:
+    return "\n\n".join(filter(None, texts))

@@ -1,0 +1,107 @@
+"""A route as a dialect declares it, and the ASGI endpoint that runs it."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import attrs
+from pydantic import TypeAdapter
+from pydantic_core import to_json
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from openllm.server.access import record_of
+from openllm.server.errors import OPENAI_ERRORS, ErrorStyle, Failure
+from openllm.server.http.body import read_json, validate
+from openllm.server.http.sse import EventWriter
+from openllm.server.http.watch import STALL_SECONDS, watch
+from openllm.server.job import Job
+from openllm.server.served import ServedModel
+
+GET = ("GET",)
+LAST_WORDS_SECONDS = 1.0
+
+
+@attrs.frozen
+class Route:
+    """A handler takes a `Job` and the checked body. It returns JSON data, `sse.Events` or a `Response`.
+
+    Its docstring describes it in /docs.json.
+    """
+
+    path: str
+    handler: Callable[[Job, Any], Awaitable[object]]
+    methods: tuple[str, ...] = ("POST",)
+    body: Any = None
+    """The type of the JSON body or, for a GET, of the path's parameters."""
+    reply: Any = None
+    """The type of a plain reply; `str` stands for plain text."""
+    event: Any = None
+    """The type of a streamed reply's events."""
+    errors: ErrorStyle = OPENAI_ERRORS
+    public: bool = False
+    """Whether it answers without an API key. Only a path without parameters can."""
+    public_paths: tuple[str, ...] = ()
+    """For a path with parameters, the exact paths that answer without a key."""
+
+
+def error_style(routes: Sequence[Route], path: str) -> ErrorStyle:
+    """That of the route at this path or above it, for a request that reaches no handler."""
+    return next((route.errors for route in routes if f"{path}/".startswith(f"{route.path}/")), OPENAI_ERRORS)
+
+
+class Endpoint:
+    """Reads, runs the handler under watch, and answers. However that ends, the job's work ends with it."""
+
+    def __init__(self, route: Route, served: Callable[[], ServedModel]) -> None:
+        self._route = route
+        self._served = served
+
+    @cached_property
+    def _body_type(self) -> TypeAdapter[Any]:
+        return TypeAdapter(self._route.body)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        record = record_of(scope)
+        writer = EventWriter(send)
+        try:
+            body = await self._read(Request(scope, receive))
+            served = self._served()
+            job = Job(served, record.id, record.caller, getattr(body, "cache_salt", None))
+            async with job as record.job, watch(receive, writer, served.timeout):
+                reply = await self._route.handler(record.job, body)
+                if isinstance(reply, AsyncGenerator):
+                    await _stream(reply, writer)
+        except Exception as error:
+            record.failure = self._served().describe(error, record.id)
+            reply = self._route.errors.response(record.failure)
+        if writer.started:
+            await self._end_stream(writer, record.job, record.failure)
+        elif isinstance(reply, Response):
+            await reply(scope, receive, send)
+        else:
+            await Response(to_json(reply, inf_nan_mode="null"), media_type="application/json")(scope, receive, send)
+
+    async def _read(self, request: Request) -> object:
+        adapter = None if self._route.body is None else self._body_type
+        if request.method == "POST":
+            return await read_json(request, adapter)
+        return None if adapter is None else validate(adapter, request.path_params)
+
+    async def _end_stream(self, writer: EventWriter, job: Job | None, failure: Failure | None) -> None:
+        tell = job.failure_events if job and job.failure_events else self._route.errors.event
+        last = b"" if failure is None else tell(failure)
+        # If the client does not read, the response is left unfinished, and the server drops the connection.
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(STALL_SECONDS if failure is None else LAST_WORDS_SECONDS):
+                await writer.write(last, last=True)
+
+
+async def _stream(events: AsyncGenerator[bytes, None], writer: EventWriter) -> None:
+    async with contextlib.aclosing(events):
+        await writer.start()
+        async for data in events:
+            await writer.write(data)

@@ -1,0 +1,69 @@
+"""Server-sent events. An event costs one encoding and one write; `Watch` does all the timing."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator
+
+from starlette.types import Send
+
+from openllm.server.http.encoding import PIECE_BYTES, json_pieces, to_ascii_json
+
+Events = AsyncGenerator[bytes, None]
+"""What a handler returns in order to stream."""
+
+DONE = b"data: [DONE]\n\n"
+KEEP_ALIVE = b": keep-alive\n\n"
+
+_HEADERS = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # Or nginx holds events back.
+)
+
+
+def event(data: object, name: str | None = None) -> bytes:
+    return _frame(to_ascii_json(data), name)
+
+
+async def large_event(data: object, name: str | None = None) -> bytes:
+    """The same bytes, for data that may take long to encode."""
+    return _frame(b"".join([piece async for piece in json_pieces(data)]), name)
+
+
+def _frame(json: bytes, name: str | None) -> bytes:
+    return b"data: %b\n\n" % json if name is None else b"event: %b\ndata: %b\n\n" % (name.encode(), json)
+
+
+class EventWriter:
+    """One response's events."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._last_write = time.monotonic()
+        self._writing = False
+        self._num_bytes = 0
+        self.started = False
+
+    @property
+    def quiet_seconds(self) -> float:
+        return time.monotonic() - self._last_write
+
+    @property
+    def blocked(self) -> bool:
+        """Whether a write is waiting for the client to read."""
+        return self._writing
+
+    async def start(self) -> None:
+        await self._send({"type": "http.response.start", "status": 200, "headers": list(_HEADERS)})
+        self.started = True
+
+    async def write(self, data: bytes, *, last: bool = False) -> None:
+        self._last_write = time.monotonic()
+        self._writing = True
+        await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+        self._writing = False
+        # Neither a backlog of events nor a quick reader ever makes a stream wait, so it must give way by itself.
+        self._num_bytes += len(data)
+        if self._num_bytes > PIECE_BYTES:
+            self._num_bytes = 0
+            await asyncio.sleep(0)

@@ -1,0 +1,40 @@
+"""A worker process: it loads the model, then serves the BentoML service on the supervisor's socket.
+
+Its arguments are two sockets: a channel to the supervisor, and the one to listen on.
+"""
+
+import socket
+import sys
+from typing import cast
+
+from starlette.applications import Starlette
+
+from openllm.server.http.server import HttpServer
+from openllm.server.http.service import create_service
+from openllm.server.process.loading import load_llm
+from openllm.server.process.orders import Orders
+
+
+def main(channel: socket.socket, listener: socket.socket) -> int:
+    orders = Orders(channel)
+    listener.set_inheritable(False)
+    try:
+        llm = load_llm(orders.settings, orders.placement)
+        app = create_service(orders.settings, llm).to_asgi()
+        _drop_later_timeouts(cast(Starlette, app), orders.settings.server.server_timeout)
+        server = HttpServer(app, orders.settings.server, on_ready=lambda: orders.report_ready(llm))
+    except Exception as error:
+        return orders.report_failure(error)
+    server.run(sockets=[listener])
+    return 0
+
+
+def _drop_later_timeouts(app: Starlette, timeout: float) -> None:
+    """BentoML's cannot be switched off, and holds memory for each request, even a refused one, until it runs out."""
+    app.user_middleware = [
+        middleware for middleware in app.user_middleware if cast(float, middleware.kwargs.get("timeout", 0)) <= timeout
+    ]
+
+
+if __name__ == "__main__":
+    sys.exit(main(*(socket.socket(fileno=int(number)) for number in sys.argv[1:])))

@@ -1,0 +1,1 @@
+"""The supervisor, and what each of its workers does before it serves."""

@@ -1,0 +1,22 @@
+"""What an entry's `openllm.json` holds."""
+
+import time
+
+import attrs
+
+FORMAT_VERSION = 1
+
+
+@attrs.frozen(kw_only=True)
+class Marker:
+    format_version: int = FORMAT_VERSION
+    model_id: str
+    created: float = attrs.Factory(time.time)
+    main_file: str = ""
+    with_code: bool = False
+    revisions: dict[str, float] = attrs.Factory(dict)
+    """The hub's branches and tags that led here, each with the time when it last moved here."""
+    sizes: dict[str, int] = attrs.Factory(dict)
+    fingerprint: str | None = None
+    shared: dict[str, tuple[int, int]] = attrs.Factory(dict)
+    """This and `fingerprint` are set only where weights are linked to a user's folder: see `links`."""

@@ -1,0 +1,39 @@
+"""One choice's token events, turned into text."""
+
+from openllm.text.replies.detokenizer import Detokenizer
+from openllm.text.replies.stops import StopScanner
+from openllm_core.backend import Event
+from openllm_core.generation import GenerationConfig
+from openllm_core.schemas import CompletionChunk
+
+
+class ChoiceText:
+    def __init__(self, detokenizer: Detokenizer, config: GenerationConfig, turn_ends: tuple[str, ...] = ()) -> None:
+        """`turn_ends` are stop strings of the chat format, which the caller never set and is not told of."""
+        self._detokenizer = detokenizer
+        self._stops = StopScanner(config.stop + turn_ends)
+        self._own_stops = config.stop
+        self._end_ids = {*config.stop_token_ids, *(() if config.ignore_eos else config.eos_token_id)}
+        self._cumulative_logprob = 0.0
+
+    def feed(self, event: Event) -> CompletionChunk:
+        """The token that ends a choice is counted, but adds no text. Tokens that follow a stop string are dropped."""
+        token_ids, finish_reason, stops = event.token_ids, event.finish_reason, self._stops
+        has_end_token = finish_reason == "stop" and bool(token_ids) and token_ids[-1] in self._end_ids
+        text = ""
+        for position in range(len(token_ids) - has_end_token):
+            text += stops.feed(self._detokenizer.feed(token_ids[position]))
+            if stops.hit:
+                token_ids = token_ids[: position + 1]
+                break
+        if finish_reason and not stops.hit:
+            text += stops.feed(self._detokenizer.flush()) + stops.flush()
+        logprobs = event.logprobs and event.logprobs[: len(token_ids)]
+        if logprobs:
+            for token_id, row in zip(token_ids, logprobs, strict=True):
+                self._cumulative_logprob += row[token_id]
+        finish_reason = "stop" if stops.hit else finish_reason
+        stop_reason = stops.hit if stops.hit in self._own_stops else None
+        return CompletionChunk(
+            event.index, text, token_ids, self._cumulative_logprob, logprobs, finish_reason, stop_reason
+        )

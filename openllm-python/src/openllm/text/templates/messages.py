@@ -1,0 +1,112 @@
+"""Messages in OpenAI's shape, checked and brought into the shape that chat templates expect."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from openllm.text.replies.reply import CALL_ID_LENGTH
+from openllm.text.templates.template_inputs import check_input
+from openllm_core.exceptions import UnsupportedError, ValidationError
+
+Message = Mapping[str, Any]
+
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+
+
+def read_messages(messages: str | Sequence[Message]) -> list[Message]:
+    """Each has a known role and a string for content. A lone string is a user's message."""
+    check_input(messages, "messages")
+    if isinstance(messages, str):
+        return [{"role": "user", "content": messages}]
+    if not isinstance(messages, list | tuple) or not messages:
+        raise ValidationError("messages must be a list of one message or more.", param="messages")
+    read = [_read_message(message, f"messages[{number}]") for number, message in enumerate(messages)]
+    check_input([message["tool_calls"] for message in read if "tool_calls" in message], "messages")  # Parsed now.
+    return read
+
+
+def _read_message(given: object, where: str) -> Message:
+    if not isinstance(given, Mapping):
+        raise ValidationError(f"{where} must be a dict with a role and content.", param="messages")
+    message = {key: value for key, value in given.items() if value is not None}
+    role = message.get("role")
+    if not isinstance(role, str) or role not in _ROLES:
+        raise ValidationError(f"{where}.role must be one of {', '.join(_ROLES)}, not {role!r}.", param="messages")
+    message["role"] = _ROLES[role]
+    without_content = message.get("refusal", "") if role == "assistant" else None
+    message["content"] = _read_content(message.get("content", without_content), where)
+    if calls := message.pop("tool_calls", None):
+        message["tool_calls"] = [_read_call(call, where) for call in (calls if isinstance(calls, list) else [calls])]
+    if reasoning := message.get("reasoning_content") or message.get("thinking") or message.get("reasoning"):
+        message = {"thinking": reasoning, **message, "reasoning_content": reasoning}
+    return message
+
+
+def _read_content(content: object, where: str) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list | tuple):
+        raise ValidationError(f"{where}.content must be a string or a list of text parts.", param="messages")
+    return "".join(_read_part(part, where) for part in content)
+
+
+def _read_part(part: object, where: str) -> str:
+    match part:
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            return text
+        case {"type": kind} if kind != "text":
+            raise UnsupportedError(
+                f"{where} has a part of type {kind!r}, but only text is supported.", param="messages"
+            )
+    raise ValidationError(f'A part of {where}.content is not {{"type": "text", "text": ...}}.', param="messages")
+
+
+def _read_call(call: Any, where: str) -> Mapping[str, Any]:
+    match call:
+        case {"function": {"name": str(name), **function}}:
+            arguments = _as_object(function.get("arguments") or {})
+            return {**call, "type": "function", "function": {"name": name, "arguments": arguments}}
+    raise ValidationError(f'A tool call of {where} is not {{"function": {{"name": ...}}}}.', param="messages")
+
+
+def _as_object(arguments: Any) -> Any:
+    """Templates want an object. A model's malformed JSON stays text, so that it does not end the conversation."""
+    try:
+        return json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        return arguments
+
+
+def with_system_text(messages: Sequence[Message], text: str) -> list[Message]:
+    first, *others = messages
+    if first["role"] != "system":
+        return [{"role": "system", "content": text}, *messages]
+    return [{**first, "content": f"{first['content']}\n\n{text}"}, *others]
+
+
+def without_system_role(messages: Sequence[Message]) -> list[Message]:
+    """Put the system's text before the user's first words, for a template that has no other place for it."""
+    texts = [message["content"] for message in messages if message["role"] == "system"]
+    others = [message for message in messages if message["role"] != "system"]
+    if not texts:
+        return others
+    if others and others[0]["role"] == "user":
+        texts.append(others.pop(0)["content"])
+    return [{"role": "user", "content": "\n\n".join(texts)}, *others]
+
+
+def with_short_call_ids(message: Message) -> Message:
+    """Replace call ids that Mistral's templates would refuse, such as those that another model's API gave out."""
+    renamed = dict(message)
+    if "tool_call_id" in message:
+        renamed["tool_call_id"] = _short_id(str(message["tool_call_id"]))
+    if "tool_calls" in message:
+        renamed["tool_calls"] = [{**call, "id": _short_id(str(call.get("id")))} for call in message["tool_calls"]]
+    return renamed
+
+
+def _short_id(call_id: str) -> str:
+    if len(call_id) == CALL_ID_LENGTH and call_id.isalnum():
+        return call_id
+    return hashlib.sha256(ascii(call_id).encode()).hexdigest()[:CALL_ID_LENGTH]

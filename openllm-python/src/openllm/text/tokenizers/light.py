@@ -1,0 +1,164 @@
+"""A checkpoint's tokenizer without transformers, whose import alone takes seconds.
+
+transformers takes only the vocabulary from `tokenizer.json` when it has a class for the tokenizer, and lets the class
+say how text is split. To give the same ids we do the same, for the classes that the fused runner's models use.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import tokenizers
+from tokenizers import decoders, normalizers, pre_tokenizers
+
+from openllm.text.tokenizers.files import Settings, find_templates, named_tokens, read_settings
+from openllm.text.tokenizers.pieces import Pieces
+from openllm_core.exceptions import ModelLoadError
+from openllm_core.json_files import read_json, read_text
+
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_END_OF_TEXT = "<|endoftext|>"
+
+
+class LightTokenizer:
+    def __init__(
+        self, backend: tokenizers.Tokenizer, special_tokens: Mapping[str, str], chat_templates: Mapping[str, str]
+    ) -> None:
+        self._backend = backend
+        self.vocab_size: int = backend.get_vocab_size()
+        self.special_tokens = special_tokens
+        self.chat_templates = chat_templates
+        self.special_ids = frozenset(id_ for id_, token in backend.get_added_tokens_decoder().items() if token.special)
+        self._pieces = Pieces(self, backend.id_to_token)
+        self.drops_first_space = self._pieces.drops_first_space
+
+    def token_id(self, token: str) -> int | None:
+        token_id: int | None = self._backend.token_to_id(token)
+        return token_id
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # The batch form is the one that releases the GIL and skips the offsets.
+        return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool) -> str:
+        return str(self._backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens))
+
+    def token_bytes(self, token_id: int) -> bytes:
+        return self._pieces[token_id]
+
+    def to_json(self) -> str:
+        return str(self._backend.to_str())
+
+
+def load_light_tokenizer(folder: Path) -> LightTokenizer | None:
+    """The folder's tokenizer, or None if it takes transformers to build it."""
+    settings = read_settings(folder)
+    if not (folder / "tokenizer.json").is_file() or "auto_map" in settings:
+        return None
+    backend = read_backend(folder / "tokenizer.json")
+    recipe = _RECIPES.get(_class_name(read_json(folder / "config.json"), settings, backend))
+    if recipe is None or not isinstance(backend.model, tokenizers.models.BPE):
+        return None
+    recipe.arrange(backend, settings)
+    backend.no_truncation()
+    backend.no_padding()
+    try:
+        backend.encode_special_tokens = settings.get("split_special_tokens", False)
+        special_tokens = _add_tokens(backend, {**recipe.default_tokens, **settings})
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        message = f"The tokens in {folder / 'tokenizer_config.json'} are not as transformers saves them: {error!r}."
+        raise ModelLoadError(message) from error
+    return LightTokenizer(backend, special_tokens, find_templates(folder))
+
+
+def read_backend(file: Path) -> tokenizers.Tokenizer:
+    text = read_text(file)
+    try:
+        return tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # The library raises nothing narrower.
+        raise ModelLoadError(f"{file} is not a tokenizer ({error}): download it again.") from error
+
+
+def _class_name(model_config: Settings, settings: Settings, backend: tokenizers.Tokenizer) -> str:
+    """The class that `AutoTokenizer` picks, or an empty string where we cannot tell."""
+    declared = (settings.get("tokenizer_class") or model_config.get("tokenizer_class") or "").removesuffix("Fast")
+    match model_config.get("model_type"):
+        case "mistral" | "phi3":
+            return "TokenizersBackend"
+        case "qwen2":
+            return "Qwen2Tokenizer"
+        case "llama" | "qwen3" | "smollm3":
+            is_misnamed = declared == "LlamaTokenizer" and isinstance(backend.decoder, decoders.ByteLevel)
+            return "TokenizersBackend" if is_misnamed or declared == "PreTrainedTokenizer" else declared
+    return ""
+
+
+def _add_tokens(backend: tokenizers.Tokenizer, settings: Settings) -> dict[str, str]:
+    """Add the tokens that only the settings know, and return those that have a name."""
+    listed = sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda entry: int(entry[0]))
+    backend.add_tokens([tokenizers.AddedToken(**token) for _, token in listed])
+    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
+    named = named_tokens(settings)
+    known = {token.content for token in backend.get_added_tokens_decoder().values()}
+    wanted = [*named.values(), *(map(_content, extra) if isinstance(extra, list) else [])]
+    backend.add_special_tokens([token for token in wanted if token not in known])
+    return named
+
+
+def _content(token: str | Settings) -> str:
+    return token if isinstance(token, str) else str(token["content"])
+
+
+def _keep_as_saved(backend: tokenizers.Tokenizer, settings: Settings) -> None:
+    pass
+
+
+def has_own_splits(saved: tokenizers.Tokenizer) -> bool:
+    """Whether a GPT-2 style tokenizer splits text further than GPT-2's does, as SmolLM's and StarCoder's at digits.
+
+    transformers drops such splits. We keep them: the model was trained with them and writes its replies by them, so
+    without them a reply that comes back in a chat's history has other ids, and misses the prefix cache.
+    """
+    return isinstance(saved.pre_tokenizer, pre_tokenizers.Sequence)
+
+
+def _arrange_gpt2(backend: tokenizers.Tokenizer, settings: Settings) -> None:
+    backend.normalizer = None
+    if not has_own_splits(backend):
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")))
+    backend.decoder = decoders.ByteLevel()
+    backend.model.ignore_merges = False
+
+
+def _arrange_qwen2(backend: tokenizers.Tokenizer, settings: Settings) -> None:
+    backend.normalizer = normalizers.NFC()
+    words = pre_tokenizers.Split(tokenizers.Regex(_QWEN_WORDS), behavior="isolated")
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")), use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
+    backend.decoder = decoders.ByteLevel()
+    backend.model.ignore_merges = False
+
+
+def _arrange_llama(backend: tokenizers.Tokenizer, settings: Settings) -> None:
+    adds_space = settings.get("add_prefix_space") is not False
+    scheme = "never" if not adds_space else "always" if settings.get("legacy") else "first"
+    backend.normalizer = None
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=int(adds_space))])
+    backend.model.byte_fallback = True
+
+
+class _Recipe(NamedTuple):
+    arrange: Callable[[tokenizers.Tokenizer, Settings], None]
+    default_tokens: Mapping[str, str]
+
+
+_RECIPES = {
+    "TokenizersBackend": _Recipe(_keep_as_saved, {}),
+    "GPT2Tokenizer": _Recipe(_arrange_gpt2, dict.fromkeys(["bos_token", "eos_token", "unk_token"], _END_OF_TEXT)),
+    "Qwen2Tokenizer": _Recipe(_arrange_qwen2, dict.fromkeys(["eos_token", "unk_token", "pad_token"], _END_OF_TEXT)),
+    "LlamaTokenizer": _Recipe(_arrange_llama, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}),
+}

@@ -1,0 +1,1 @@
+"""Reads checkpoints and adapters, and keeps weights packed for the kernels."""

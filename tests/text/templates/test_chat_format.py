@@ -1,0 +1,167 @@
+import json
+import re
+
+import pytest
+import transformers
+
+from openllm.llm.requests import read_conversation
+from openllm.text.replies.tool_formats import LLAMA3, MISTRAL, TAGGED, detect_tool_format
+from openllm.text.response_format import Structure, read_response_format
+from openllm.text.templates.chat_format import ChatFormat
+from openllm.text.templates.tools import plan_tool_use
+from openllm_core import UnsupportedError, ValidationError
+from tests.support.models import SMOLLM, checkpoint
+
+TURNS = "{% for m in messages %}<{{ m.role }}>{{ m.content }}</>{% endfor %}"
+WITH_TOOLS = """\
+{% if tools %}
+  {% for tool in tools %}{{ tool | tojson }}{% if loop.index > 5 %}{% break %}{% endif %}{% endfor %}
+{% endif %}
+{% for m in messages %}
+  <{{ m.role }}>{% generation %}{{ m.reasoning_content }}{{ m.content }}{% endgeneration %}
+  {% for call in m.tool_calls %}<tool_call>{{ call.function | tojson(indent=1) }}</tool_call>{% endfor %}
+  {{- eos_token }}
+{% endfor %}
+{{ strftime_now("%%") }}{{ mood }}{% if add_generation_prompt %}<assistant>{% endif %}"""
+TOOLS = [{"type": "function", "function": {"name": "weather", "description": "<é>", "parameters": {"type": "object"}}}]
+
+
+def history(arguments):
+    call = {"id": "call_1", "type": "function", "function": {"name": "weather", "arguments": arguments}}
+    return [
+        {"role": "user", "content": "Oslo?"},
+        {"role": "assistant", "content": None, "reasoning": "Ask.", "tool_calls": [call, call]},
+        {"role": "tool", "tool_call_id": "call_1", "content": "Rain"},
+        {"role": "tool", "tool_call_id": "call_1", "content": "Cold"},
+    ]
+
+
+def render(template, messages, tools=None, *, opens=None, continues=None, variables=None):
+    chat_format = ChatFormat(
+        {"default": template} if isinstance(template, str) else template, {"eos_token": "<|im_end|>"}
+    )
+    return chat_format.render(read_conversation(messages, tools, opens, continues, variables))
+
+
+def plan(template, tool_choice=None, structure=None):
+    use = plan_tool_use(TOOLS, tool_choice, None)
+    conversation = read_conversation("Hi", TOOLS, None, None, None)
+    return ChatFormat({"default": template}, {}).plan(conversation, use, structure or Structure())
+
+
+def test_a_template_with_tools_renders_as_in_transformers():
+    theirs = transformers.AutoTokenizer.from_pretrained(checkpoint(SMOLLM))
+    options = {"chat_template": WITH_TOOLS, "tokenize": False}
+    expected = theirs.apply_chat_template(
+        history({"city": "Ø"}), TOOLS, add_generation_prompt=True, mood="!", **options
+    )
+    assert render(WITH_TOOLS, history('{"city": "Ø"}'), TOOLS, variables={"mood": "!"}) == expected
+    unfinished = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well, "}]
+    expected = theirs.apply_chat_template(unfinished, continue_final_message=True, **options)
+    assert render(WITH_TOOLS, unfinished, continues=True) == expected
+
+
+def test_a_template_that_knows_no_tools_is_told_of_them_and_of_their_results():
+    system, rest = render(TURNS, history('{"city": "Oslo"}'), TOOLS).split("</>", 1)
+    assert system.startswith("<system>")
+    assert json.dumps(TOOLS[0]["function"], ensure_ascii=False) in system
+    call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+    results = "<tool_response>\nRain\n</tool_response>\n<tool_response>\nCold\n</tool_response>"
+    assert rest == f"<user>Oslo?</><assistant>{call}\n{call}</><user>{results}</>"
+
+
+def test_the_template_for_tools_is_used_only_with_tools():
+    templates = {"default": TURNS, "tool_use": WITH_TOOLS}
+    assert render(templates, "Hi") == "<user>Hi</>"
+    assert render(templates, "Hi", TOOLS) == render(WITH_TOOLS, "Hi", TOOLS)
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (WITH_TOOLS, TAGGED),
+        ("{{ tools }}<tool_call><function=", TAGGED),
+        ("{{ tools }}<|start_header_id|>ipython", LLAMA3),
+        ("{{ tools }}[TOOL_CALLS]", MISTRAL),
+        ("{{ tools }}<tool_call><arg_key>", None),
+        (TURNS, None),
+    ],
+)
+def test_the_template_shows_the_format(template, expected):
+    assert detect_tool_format(template) is expected
+
+
+def test_mistral_gets_call_ids_that_it_takes():
+    template = "{# tools [TOOL_CALLS] #}{{ messages[1].tool_calls[0].id }} {{ messages[2].tool_call_id }}"
+    assert re.fullmatch(r"([a-z0-9]{9}) \1", render(template + "{{ messages[0].content[:0] }}", history("{}")))
+
+
+def test_a_system_message_survives_a_template_without_that_role():
+    strict = "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}" + TURNS
+    messages = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+    assert render(strict, messages) == "<user>Be brief.\n\nHi</>"
+
+
+def test_without_a_template_the_prompt_is_the_familys_or_a_transcript():
+    messages = [
+        {"role": "user", "content": "{a}"},
+        {"role": "assistant", "content": "b"},
+        {"role": "user", "content": "c"},
+    ]
+    assert render({}, messages) == "User: {a}\nAssistant: b\nUser: c\nAssistant:"
+    family = ChatFormat.for_instructions("{system_message}\nQ: {instruction}\nA:", "Be kind.")
+    assert family.render(read_conversation(messages, None, None, None, None)) == "Be kind.\nQ: {a}\nA:b\n\nQ: c\nA:"
+
+
+def test_tool_choice_none_hides_the_tools():
+    assert plan(TURNS, "none").prompt == "<user>Hi</>"
+
+
+def test_thinking_that_the_prompt_opens_is_closed_for_a_constraint():
+    template = TURNS + "{# </think> #}<think>"
+    assert plan(template, "none").reply_format.starts_thinking
+    constrained = plan(template, "none", read_response_format({"type": "json_object"}))
+    assert constrained.prompt.endswith("<think>\n</think>\n\n")
+    assert constrained.reply_format.thinking is None
+
+
+@pytest.mark.parametrize("template", ["{{ messages.append(1) }}", "{{ messages.__class__.__mro__ }}"])
+def test_templates_run_in_a_sandbox(template):
+    with pytest.raises(ValidationError, match="unsafe"):
+        render(template, "Hi")
+
+
+@pytest.mark.parametrize(
+    ("bad", "param"),
+    [
+        (lambda: render("{% if %}", "Hi"), "chat_template"),
+        (lambda: render("{{ raise_exception('Roles must alternate') }}", "Hi"), "messages"),
+        (lambda: render(TURNS, []), "messages"),
+        (lambda: render(TURNS, ["Hi"]), "messages"),
+        (lambda: render(TURNS, [{"role": "robot", "content": "Hi"}]), "messages"),
+        (lambda: render(TURNS, [{"role": "user"}]), "messages"),
+        (lambda: render(TURNS, [{"role": "user", "content": [{"type": "text"}]}]), "messages"),
+        (lambda: render(TURNS, [{"role": "assistant", "tool_calls": [{}]}]), "messages"),
+        (lambda: render(TURNS, "Hi", TOOLS * 2), "tools"),
+        (lambda: render(TURNS, "Hi", [{"name": "weather"}]), "tools"),
+        (lambda: render(TURNS, "Hi", opens=True, continues=True), "continue_final_message"),
+        (lambda: render(TURNS, "Hi", variables={"messages": []}), "chat_template_kwargs"),
+        (lambda: plan(TURNS, "always"), "tool_choice"),
+        (lambda: plan(TURNS, {"type": "function", "function": {"name": "wether"}}), "tool_choice"),
+        (lambda: plan_tool_use([], "required", None), "tool_choice"),
+        (lambda: read_response_format({"type": "yaml"}), "response_format"),
+        (lambda: read_response_format({"type": "choice", "choice": []}), "response_format"),
+        (lambda: read_response_format(int), "response_format"),
+    ],
+)
+def test_bad_input_names_its_field(bad, param):
+    with pytest.raises(ValidationError) as refusal:
+        bad()
+    assert refusal.value.param == param
+
+
+def test_text_parts_equal_the_string_and_an_image_is_refused():
+    parts = [{"type": "text", "text": "Hi "}, {"type": "text", "text": "there"}]
+    assert render(TURNS, [{"role": "user", "content": parts}]) == render(TURNS, "Hi there")
+    with pytest.raises(UnsupportedError, match="image_url"):
+        render(TURNS, [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}])
