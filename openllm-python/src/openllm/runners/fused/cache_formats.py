@@ -45,7 +45,7 @@ def _attention(
         (module, rows), column = product.parts[index], product.columns[index]
         lengths = file.arrays[lengths_name(layer, QKV, index)]
         if pair := lora.get(layer_name(layer, module)):
-            read = np.multiply(pair.a, gains["attention_gain"], dtype=np.float64)
+            read = pair.a.astype(np.float64) * file.arrays[layer_name(layer, LAYER_GAINS["attention_gain"])]
             lengths = lengths + product_row_lengths(pair.b[rows.start : rows.stop], read)
         projections.append(Projection(lengths, 0.0 if bias is None else bias[column : column + len(rows)], gain))
     output_lengths = file.arrays[lengths_name(layer, OUT, 0)]

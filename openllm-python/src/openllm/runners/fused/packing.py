@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, SupportsIndex
 
 import attrs
 import numpy as np
@@ -28,11 +28,11 @@ LAYER_GAINS = {
 }
 
 
-def product_name(layer: int, product: int) -> str:
+def product_name(layer: int, product: SupportsIndex) -> str:
     return layer_name(layer, f"product{product}")
 
 
-def lengths_name(layer: int, product: int, part: int) -> str:
+def lengths_name(layer: int, product: SupportsIndex, part: int) -> str:
     return f"{product_name(layer, product)}.lengths{part}"
 
 
