@@ -1,5 +1,5 @@
-# Serves an image that `openllm build --containerize` made. docs/deploy.md says what the cluster needs, and how to
-# make the Secret. The sizes suit a model of about 2 billion weights on CPUs.
+# Serves an image that `openllm build --containerize` made. docs/guides/deploy.md says what the cluster needs, and
+# how to make the Secret. The sizes suit a model of about 2 billion weights on CPUs.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

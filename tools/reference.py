@@ -1,4 +1,4 @@
-"""Write docs/reference.md from the commands and the settings' fields: `python tools/reference.py`."""
+"""Write docs/reference/settings.md from the commands and the settings' fields: `python tools/reference.py`."""
 
 import inspect
 import json
@@ -14,22 +14,21 @@ from openllm_core import GenerationConfig
 from openllm_core.fields import Field
 from openllm_core.settings import Settings, fields_of
 
-REFERENCE = Path(__file__).resolve().parents[1] / "docs" / "reference.md"
+REFERENCE = Path(__file__).resolve().parents[1] / "docs/reference/settings.md"
 
 INTRODUCTION = """\
-# Reference
+# Commands and settings
 
-Every command, flag, variable and generation field. `python tools/reference.py` writes this page from the code.
-[The command line](cli.md) shows them in use."""
+This page lists every command, flag, variable and generation field. [The command line](cli.md) shows them in use.
+`python tools/reference.py` writes the page from the code, so do not edit it by hand."""
 
 SETTINGS_INTRODUCTION = """\
 A setting's name is its keyword in Python, and its flag and variable follow from that name. A flag wins over a
 variable, and an empty variable is unset. In a variable, write a list of several items as JSON."""
 
 GENERATION_INTRODUCTION = """\
-A request may set each of these, within [the server's caps](operations.md#caps-on-a-request), and wins over the
-flags. The defaults below are the neutral values, which apply
-where neither the model's family nor its `generation_config.json` has one."""
+A request may set each of these, within [the server's caps](../operations.md#caps-on-a-request), and its value wins
+over the flag's. A default below applies only if neither the model's family nor its `generation_config.json` has one."""
 
 OTHER_VARIABLES = {
     "OPENLLM_CONFIG": "A model's config as JSON: generation fields, and a family's own fields.",

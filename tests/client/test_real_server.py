@@ -169,7 +169,7 @@ def test_the_calls_that_langchain_community_makes(server):
 
 
 def test_the_examples_in_the_docs_run(server, capsys):
-    page = (Path(__file__).parents[2] / "docs" / "client.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/reference/client.md").read_text(encoding="utf-8")
     examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     for example in examples:
         exec(example.replace("localhost:3000", server.address), {})

@@ -9,7 +9,7 @@ from openllm_core import CONFIG_MAPPING
 from openllm_core.family import Family
 from openllm_core.settings import fields_of
 
-PAGE = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/reference/configuration.md").read_text()
 
 
 def test_its_tables():

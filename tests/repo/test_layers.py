@@ -1,4 +1,4 @@
-"""Nothing imports from a layer above its own. docs/architecture.md draws the same layers."""
+"""Nothing imports from a layer above its own. docs/internals/architecture.md lists the same layers."""
 
 import graphlib
 import sys

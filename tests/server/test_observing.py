@@ -80,7 +80,7 @@ def test_the_dashboard_asks_for_metrics_and_labels_that_exist(server):
 
 
 def test_the_docs_name_every_metric_route_and_cap(server):
-    operations, routes = ((ROOT / "docs" / page).read_text() for page in ("operations.md", "server.md"))
+    operations, routes = ((ROOT / "docs" / page).read_text() for page in ("operations.md", "reference/server.md"))
     real = {family.name + "_total" * (family.type == "counter") for family in families(server)}
     assert set(re.findall(r"`(openllm_\w+)`", operations)) == real
     assert [route.path for route in ROUTES if f"{route.path.replace(':path', '')}`" not in routes] == []

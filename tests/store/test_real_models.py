@@ -47,7 +47,8 @@ def test_an_exported_entry_works_offline(hub, tmp_path, monkeypatch):
 
 
 def test_the_hook_in_the_docs(tmp_path):
-    (example,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/store.md").read_text(), re.S)
+    page = (Path(__file__).parents[2] / "docs/reference/store.md").read_text(encoding="utf-8")
+    (example,) = re.findall(r"```python\n(.*?)```", page, re.S)
     (tmp_path / "example.py").write_text(example)
     folder = tiny_checkpoint(tmp_path / "model", "llama", tokenizer=PYTHIA)
     llm = runpy.run_path(str(tmp_path / "example.py"))["HalfPrecision"](str(folder))

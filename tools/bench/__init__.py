@@ -1,1 +1,1 @@
-"""Benchmarks. `python -m tools.bench --help` lists them, and docs/benchmarks.md says how to obtain the peers."""
+"""Benchmarks. `python -m tools.bench --help` lists them, and docs/internals/benchmarks.md explains them."""

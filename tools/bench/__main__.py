@@ -1,4 +1,4 @@
-"""Measure OpenLLM. Each benchmark prints a Markdown table and saves it as JSON. See docs/benchmarks.md."""
+"""Measure OpenLLM. Each benchmark prints a table and saves it as JSON. See docs/internals/benchmarks.md."""
 
 import argparse
 import pkgutil

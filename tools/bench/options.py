@@ -55,5 +55,5 @@ class Options:
             raise SystemExit("This peer reads GGUF files: give their folder with --gguf-dir.")
         path = self.gguf_dir / f"{self.model_name}-{GGUF_TYPES[mode]}.gguf"
         if not path.is_file():
-            raise SystemExit(f"{path} does not exist. docs/benchmarks.md says how to make it.")
+            raise SystemExit(f"{path} does not exist. docs/internals/benchmarks.md says how to make it.")
         return path

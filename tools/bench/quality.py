@@ -62,7 +62,7 @@ def quality(options: Options) -> Iterator[Row]:
 
 def read_windows(options: Options, files: ModelFiles) -> Tokens:
     if options.text is None:
-        raise SystemExit("Give a file of ordinary prose with --text. docs/benchmarks.md names one.")
+        raise SystemExit("Give a file of ordinary prose with --text. docs/internals/benchmarks.md names one.")
     tokenizer = Tokenizer.from_file(str(files.path / "tokenizer.json"))
     token_ids = tokenizer.encode(options.text.read_text(encoding="utf-8-sig"), add_special_tokens=False).ids
     if len(token_ids) < (needed := options.windows * WINDOW):

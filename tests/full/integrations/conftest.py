@@ -35,7 +35,7 @@ NEED_A_CLEVERER_MODEL = {
     "test_structured_output_optional_param": _ENDLESS,
     "test_structured_output_pydantic_2_v1": _ENDLESS,
 }
-"""Standard cases that SmolLM fails, and how. docs/integrations.md lists them too."""
+"""Standard cases that SmolLM fails, and how. docs/internals/development.md lists them too."""
 
 
 def pytest_collection_modifyitems(config, items):

@@ -159,7 +159,7 @@ def test_the_commands_call_it(grpc_server):
 
 
 def test_the_examples_in_the_docs_run(grpc_server, capsys):
-    page = (ROOT / "docs" / "grpc.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/reference/grpc.md").read_text(encoding="utf-8")
     for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(example.replace("localhost:3000", grpc_server.address.removeprefix("http://")), {})
     assert capsys.readouterr().out.splitlines() == [SMOLLM, STORY_GREEDY, STORY_GREEDY]
