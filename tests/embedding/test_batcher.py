@@ -36,7 +36,7 @@ class GatedModel:
         for request in ([(0, 1)], *requests):
             tasks.append(asyncio.create_task(self.run(request)))
             await asyncio.to_thread(self.busy.wait)
-            await in_lane(len(request), lambda: None)  # behind its encoding
+            await in_lane(len(request), lambda: None, road="encoders")  # behind its encoding
             await asyncio.sleep(0)
         return tasks[1:]
 
@@ -105,10 +105,11 @@ def test_a_large_request_is_encoded_in_slices_and_a_hang_up_drops_the_rest():
         task = asyncio.create_task(model.batcher.run([3000] * 2048, encode))
         await asyncio.to_thread(has_begun.wait)
         assert await model.run([(2, 1)]) == [2]  # while the large one holds its thread
+        assert await in_lane(33_000, lambda: "a prompt") == "a prompt"
         task.cancel()
         await asyncio.wait([task])
         may_end.set()
-        await in_lane(33_000, lambda: None)
+        await in_lane(33_000, lambda: None, road="encoders")
 
     def encode(part):
         parts.append(part)

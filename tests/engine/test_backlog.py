@@ -1,12 +1,20 @@
 """A request whose choices are costly to sample takes turns, on a clock that the test moves."""
 
+import asyncio
 import random
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from openllm.engine.backlog import STEP_SECONDS, Backlog
+from openllm.engine.job import Job
+from openllm.engine.sampling import stages
+from openllm.engine.stream import Mailbox, Stream
+from openllm_core.backend import Event
 from tests.engine.test_scheduling import check_accounting, check_result, random_job, text
-from tests.support.toy_engine import ToyRunner, toy_engine, toy_job
+from tests.support.backends import outputs_of
+from tests.support.toy_engine import ToyRunner, run_to_end, toy_engine, toy_job
 
 
 class Clock:
@@ -94,3 +102,50 @@ def test_waiting_changes_no_output_under_preemption_guesses_and_stops(seed):
     assert (engine.scheduler.pool.num_used, runner.live) == (0, set())
     for job in jobs:
         check_result(job, events[job], stopped[job])
+
+
+def test_guesses_are_given_up_where_each_token_of_a_constraint_is_slow(monkeypatch):
+    class SlowGrammar:
+        is_complete = False
+
+        def fork(self):
+            return self
+
+        def mask(self, logits, end_ids):
+            pass
+
+        def append(self, token_id):
+            clock.now += 0.2
+
+    def most_in_a_step(grammar):
+        engine = toy_engine(ToyRunner(pull=50), prompt_lookup=True)
+        job = toy_job(list(range(12)) * 3, max_new_tokens=40, temperature=0)
+        [events] = run_to_end(engine, Job(job.request, grammar=grammar))
+        assert outputs_of(events) == [(list(range(12)) * 4)[:40]]
+        return max(len(event.token_ids) for event in events)
+
+    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr(stages, "time", clock)
+    assert most_in_a_step(SlowGrammar()) == 1 < most_in_a_step(None)
+
+
+def test_a_beam_has_few_candidates_however_many_tokens_end_it():
+    job = toy_job(text(4), num_beams=2, stop_token_ids=range(9))
+    beam = next(iter(job.stage.sequences))
+    job.stage.consume(beam, np.arange(12, 0, -1, dtype=np.float32)[None], [])
+    assert [extension.token_id for extension in job.stage._extensions] == [0, 1, 9, 10]
+
+
+def test_a_reader_that_is_far_behind_lets_other_tasks_run(monkeypatch):
+    async def main():
+        mailbox, other = Mailbox(), asyncio.create_task(asyncio.sleep(0))
+        mailbox.items.extend(Event(index=0, token_ids=[0]) for _ in range(100))
+        async for _ in Stream(mailbox, 1, lambda index: None, None):
+            clock.now += 0.004
+            if other.done() or not mailbox.items:
+                break
+        return len(mailbox.items)
+
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr("openllm.engine.stream.time", clock)
+    assert asyncio.run(main()) > 80

@@ -22,10 +22,13 @@ _ITEM_SIZE = 64
 _LARGE = 2**20
 
 
-async def in_lane(size: int, work: Callable[[], T]) -> T:
-    """`size` is about the characters or tokens that it reads. Cancelling this drops work that has not begun."""
+async def in_lane(size: int, work: Callable[[], T], *, road: str = "prompts") -> T:
+    """`size` is about the characters or tokens that it reads. Cancelling this drops work that has not begun.
+
+    Work that may wait for a lock names a `road` of its own, which has its own lanes.
+    """
     number = max(0, -(-(size.bit_length() - _SMALLEST_LANE_BITS) // _BITS_PER_LANE))
-    lane = _lane(number, os.getpid())
+    lane = _lane(road, number, os.getpid())
     return await asyncio.get_running_loop().run_in_executor(lane, contextvars.copy_context().run, work)
 
 
@@ -44,7 +47,7 @@ def size_of(*values: object) -> int:
 
 
 @functools.cache
-def _lane(number: int, process_id: int) -> ThreadPoolExecutor:
+def _lane(road: str, number: int, process_id: int) -> ThreadPoolExecutor:
     """One for each process, because a fork does not copy threads."""
     num_threads = 1 + (os.cpu_count() or 1) // _CORES_PER_THREAD
-    return ThreadPoolExecutor(num_threads, thread_name_prefix=f"openllm-lane-{number}")
+    return ThreadPoolExecutor(num_threads, thread_name_prefix=f"openllm-{road}-{number}")

@@ -54,7 +54,7 @@ def test_it_listens_on_loopback_alone_and_no_other_server_can_share_its_port(gua
     port = int(guarded.address.rpartition(":")[2])
     processes = [psutil.Process(guarded.process.pid), *guarded.workers()]
     bound = [each.laddr for process in processes for each in process.net_connections() if each.status == "LISTEN"]
-    assert [(address.ip.removeprefix("::ffff:"), address.port) for address in bound] == [("127.0.0.1", port)]
+    assert {(address.ip, address.port) for address in bound} == {("127.0.0.1", port)}
     with pytest.raises(RuntimeError, match="Failed to bind"):
         grpc.server(None).add_insecure_port(f"127.0.0.1:{port}")
 

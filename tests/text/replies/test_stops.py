@@ -55,3 +55,16 @@ def test_only_an_end_token_is_left_out_of_the_text(vocabularies):
     event = Event(index=0, token_ids=token_ids, finish_reason="stop")
     assert choice(tokenizer, stop_token_ids=token_ids[-1:]).feed(event).text == "one"
     assert choice(tokenizer).feed(event).text == "one two", "a constraint ends a choice on a token of text"
+
+
+def test_no_place_is_tried_twice_for_one_stop():
+    class Counted(str):
+        num_tries = 0
+
+        def startswith(self, text):
+            Counted.num_tries += 1
+            return super().startswith(text)
+
+    scanner = StopScanner([Counted("ab" + "x" * 1022), "a" * 1023 + "z"])
+    assert sum(len(scanner.feed("a")) for _ in range(2000)) == 2000 - 1023
+    assert Counted.num_tries <= 2 * 2000

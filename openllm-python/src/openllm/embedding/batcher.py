@@ -63,7 +63,7 @@ class Batcher(Generic[Result]):
         with self._admit(len(sizes)):
             inputs: list[Input] = []
             for part in _slices(sizes):
-                inputs += await in_lane(sum(sizes[part]), functools.partial(encode, part))
+                inputs += await in_lane(sum(sizes[part]), functools.partial(encode, part), road="encoders")
             job: _Job[Result] = _Job(inputs)
             with self._lock:
                 self._jobs.append(job)

@@ -2,11 +2,15 @@
 
 import asyncio
 import contextlib
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 
 from openllm_core.backend import Event
 from openllm_core.exceptions import OpenLLMException
+
+_TURN_SECONDS = 0.01
+"""A reader that has fallen behind lets the event loop's other tasks run this often."""
 
 
 class Mailbox:
@@ -45,14 +49,16 @@ class Stream:
         self._mailbox = mailbox
         self._open = set(range(num_choices))
         self._stop = stop
+        self._turn_end = 0.0
 
     def __aiter__(self) -> "Stream":
         return self
 
     async def __anext__(self) -> Event:
         while self._open:
-            if not self._mailbox.items:
-                await self._wait()
+            if not self._mailbox.items or time.monotonic() > self._turn_end:
+                await (asyncio.sleep(0) if self._mailbox.items else self._wait())
+                self._turn_end = time.monotonic() + _TURN_SECONDS
                 continue
             item = self._mailbox.items.popleft()
             if isinstance(item, OpenLLMException):

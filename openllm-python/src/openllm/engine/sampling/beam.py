@@ -40,8 +40,7 @@ class BeamSearch:
     def __init__(self, config: GenerationConfig, root: Continuation, new_sequence: SequenceFactory) -> None:
         self._config = config
         self._new_sequence = new_sequence
-        # Enough that `num_beams` go on even if every beam's likeliest tokens are the end tokens.
-        self._num_extensions = max(2, 1 + len(root.end_ids)) * config.num_beams
+        self._end_ids = list(root.end_ids)
         self._awaited = {new_sequence([]): _Beam(root, 0.0, [])}
         self._answered_now: set[Sequence] = set()
         self._extensions: list[_Extension] = []
@@ -63,10 +62,13 @@ class BeamSearch:
             self._finished.append(attrs.evolve(beam, score=self._normalized(beam.score), finish_reason=reason))
             return 0
         row, num_likeliest = logits[0], self._config.logprobs
-        scores = beam.continuation.adjusted(row - normalizer_of(row))
-        for token_id in top_indices(scores, min(self._num_extensions, len(scores))).tolist():
+        normalizer = normalizer_of(row)
+        scores = beam.continuation.adjusted(row - normalizer)
+        likeliest = {} if num_likeliest is None else logprobs_at(row, int(row.argmax()), num_likeliest)
+        for token_id in self._candidates(scores):
             if math.isfinite(score := beam.score + float(scores[token_id])):
-                logprobs = [] if num_likeliest is None else [logprobs_at(row, token_id, num_likeliest)]
+                own = {token_id: float(row[token_id] - normalizer)}
+                logprobs = [] if num_likeliest is None else [likeliest | own if num_likeliest else own]
                 self._extensions.append(_Extension(score, token_id, logprobs, beam, sequence))
         return 0
 
@@ -92,6 +94,13 @@ class BeamSearch:
         if not self._wanted:
             self._awaited.clear()
 
+    def _candidates(self, scores: Floats) -> list[int]:
+        """The best tokens, which may finish a beam, and the best that are no end, so that enough beams go on."""
+        count = min(self._config.num_beams, len(scores))
+        going_on = scores.copy()
+        going_on[self._end_ids] = -math.inf
+        return list(dict.fromkeys([*top_indices(scores, count).tolist(), *top_indices(going_on, count).tolist()]))
+
     def _select(self) -> list[tuple[_Beam, _Extension]]:
         """Sort the best extensions into finished beams and those that go on, and return the latter."""
         num_beams = self._config.num_beams
@@ -99,7 +108,9 @@ class BeamSearch:
         extensions.sort(key=lambda extension: -extension.score)
         self._length += 1
         survivors = []
-        for rank, extension in enumerate(extensions[: self._num_extensions]):
+        for rank, extension in enumerate(extensions):
+            if rank >= num_beams and extension.token_id in extension.parent.continuation.end_ids:
+                continue
             continuation = extension.parent.continuation.fork()
             is_put_off = continuation.is_constrained and extension.token_id not in continuation.end_ids
             reason = None if is_put_off else continuation.append(extension.token_id)
@@ -109,6 +120,8 @@ class BeamSearch:
                 survivors.append((_Beam(continuation, extension.score, logprobs, None, unread_token), extension))
             elif rank < num_beams:
                 self._finished.append(_Beam(continuation, self._normalized(extension.score), logprobs, reason))
+            else:
+                break  # A limit has ended it, and so all the rest.
             if len(survivors) == num_beams:
                 break
         self._finished = sorted(self._finished, key=lambda beam: -beam.score)[:num_beams]

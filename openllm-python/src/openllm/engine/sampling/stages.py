@@ -1,5 +1,6 @@
 """The ways in which a request uses logits: to score its prompt, and to sample its choices."""
 
+import time
 from collections.abc import Callable, KeysView
 from typing import NamedTuple, Protocol
 
@@ -11,6 +12,8 @@ from openllm_core.generation import GenerationConfig
 
 SequenceFactory = Callable[[list[int]], Sequence]
 """Makes a sequence of the request's prompt and the given output."""
+_GUESSES_SECONDS = 0.05
+"""Where a constraint makes each token slow, the guesses that are left after this long are given up."""
 
 
 class Stage(Protocol):
@@ -86,7 +89,7 @@ class Sampling:
         """Sample row by row. A further row counts only if the token that it was computed for is the one sampled."""
         index, continuation, sampler = self._choices[sequence]
         event = Event(index=index, token_ids=[], num_cached_tokens=sequence.num_cached_tokens)
-        logprobs = []
+        logprobs, deadline = [], time.perf_counter() + _GUESSES_SECONDS
         for position in range(len(guesses) + 1):
             row = logits[position]
             token_id = sampler.sample(continuation.adjusted(row))
@@ -95,6 +98,8 @@ class Sampling:
                 logprobs.append(logprobs_at(row, token_id, self._num_likeliest))
             event.finish_reason = continuation.append(token_id)
             if event.finish_reason or position == len(guesses) or token_id != guesses[position]:
+                break
+            if continuation.is_constrained and time.perf_counter() > deadline:
                 break
         event.logprobs = logprobs or None
         sequence.token_ids += event.token_ids

@@ -9,6 +9,8 @@ class StopScanner:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""
+        self._num_matched = [0] * len(stops)
+        """Of each stop. A longer match can never come back, so no place is tried twice."""
         self.hit: str | None = None
 
     def feed(self, text: str) -> str:
@@ -17,7 +19,11 @@ class StopScanner:
             start, self.hit = found
             self._held = ""
             return text[:start]
-        start = find_beginning(text, self._stops)
+        self._num_matched = [
+            len(text) - _beginning(text, stop, len(self._held) - num_matched)
+            for stop, num_matched in zip(self._stops, self._num_matched, strict=True)
+        ]
+        start = len(text) - max(self._num_matched, default=0)
         self._held = text[start:]
         return text[:start]
 
@@ -34,11 +40,11 @@ def find_first(text: str, needles: Sequence[str]) -> tuple[int, str] | None:
 
 def find_beginning(text: str, needles: Sequence[str]) -> int:
     """Where the longest tail of the text starts that could grow into a needle; the text's length if none could."""
-    earliest = len(text)
-    for needle in needles:
-        start = text.find(needle[0], max(0, len(text) - len(needle) + 1), earliest)
-        while start >= 0 and not needle.startswith(text[start:]):
-            start = text.find(needle[0], start + 1, earliest)
-        if start >= 0:
-            earliest = start
-    return earliest
+    return min((_beginning(text, needle, 0) for needle in needles), default=len(text))
+
+
+def _beginning(text: str, needle: str, earliest: int) -> int:
+    start = text.find(needle[0], max(0, earliest, len(text) - len(needle) + 1))
+    while start >= 0 and not needle.startswith(text[start:]):
+        start = text.find(needle[0], start + 1)
+    return start if start >= 0 else len(text)
