@@ -10,7 +10,7 @@ from openllm.text.replies.reply import ReplyFormat, ReplyParser
 from openllm.text.replies.tool_formats import TAGGED
 from openllm.text.templates import sandbox
 from openllm_core import ValidationError
-from tests.text.test_chat_format import TURNS, history, render
+from tests.text.templates.test_chat_format import TURNS, history, render
 
 
 def nested(value, depth, width=1):

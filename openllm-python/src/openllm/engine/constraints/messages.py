@@ -54,8 +54,8 @@ class Compiled(NamedTuple):
 class ConstraintError(ValidationError):
     """A constraint cannot be enforced. That may show only within a reply, and is still the request's fault."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__(message, param="response_format")
+    def __init__(self, message: str, *, param: str | None = "response_format") -> None:
+        super().__init__(message, param=param)
 
 
 def refusal(constraint: Constraint, reason: str) -> ConstraintError:
