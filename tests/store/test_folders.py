@@ -197,3 +197,12 @@ def test_a_folder_that_changes_while_it_is_imported_is_not_stored(here, monkeypa
 def test_a_version_must_fit_a_tag(here, version):
     with pytest.raises(ValidationError, match="cannot be a model's version"):
         store.import_model(write_files(here / "m", model_files()), model_version=version)
+
+
+def test_a_version_is_imported_twice_from_a_folder_with_both_formats(here):
+    folder = write_files(here / "m", model_files() | {"pytorch_model.bin": weights(1)})
+    options = {"model_version": "v1", "serialisation": "legacy"}
+    assert store.import_model(folder, **options).tag == store.import_model(folder, **options).tag
+    write_files(folder, {"pytorch_model.bin": weights(2)})
+    with pytest.raises(ValidationError, match="holds other files"):
+        store.import_model(folder, **options)

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -37,7 +38,8 @@ for folder in sys.argv[2:]:
     store.import_model(f"./{folder}", model_version="v1")
 store.import_model("./m.gguf", model_version="v1")
 store.import_model("org/model")
-store.import_with(store.import_model, "./hooked", store.make_tag("./hooked", model_version="v1", variant="Hook"))
+for folder in ("./hooked", "./last link"):
+    store.import_with(store.import_model, folder, store.make_tag(folder, model_version="v1", variant="Hook"))
 openllm.build("./built", adapter_map={"./lora": "a"}, bento_version="v1")
 """
 
@@ -51,9 +53,13 @@ def released(tmp_path_factory):
     assert archive.returncode == 0, f"This needs the full history: run `git fetch --unshallow`. {archive.stderr}"
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
         tar.extractall(root / "code", filter="data")
-    names = [*HARMLESS, *HARMFUL, *CRAMPED, "killed", "again"]
-    for name in [*names, "hooked", "built"]:
+    names = [*HARMLESS, *HARMFUL, *CRAMPED, "killed", "again", "removed", "renamed", "fixed", "old copy", "unproven"]
+    for name in [*names, "hooked", "last link", "built", "after removed", "after renamed"]:
         write_files(root / name, FILES)
+    for file in (root / "fixed").iterdir():
+        os.utime(file, (1, 1))
+    for file in root.glob("after */*"):
+        os.utime(file, (2, 2))
     write_files(root / "lora", ADAPTER_FILES)
     write_files(root, {"m.gguf": weights()})
     hub.add("org/model", model_files())
@@ -111,6 +117,53 @@ def test_a_linked_entry_that_was_overwritten_never_passes_for_its_version(releas
     change(released / how, how)
     with pytest.raises(ModelLoadError, match="since been overwritten"):
         store.resolve(f"./{how}", model_version="v1")
+
+
+@pytest.mark.parametrize("how", ["removed", "renamed"])
+def test_an_older_folder_that_takes_the_name_leaves_the_entry_whole(released, how):
+    folder = released / how
+    shutil.rmtree(folder) if how == "removed" else folder.rename(released / "renamed.v1")
+    (released / f"after {how}").rename(folder)
+    assert_detached(store.resolve(f"./{how}", model_version="v1"), folder)
+
+
+def test_other_weights_with_the_same_fixed_time_never_pass(released):
+    write_files(released / "fixed", FILES | {FIRST: weights(9), "config.json": b'{"new": 1}'})
+    for file in (released / "fixed").iterdir():
+        os.utime(file, (1, 1))
+    with pytest.raises(ModelLoadError, match="since been overwritten"):
+        store.resolve("./fixed", model_version="v1")
+
+
+def test_a_small_file_with_another_old_time_says_nothing_of_the_weights(released):
+    os.utime(released / "old copy/tokenizer.json", (1, 1))
+    assert_detached(store.resolve("./old copy", model_version="v1"), released / "old copy")
+
+
+def test_the_advice_for_weights_that_cannot_be_proven_keeps_them(released):
+    for file in (released / "unproven").iterdir():
+        file.touch()
+    shutil.rmtree(released / "unproven")
+    with pytest.raises(ModelLoadError, match="may be the only copy") as refusal:
+        store.resolve("./unproven", model_version="v1")
+    assert "prune" not in str(refusal.value)
+    path = re.search("`openllm import (.*)`", str(refusal.value))[1]
+    run(sys.executable, "-m", "openllm", "import", path)
+    (kept,) = [entry for entry in entries.find_all() if entry.marker.model_id == path]
+    assert read_files(store.resolve(kept.tag).path) == FILES
+
+
+def test_a_hook_does_not_run_over_the_only_copy(released):
+    tag = store.make_tag("./last link", model_version="v1", variant="Hook")
+    change(released / "last link", "touch")
+    for file in (released / "last link").iterdir():
+        file.unlink()
+    for source in entries.find_all():  # The hook's own import holds a link too.
+        if source.marker.model_id == str(released / "last link") and source.tag != tag:
+            entries.remove(source.tag)
+    with pytest.raises(ModelLoadError, match="may be the only copy"):
+        store.import_with(store.import_model, "./last link", tag)
+    assert read_files(entries.find(tag).root) == FILES
 
 
 @pytest.mark.parametrize("want", CRAMPED)

@@ -18,7 +18,7 @@ import cattrs
 from openllm.store import hub_cache, layout, links, tags
 from openllm.store.contents import Contents
 from openllm.store.copying import copy_file, draft_of
-from openllm.store.marker import FORMAT_VERSION, Marker
+from openllm.store.marker import FORMAT_VERSION, MARKER, Marker
 from openllm.store.selection import defining, is_weights
 from openllm.store.stored_model import StoredModel
 from openllm_core.backend import Reading
@@ -26,7 +26,6 @@ from openllm_core.exceptions import ModelLoadError
 
 logger = logging.getLogger("openllm")
 
-MARKER = "openllm.json"
 _LABEL = "openllm-format"
 
 
@@ -55,6 +54,12 @@ class Entry:
     def is_intact(self) -> bool:
         return self._has_its_files() and links.is_as_imported(self.root, self.marker, self.format)
 
+    @property
+    def is_last_link(self) -> bool:
+        """Whether it has weights that were linked to a user's file, which is gone."""
+        linked = links.linked_files(self.root, self.marker) if self._has_its_files() else []
+        return any(file.stat().st_nlink == 1 for file in linked)
+
     def open(self) -> StoredModel:
         if _is_commit(self.tag, self.marker):
             return self.model
@@ -79,7 +84,8 @@ class Entry:
         if not links.is_as_imported(self.root, self.marker, self.format):
             raise ModelLoadError(
                 f"OpenLLM 1.0 linked {self.tag} to the files of {self.marker.model_id}, which have since been "
-                f"overwritten, or changed too much to tell: run `openllm prune {self.tag}`, and import it again."
+                f"overwritten, or changed too much to tell. Its files lie in {self.root}, and may be the only copy: "
+                f"`openllm import {self.model.path}` keeps them under a new tag."
             )
 
     def _has_its_files(self) -> bool:

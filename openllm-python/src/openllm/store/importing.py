@@ -193,6 +193,8 @@ def import_with(hook: Callable[[str, str], Any], model_id: str, tag: str) -> Sto
         with entries.locked(tag):
             if (entry := entries.find(tag)) and entry.is_intact:
                 return entry.open()
+            if entry and entry.is_last_link:  # The hook could not make these weights again.
+                entry.check()
             entries.remove(tag)
             try:
                 return _adopt(hook(model_id, tag), model_id, tag).open()
@@ -259,8 +261,10 @@ def _refuse_to_overwrite(entry: Entry, request: _Request) -> None:
     source = Path(entry.marker.model_id)
     if request.version is None or not source.is_absolute() or not source.exists():
         return
-    stored = entry.open().contents
-    if stored is None or read_folder(source, request.wanted).contents().digests != stored.digests:
+    stored, folder = entry.open().contents, read_folder(source, request.wanted)
+    # Its contents take in weights of the other format too, which an entry does not hold.
+    selected = {name: digest for name, digest in folder.contents().digests.items() if name in folder.files}
+    if stored is None or selected != stored.digests:
         raise ValidationError(
             f"{entry.tag} holds other files: choose another version, or run `openllm prune {entry.tag}`.",
             param="model_version",

@@ -9,8 +9,9 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from openllm.store.contents import hash_file
 from openllm.store.folders import read_folder
-from openllm.store.marker import Marker
+from openllm.store.marker import MARKER, Marker
 from openllm.store.selection import Wanted
 
 _NUM_SAMPLES = 16
@@ -39,9 +40,30 @@ def is_as_imported(root: Path, marker: Marker, format: str) -> bool:
         if _fingerprint(root, marker, format, times) == marker.fingerprint:
             return True
         # What a hook stored need not have come from the folder that its id names.
-        if format != "custom" and all(status.st_ctime < marker.created for status in statuses.values()):
+        if format != "custom" and _has_original_times(root, marker, statuses):
             return False
     return not _has_new_times(root, marker)
+
+
+def _has_original_times(root: Path, marker: Marker, statuses: Mapping[Path, os.stat_result]) -> bool:
+    """Whether the small files have the times that the fingerprint took in, so that a mismatch is the weights'."""
+    folder = Path(marker.model_id)
+    # Renaming a folder leaves its files' times alone, so an older one may have taken this name since.
+    if not any((folder / name).is_file() and (folder / name).samefile(root / name) for name in marker.shared):
+        return False
+    # The marker was written last. Weights whose inodes are no newer have not been written to.
+    sealed = (root / MARKER).stat().st_mtime_ns
+    if all(file.stat().st_ctime_ns <= sealed for file in linked_files(root, marker)) and os.name != "nt":
+        return False
+    weights_times = {modified for _, modified in marker.shared.values()}
+
+    def has_its_time(file: Path, status: os.stat_result) -> bool:
+        if status.st_mtime_ns in weights_times:  # Some tools give one fixed time to every file of every version.
+            return True
+        is_old = min(status.st_ctime, status.st_mtime) < marker.created
+        return is_old and hash_file(file) == hash_file(root / file.relative_to(folder))
+
+    return all(has_its_time(file, status) for file, status in statuses.items())
 
 
 def _has_new_times(root: Path, marker: Marker) -> bool:

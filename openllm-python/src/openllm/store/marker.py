@@ -5,6 +5,7 @@ import time
 import attrs
 
 FORMAT_VERSION = 1
+MARKER = "openllm.json"
 
 
 @attrs.frozen(kw_only=True)
