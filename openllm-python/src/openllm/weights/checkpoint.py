@@ -1,19 +1,22 @@
 """A checkpoint's tensors as NumPy arrays, read a slice at a time."""
 
 import contextlib
+import io
+import json
 import math
 import os
 import pickle
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from openllm.machine.memory import available_memory
 from openllm_core.exceptions import ModelLoadError, OpenLLMException, UnsupportedError
 from openllm_core.json_files import read_json
 
@@ -24,7 +27,7 @@ _DTYPES: dict[str, Any] = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
-"""Those of safetensors' types that it can give as NumPy arrays."""
+"""Those of safetensors' types that we read as NumPy arrays."""
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -50,15 +53,24 @@ def _shards(index: Path) -> list[Path]:
     return shards
 
 
+class _Stored(NamedTuple):
+    file: Path
+    dtype: str
+    offset: int
+
+
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    """Safetensors are never read through a map, at which a file that is overwritten meanwhile ends the process."""
+
+    def __init__(self, folder: Path, *, may_change: bool = False) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._files: dict[str, Path] = {}
+        self._stored: dict[str, _Stored] = {}
         self._unpickled: dict[str, NDArray[Any]] = {}
-        for file in weight_files(folder):
-            shapes = _shapes_in(file) if file.suffix == ".safetensors" else self._unpickle(file)
-            self.shapes |= shapes
-            self._files |= dict.fromkeys(shapes, file)
+        files = weight_files(folder)
+        # A pickle is either mapped or read whole, and then must leave room for what is made of it.
+        may_map = not may_change or 2 * sum(file.stat().st_size for file in files) > available_memory()
+        for file in files:
+            self.shapes |= self._index(file) if file.suffix == ".safetensors" else self._unpickle(file, may_map)
 
     def num_weights(self) -> int:
         return sum(map(math.prod, self.shapes.values()))
@@ -70,23 +82,33 @@ class Checkpoint:
         shape = self.shapes[name]
         if name in self._unpickled:
             return np.asarray(self._unpickled[name][rows if shape else ...])
-        # Opened anew each time: pages read through a lasting map would add up to a second copy of the model.
-        with _opened(self._files[name]) as file:
-            tensor = file.get_slice(name)
-            if tensor.get_dtype() not in _DTYPES:
-                raise UnsupportedError(f"{name} is stored as {tensor.get_dtype()}")
-            if not shape:  # A scalar has no rows.
-                return np.asarray(tensor[...])
-            wanted = range(shape[0])[rows]
-            if not wanted or 0 in shape:  # safetensors refuses an empty slice.
-                return np.empty((len(wanted), *shape[1:]), _DTYPES[tensor.get_dtype()])
-            return np.asarray(tensor[wanted.start : wanted.stop])
+        file, dtype, offset = self._stored[name]
+        if dtype not in _DTYPES:
+            raise UnsupportedError(f"{name} is stored as {dtype}")
+        with _opened(file) as stream:
+            wanted = range(shape[0])[rows] if shape else range(1)  # A scalar has no rows.
+            array = np.empty((len(wanted), *shape[1:]) if shape else (), _DTYPES[dtype])
+            if array.size:
+                stream.seek(offset + wanted.start * (array.nbytes // len(wanted)))
+                if stream.readinto(array.reshape(-1).view(np.uint8).data) != array.nbytes:
+                    raise _damaged(file, f"it ends within {name}")
+            return array
 
-    def _unpickle(self, file: Path) -> dict[str, tuple[int, ...]]:
+    def _index(self, file: Path) -> dict[str, tuple[int, ...]]:
+        with _opened(file) as stream:
+            with safe_open(file, "numpy") as checked:  # It checks the header, but does not tell the offsets.
+                names = checked.keys()
+            header = json.loads(stream.read(min(int.from_bytes(stream.read(8), "little"), file.stat().st_size)))
+            start = stream.tell()
+            for name in names:
+                self._stored[name] = _Stored(file, header[name]["dtype"], start + header[name]["data_offsets"][0])
+            return {name: tuple(header[name]["shape"]) for name in names}
+
+    def _unpickle(self, file: Path, may_map: bool) -> dict[str, tuple[int, ...]]:
         import torch
 
         try:
-            tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+            tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=may_map and zipfile.is_zipfile(file))
         except pickle.UnpicklingError as error:
             raise ModelLoadError(f"{file} holds more than tensors, so it is not loaded. Use safetensors.") from error
         except Exception as error:  # The unpickler meets damage with whatever error comes first.
@@ -104,19 +126,14 @@ class Checkpoint:
         return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
 
 
-def _shapes_in(file: Path) -> dict[str, tuple[int, ...]]:
-    with _opened(file) as tensors:
-        return {name: tuple(tensors.get_slice(name).get_shape()) for name in tensors.keys()}  # noqa: SIM118
-
-
 @contextlib.contextmanager
-def _opened(file: Path) -> Iterator[Any]:
+def _opened(file: Path) -> Iterator[io.BufferedReader]:
     try:
-        with safe_open(file, "numpy") as tensors:
-            yield tensors
+        with file.open("rb") as stream:
+            yield stream
     except OpenLLMException:
         raise
-    except (OSError, OverflowError, SafetensorError, ValueError) as error:  # The last is for a shape that NumPy lacks.
+    except (LookupError, OSError, OverflowError, SafetensorError, TypeError, ValueError) as error:
         raise _damaged(file, error) from error
 
 

@@ -40,17 +40,25 @@ def _needs_float32(files: ModelFiles) -> bool:
 
 def _attentions(path: Path) -> Iterator[AttentionWeights]:
     try:
-        readers = [gguf.GGUFReader(path.with_name(name)) for name in gguf_parts(path.name)]
-        layers: dict[str, dict[str, gguf.ReaderTensor]] = {}
-        for tensor in (tensor for reader in readers for tensor in reader.tensors):
+        readers = {file: gguf.GGUFReader(file) for file in map(path.with_name, gguf_parts(path.name))}
+        first, *_ = readers.values()
+        layers: dict[str, dict[str, tuple[Path, gguf.ReaderTensor]]] = {}
+        for file, tensor in ((file, tensor) for file, reader in readers.items() for tensor in reader.tensors):
             if name := re.fullmatch(r"blk\.(\d+)\.(attn_.*)", tensor.name):
-                layers.setdefault(name[1], {})[name[2]] = tensor
-        for layer in layers.values():
+                layers.setdefault(name[1], {})[name[2]] = file, tensor
+        for mapped in layers.values():
+            layer = {part: _unmapped(*place) for part, place in mapped.items()}
             has_inputs = "attn_qkv.weight" in layer or all(f"attn_{letter}.weight" in layer for letter in "qkv")
             if has_inputs and {"attn_norm.weight", "attn_output.weight"} <= layer.keys():
-                yield from _attention(layer, _head_size(readers[0], layer))
+                yield from _attention(layer, _head_size(first, layer))
     except Exception as error:  # llama.cpp knows more types and layouts, and has the better word for damage.
         logger.warning("Cannot tell whether float16 holds %s's keys and values (%r).", path.name, error)
+
+
+def _unmapped(file: Path, tensor: gguf.ReaderTensor) -> gguf.ReaderTensor:
+    """To read the map of a file that is being overwritten would end the process."""
+    data = np.fromfile(file, tensor.data.dtype, tensor.data.size, offset=tensor.data_offset)
+    return tensor._replace(data=data.reshape(tensor.data.shape))
 
 
 def _head_size(reader: gguf.GGUFReader, layer: Layer) -> int:

@@ -50,7 +50,7 @@ def load_fused(
     def pack() -> Iterator[Entry]:
         if sum(file.stat().st_size for file in weight_files(files.path)) > 2**30:
             logger.info("Packing the weights for the CPU. This is done once.")
-        checkpoint = Checkpoint(files.path)
+        checkpoint = Checkpoint(files.path, may_change=files.may_change)
         return Packer(checkpoint, architecture, rounding, bits, quantized_matrices(checkpoint, quantization)).entries()
 
     kind = quantization.format if quantization else config.quantize or "whole"

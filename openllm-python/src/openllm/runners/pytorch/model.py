@@ -15,7 +15,7 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from openllm.machine.cpus import usable_cpus
-from openllm.machine.memory import check_room_for_weights
+from openllm.machine.memory import available_memory, check_room_for_weights
 from openllm.runners.pytorch.devices import choose_dtype, gpu_allowance, select_gpus, visible_gpus
 from openllm.runners.pytorch.hub_kernels import built_in_implementations, check_loader_options, hub_kernels_allowed
 from openllm.runners.pytorch.limits import context_length
@@ -76,7 +76,15 @@ def _load(spec: ModelSpec, gpus: list[int]) -> PreTrainedModel:
     # Offloaded weights, and a quantiser's scales, are kept where `unmap` does not find them.
     if spec.files.may_change and ("device_map" in spec.loader_kwargs or (stays_quantized(stored) and not gpus)):
         options.setdefault("disable_mmap", not _is_one_gpu(options.get("device_map")))
+    if spec.files.may_change and stored is None:  # Only the mapped reader knows the types of all quantisers' scales.
+        options = _without_map(path) | options
     return _finish(from_pretrained(auto_class, path, options, may_stay_mapped=True), spec)
+
+
+def _without_map(path: Path) -> dict[str, bool]:
+    """A mapped file that is overwritten ends the process. But without a map, transformers reads every file whole."""
+    peak = 3 * sum(file.stat().st_size for file in path.glob("*.safetensors"))  # As stored, and widened to float32.
+    return {"disable_mmap": True} if peak <= available_memory() else {}
 
 
 def _is_one_gpu(device_map: object) -> bool:
@@ -181,6 +189,8 @@ def from_pretrained(
     fixed = {"weights_only": True, "output_loading_info": True, "ignore_mismatched_sizes": True}
     if not (is_trusted := bool(options.get("trust_remote_code"))):
         options = built_in_implementations(path) | options | {"use_kernels": False}
+    if not may_stay_mapped:
+        options = _without_map(path) | options
     with _quietly(), hub_kernels_allowed(is_trusted):
         model, report = auto_class.from_pretrained(None if "state_dict" in options else path, **options | fixed)
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(optional)):

@@ -54,7 +54,7 @@ def load_quantized(
     build: Callable[[dict[str, torch.Tensor]], PreTrainedModel],
 ) -> PreTrainedModel:
     """`skeleton` is the model without weights, and `build` makes it in float32 from a state dict."""
-    checkpoint = Checkpoint(spec.files.path)
+    checkpoint = Checkpoint(spec.files.path, may_change=spec.files.may_change)
     matrices = quantized_matrices(checkpoint, quantization)
     # transformers stacks a mixture's experts into one tensor, and has no linear layer for each.
     experts = {name: matrix for name, matrix in matrices.items() if ".experts." in name}
