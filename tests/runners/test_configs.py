@@ -18,6 +18,7 @@ from openllm.models.reading import FIELDS, FOREIGN_FIELDS, INERT_FIELDS
 from openllm.runners.choose import choose_runner
 from openllm.runners.step import Chunk
 from openllm_core.exceptions import ModelLoadError, ValidationError
+from openllm_core.json_files import clean_folder
 from tests.support.backends import open_backend
 from tests.support.exactness import Harness, alone
 
@@ -113,6 +114,18 @@ def test_yarn_added_as_in_qwens_model_cards_gives_four_times_the_context(runner,
     sequence = harness.sequence(125, 3)
     harness.step((sequence, 125, 125))
     harness.finish(sequence)
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_yarn_added_beside_saved_rope_parameters_keeps_their_base(runner, edited, make_spec):
+    def logits(path):
+        loaded = choose_runner(make_spec(clean_folder(path), runner=runner), {}).runner
+        loaded.allocate(1)
+        return loaded.run([Chunk(0, list(range(5, 17)), 0, [0], 12, 12)]).copy()
+
+    saved = {"rope_type": "default", "rope_theta": 1e6}
+    added = logits(edited("qwen2", rope_parameters=saved, rope_scaling=YARN))
+    np.testing.assert_equal(added, logits(edited("qwen2", "rope_parameters", rope_theta=1e6, rope_scaling=YARN)))
 
 
 @pytest.mark.parametrize(

@@ -36,11 +36,23 @@ def clean_config(stored: dict[str, Any], file: Path) -> dict[str, Any]:
         items = value if isinstance(value, list) else []
         if value and not (isinstance(value, shape) and all(isinstance(item, str) for item in items)):
             raise bad_config(file, f"{name} should be {wording}")
-    return {name: _clean_value(name, value, file) for name, value in stored.items()}
+    return {name: _clean_value(name, value, file) for name, value in _with_one_rope(stored).items()}
 
 
 def bad_config(file: Path, problem: str) -> ModelLoadError:
     return ModelLoadError(f"In {file}, {problem}: mend it, or download it again.")
+
+
+def _with_one_rope(stored: dict[str, Any]) -> dict[str, Any]:
+    """Model cards say to add `rope_scaling`. Loaders then read it in place of `rope_parameters`, and lose the base."""
+    added, saved = stored.get("rope_scaling"), stored.get("rope_parameters")
+    if not added or not saved or added == saved:
+        return stored
+    if any(isinstance(value, dict) for value in [*added.values(), *saved.values()]):  # They go by layer type.
+        return stored
+    kept = {name: saved[name] for name in ("rope_theta", "partial_rotary_factor") if saved.get(name) is not None}
+    others = {name: value for name, value in stored.items() if name != "rope_parameters"}
+    return others | {"rope_scaling": kept | added}
 
 
 def _clean_value(name: str, value: object, file: Path) -> object:
