@@ -69,3 +69,33 @@ def test_a_forked_child_is_told_at_once_and_can_load_its_own(folder):
         [sys.executable, "-c", FORKING, folder, MINILM], capture_output=True, text=True, timeout=300
     )
     assert result.stdout.split() == ["refused"] * 3 + ["answered"] * 2, result.stderr
+
+
+LOADING_AFTER_A_FORK = """
+import os, signal, sys, torch
+import openllm
+
+def use_openmp():
+    torch.set_num_threads(2)
+    assert torch.ones(2**20).sum() == 2**20
+
+class Loading(openllm.LLM):
+    def load_model(self, **options):
+        use_openmp()
+        return super().load_model(**options)
+
+def answer():
+    with Loading(sys.argv[1], threads=2) as llm:
+        llm.generate("Hi", max_new_tokens=1)
+
+answer()
+if not os.fork():
+    signal.alarm(60)
+    answer()
+    os._exit(0)
+assert os.wait()[1] == 0
+"""
+
+
+def test_a_forked_child_loads_a_torch_model_though_its_parents_pool_is_gone(folder):
+    subprocess.run([sys.executable, "-c", LOADING_AFTER_A_FORK, folder], check=True)

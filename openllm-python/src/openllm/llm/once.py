@@ -6,6 +6,8 @@ import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from openllm.forks import off_the_forked_thread
+
 T = TypeVar("T")
 
 
@@ -19,6 +21,9 @@ class Once(Generic[T]):
     def get(self, make: Callable[[], T]) -> T:
         if (value := self.value) is not None:
             return value
+        return off_the_forked_thread(lambda: self._make(make))
+
+    def _make(self, make: Callable[[], T]) -> T:
         with self._lock:
             if self.value is None:
                 self.value = make()
