@@ -35,7 +35,7 @@ class GgmlRunner:
         model = self.model = Model(path, gpus=self.gpus, may_map=may_map)
         _refuse_unless_decoder(model, path)
         self.vocab_size = model.vocab_size
-        self.context_length: int = llama_cpp.llama_model_n_ctx_train(model.pointer)
+        self.context_length = _context_length(model)
         self.block_bytes = BLOCK_SIZE * _cached_values(model) * (4 if config.kv_cache_dtype == "float32" else 2)
         self.state_bytes = 0
         """What each running sequence takes beside its blocks."""
@@ -81,6 +81,16 @@ class GgmlRunner:
         first_wanted = chunk.start + len(chunk.token_ids) - chunk.num_logits
         numbered = enumerate(chunk.token_ids, chunk.start)
         return [Token(slot, token_id, position, position >= first_wanted) for position, token_id in numbered]
+
+
+def _context_length(model: Model) -> int:
+    """With YaRN, which model cards add to a config while they leave its length as it is."""
+    trained: int = llama_cpp.llama_model_n_ctx_train(model.pointer)
+    scaling = f"{model.architecture}.rope.scaling"
+    if model.metadata.get(f"{scaling}.type") != "yarn":
+        return trained
+    original = int(model.metadata.get(f"{scaling}.original_context_length", 0))
+    return max(trained, int(original * float(model.metadata.get(f"{scaling}.factor", 1))))
 
 
 def _measure_cache(model: Model, config: EngineConfig, *, on_gpu: bool) -> tuple[int, int]:
