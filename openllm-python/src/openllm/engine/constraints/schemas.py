@@ -1,11 +1,13 @@
 """Rewrites a JSON schema where llguidance would let an invalid value through, or refuse a usual one."""
 
+import contextlib
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from decimal import Decimal
 from typing import Any, TypeGuard
+from urllib.parse import unquote
 
 import llguidance
 
@@ -14,10 +16,13 @@ Part = dict[str, Any]
 OBJECTION = "cannot be enforced, since "
 """What follows it in an error of llguidance's is our own reason."""
 
-_HOLD_SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+_HOLD_DEFINITIONS = ("$defs", "definitions")
+_HOLD_SCHEMAS_BY_NAME = ("properties", "patternProperties", *_HOLD_DEFINITIONS)
 _HOLD_VALUES = ("const", "enum", "default", "examples", "x-guidance")
 _COMBINE = frozenset(["anyOf", "oneOf", "$ref", "patternProperties"])
-_MAY_HOLD_STEPS = frozenset(["multipleOf", "properties", "additionalProperties", "items", "prefixItems"])
+_MAY_HOLD_STEPS = frozenset(
+    ["multipleOf", "properties", "additionalProperties", "items", "prefixItems", "additionalItems"]
+)
 _EXACT_BELOW = 2**53
 """llguidance reads every number as a 64-bit float."""
 _WIDEST = 2**63 - 2048
@@ -44,8 +49,7 @@ def enforceable(schema: Any, style: dict[str, Any]) -> Part:
     options = {"lenient": False, "coerce_one_of": False}
     # A further key could be a listed one in another spelling, such as "\u0061" for "a", with any value.
     has_free_keys = any(map(_has_listed_and_free_keys, parts))
-    steps = _steps(parts)
-    has_large_steps = _overflows(steps)
+    reach = _Reach(schema, parts) if _overflows(_steps(parts)) else None
     for part in parts:
         if not isinstance(part.get("items"), list):
             part.pop("additionalItems", None)  # It means nothing here, and llguidance would ignore prefixItems.
@@ -55,15 +59,15 @@ def enforceable(schema: Any, style: dict[str, Any]) -> Part:
             _check_constants(part, has_long_escapes=not has_free_keys)
             _narrow_bounds(part)
             _check_step(part)
-            if has_large_steps:
-                _check_combined_steps(part, steps)
+            if reach:
+                _check_combined_steps(part, reach)
         except ValueError as error:
             part["type"] = f"{OBJECTION}{error}"  # llguidance quotes a wrong type, and only if the part is used.
     escapes = {"json_allowed_escapes": _SHORT_ESCAPES} if has_free_keys else {}
     return schema | {"x-guidance": style | options | escapes}
 
 
-def _parts(schema: Part) -> Iterator[Part]:
+def _parts(schema: Any, skipped: Collection[str] = _HOLD_VALUES) -> Iterator[Part]:
     """All that may be a schema. A `$ref` can point under any key."""
     pending: list[Any] = [schema]
     while pending:
@@ -73,7 +77,7 @@ def _parts(schema: Part) -> Iterator[Part]:
         elif isinstance(part, dict):
             yield part
             for key, value in part.items():
-                if key not in _HOLD_VALUES:
+                if key not in skipped:
                     pending += value.values() if key in _HOLD_SCHEMAS_BY_NAME and isinstance(value, dict) else [value]
 
 
@@ -119,12 +123,53 @@ def _check_step(part: Part) -> None:
             raise ValueError(f"multipleOf: {step:f} has too many digits. Use a string's pattern.")
 
 
-def _check_combined_steps(part: Part, all_steps: list[Decimal]) -> None:
+class _Reach:
+    """Finds the values of multipleOf that a part holds, itself or through `$ref`s."""
+
+    def __init__(self, root: Part, parts: list[Part]) -> None:
+        self._root = root
+        self._all_steps = _steps(parts)
+        self._has_one_base = not any(isinstance(part.get(key), str) for part in parts[1:] for key in ("$id", "id"))
+        self._targets: dict[str, tuple[list[Decimal], list[str]]] = {}
+
+    def steps(self, part: Any) -> list[Decimal]:
+        steps, pending = self._steps_and_refs(part)
+        seen: set[str] = set()
+        while pending:
+            if (ref := pending.pop()) not in seen:
+                seen.add(ref)
+                if ref not in self._targets:
+                    self._targets[ref] = self._follow(ref)
+                steps += self._targets[ref][0]
+                pending += self._targets[ref][1]
+        return steps
+
+    def _follow(self, ref: str) -> tuple[list[Decimal], list[str]]:
+        """What is no plain JSON pointer from the root may lead anywhere."""
+        start, *keys = unquote(ref).split("/")
+        if start == "#" and self._has_one_base:
+            with contextlib.suppress(LookupError, TypeError, ValueError):
+                target: Any = self._root
+                for key in keys:
+                    target = target[int(key) if isinstance(target, list) else key.replace("~1", "/").replace("~0", "~")]
+                return self._steps_and_refs(target)
+        return self._all_steps, []
+
+    @staticmethod
+    def _steps_and_refs(part: Any) -> tuple[list[Decimal], list[str]]:
+        inside = list(_parts(part, _HOLD_VALUES + _HOLD_DEFINITIONS))
+        return _steps(inside), [each["$ref"] for each in inside if isinstance(each.get("$ref"), str)]
+
+
+def _check_combined_steps(part: Part, reach: _Reach) -> None:
     """The values of multipleOf meet wherever two schemas apply to one value."""
-    if "allOf" in part or (_COMBINE & part.keys() and len((_COMBINE | _MAY_HOLD_STEPS) & part.keys()) > 1):
-        inside = list(_parts(part))
-        steps = all_steps * 2 if any("$ref" in each for each in inside) else _steps(inside)
-        if len(steps) > 1 and _overflows(steps):
+    members = part.get("allOf")
+    sides = [{key: part[key]} for key in _COMBINE & part.keys()] + (members if isinstance(members, list) else [])
+    if own := {key: part[key] for key in _MAY_HOLD_STEPS & part.keys()}:
+        sides.append(own)
+    if len(sides) > 1:
+        meeting = [steps for steps in map(reach.steps, sides) if steps]
+        if len(meeting) > 1 and _overflows([step for steps in meeting for step in steps]):
             raise ValueError("its values of multipleOf are too large to be combined. Give only their common multiple.")
 
 
