@@ -3,8 +3,12 @@
 import math
 import threading
 import time
+from collections import Counter
+from weakref import WeakKeyDictionary
 
 from openllm.backends.ctranslate.choice import Choice
+from openllm.backends.ctranslate.model import NUM_LANES
+from openllm.engine.stream import Mailbox
 from openllm.engine.worker import check_capacity
 from openllm_core.exceptions import GenerationError
 
@@ -27,6 +31,10 @@ class WaitingRoom:
         self.running: set[Choice] = set()
         self.is_closed = False
         self._last_batch_size = 0
+        self._batches: list[list[Choice]] = []
+        """Each holds a lane while one of its choices runs."""
+        self._last_turns: WeakKeyDictionary[Mailbox, float] = WeakKeyDictionary()
+        """When each request last got a lane. Its choices share a mailbox, which stands for it."""
 
     def check_room(self, width: int) -> None:
         if self.is_closed:
@@ -59,34 +67,47 @@ class WaitingRoom:
         with self._changed:
             while not self.is_closed:
                 waiting = self.waiting.copy()  # a finalizer may change the original at any point
-                batch = self._oldest_batch(waiting)
+                batch = self._first_batch(self._in_turn(waiting))
                 seconds = self._due(batch, waiting) - time.monotonic() if batch else math.inf
                 if seconds > 0:
                     self._changed.wait(seconds if batch else None)
                     continue
                 for choice in batch:
+                    self._last_turns[choice.mailbox] = time.monotonic()
                     self.running.add(choice)
                     if self.waiting.pop(choice, None) is None:
                         self.running.discard(choice)
+                self._batches.append(batch)
                 self._last_batch_size = len(batch)
                 self._changed.notify_all()
                 return batch
             return []
 
-    def _oldest_batch(self, waiting: dict[Choice, float]) -> list[Choice]:
+    def _in_turn(self, waiting: dict[Choice, float]) -> list[Choice]:
+        """The request with the fewest lanes comes first, then the one that has waited longest. None gets them all."""
+        self._batches = [batch for batch in self._batches if not self.running.isdisjoint(batch)]
+        lanes = Counter(
+            mailbox for batch in self._batches for mailbox in {each.mailbox for each in batch if not each.is_over}
+        )
+        return sorted(
+            (choice for choice in waiting if lanes[choice.mailbox] < NUM_LANES - 1),
+            key=lambda choice: (lanes[choice.mailbox], self._last_turns.get(choice.mailbox, waiting[choice])),
+        )
+
+    def _first_batch(self, waiting: list[Choice]) -> list[Choice]:
         num_free = self._max_num_seqs - len(self.running)
         if not waiting or num_free < 1:
             return []
-        oldest = next(iter(waiting))
-        if oldest.needs_logits:  # CTranslate2 does not tell which row of a batch's logits is whose.
-            return [oldest]
+        first = waiting[0]
+        if first.needs_logits:  # CTranslate2 does not tell which row of a batch's logits is whose.
+            return [first]
         batch: list[Choice] = []
-        shortest = longest = oldest.num_tokens
+        shortest = longest = first.num_tokens
         for choice in waiting:
             low, high = min(shortest, choice.num_tokens), max(longest, choice.num_tokens)
             # Beside a prompt of one token, CTranslate2 reports the rest of a longer one as its output.
             fits = high - low <= (_MAX_LENGTH_GAP if low > 1 else 0)
-            if fits and choice.sampling == oldest.sampling and not choice.needs_logits:
+            if fits and choice.sampling == first.sampling and not choice.needs_logits:
                 batch.append(choice)
                 shortest, longest = low, high
         return batch[:num_free]
@@ -95,4 +116,5 @@ class WaitingRoom:
         if batch[0].needs_logits or len(batch) == self._max_num_seqs:
             return -math.inf
         lull = _BUSY_LULL_SECONDS if self.running or len(batch) < self._last_batch_size else _LULL_SECONDS
-        return min(waiting[batch[-1]] + lull, waiting[batch[0]] + _MAX_WAIT_SECONDS)
+        arrivals = [waiting[choice] for choice in batch]
+        return min(max(arrivals) + lull, min(arrivals) + _MAX_WAIT_SECONDS)
