@@ -4,7 +4,7 @@ import itertools
 import logging
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
 
@@ -26,18 +26,25 @@ PendingVerdict = Future[OpenLLMException | None]
 _DIED = "vLLM has stopped after an internal error: see the log, and restart it."
 _MAX_GRAMMAR_SECONDS = 0.5
 _USUAL_GRAMMAR_SECONDS = 0.02
+_MAX_STEP_SECONDS = 0.8
+"""For the constraints of all requests together."""
+_CHEAP_GRAMMAR_SECONDS = 0.003
+"""A request whose choices take less for a token is never to blame for a slow step, however large the crowd."""
 
 
-@attrs.frozen
+@attrs.define
 class _Choice:
     """Says when an output is over, by the same rules as on our own engine."""
 
     continuation: Continuation
     grammar: Grammar | None
     num_siblings: int
+    seconds: float = 0.0
+    """What the grammar took for the costliest token of the last event."""
 
     def cut_at_end(self, event: Event) -> None:
         """vLLM knows no `max_time`, and goes on for an end token after a constraint is complete."""
+        self.seconds = 0.0
         for count, token_id in enumerate(event.token_ids, start=1):
             if reason := self._append(token_id):
                 event.finish_reason = reason
@@ -51,6 +58,7 @@ class _Choice:
         if grammar is None or (token_id in self.continuation.end_ids and grammar.may_end()):
             return reason
         grammar.append(token_id)
+        self.seconds = max(self.seconds, grammar.seconds)
         _check_cost(grammar, self.num_siblings)
         return "stop" if grammar.is_complete else reason
 
@@ -58,8 +66,40 @@ class _Choice:
 def _check_cost(grammar: Grammar, num_choices: int) -> None:
     """vLLM does the same work again for each choice, where that holds up other requests and cannot be stopped."""
     if grammar.seconds > max(_MAX_GRAMMAR_SECONDS / num_choices, _USUAL_GRAMMAR_SECONDS):
-        cure = "Make it simpler, lower n, or use the pt backend."
-        raise refusal(grammar.process.constraint, f"it would hold vLLM up for over {_MAX_GRAMMAR_SECONDS} s. {cure}")
+        raise _too_costly(grammar, f"it would hold vLLM up for over {_MAX_GRAMMAR_SECONDS} s.")
+
+
+def _too_costly(grammar: Grammar, cause: str) -> OpenLLMException:
+    return refusal(grammar.process.constraint, f"{cause} Make it simpler, lower n, or use the pt backend.")
+
+
+class _StepBudget:
+    """What the constraints cost in one step, by job."""
+
+    def __init__(self) -> None:
+        self._seconds: dict[int, dict[int, float]] = {}
+        self._grammars: dict[int, Grammar] = {}
+        self._total = 0.0
+
+    def charge(self, job_id: int, index: int, grammar: Grammar, seconds: float) -> None:
+        by_choice = self._seconds.setdefault(job_id, {})
+        self._total += seconds - by_choice.get(index, 0.0)
+        by_choice[index] = seconds
+        self._grammars[job_id] = grammar
+
+    def refund(self, job_id: int) -> None:
+        self._total -= sum(self._seconds.pop(job_id, {}).values())
+
+    def refusals(self) -> Iterator[tuple[int, OpenLLMException]]:
+        """The costliest jobs, until the rest fit."""
+        if self._total <= _MAX_STEP_SECONDS:
+            return
+        costs = {job_id: sum(by_choice.values()) for job_id, by_choice in self._seconds.items()}
+        for job_id in sorted(costs, key=costs.__getitem__, reverse=True):
+            if self._total > _MAX_STEP_SECONDS and costs[job_id] > _CHEAP_GRAMMAR_SECONDS * len(self._seconds[job_id]):
+                self.refund(job_id)
+                cause = f"it is the costliest of those that hold vLLM up for over {_MAX_STEP_SECONDS} s a step."
+                yield job_id, _too_costly(self._grammars[job_id], cause)
 
 
 @attrs.frozen
@@ -133,11 +173,11 @@ class Dispatcher:
     def _read(self) -> None:
         try:
             for message in self._host.incoming:
-                with self._lock:
-                    if isinstance(message, Verdict):
+                if isinstance(message, Verdict):
+                    with self._lock:
                         self._hear_verdict(message)
-                    else:
-                        self._deliver(message)
+                else:
+                    self._deliver(message)
         finally:
             if self._end_reason is None:
                 logger.error(_DIED)
@@ -152,20 +192,28 @@ class Dispatcher:
             job.verdict.set_result(verdict.refusal)
 
     def _deliver(self, step: Step) -> None:
+        """Without the lock: grammars are slow, and `submit` takes it on an event loop."""
         self._stats = step.stats
-        posted = []
+        budget, posted = _StepBudget(), []
         for job_id, item in step.news:
             if job := self._jobs.get(job_id):
                 try:
-                    self._post(job, item)
+                    self._post(job, item, budget)
                 except OpenLLMException as error:
-                    self._stop(job)
-                    kind = ConstraintError if isinstance(error, ConstraintError) else GenerationError
-                    job.mailbox.items.append(kind(str(error)))
+                    budget.refund(job_id)
+                    self._fail(job, error)
                 posted.append(job.mailbox)
+        for job_id, reason in budget.refusals():
+            if job := self._jobs.get(job_id):
+                self._fail(job, reason)
         wake_readers(posted)
 
-    def _post(self, job: _Job, item: Event | OpenLLMException) -> None:
+    def _fail(self, job: _Job, error: OpenLLMException) -> None:
+        self._stop(job)
+        kind = ConstraintError if isinstance(error, ConstraintError) else GenerationError
+        job.mailbox.items.append(kind(str(error)))
+
+    def _post(self, job: _Job, item: Event | OpenLLMException, budget: _StepBudget) -> None:
         if isinstance(item, OpenLLMException):
             raise item
         if len(job.mailbox.items) >= job.max_unread:
@@ -174,6 +222,8 @@ class Dispatcher:
             choice.cut_at_end(item)
             if item.finish_reason:
                 self._stop(job, item.index)  # first, so that a reader who has seen the end finds its place free
+            elif choice.grammar:
+                budget.charge(job.id, item.index, choice.grammar, choice.seconds)
             job.mailbox.items.append(item)
 
     def _stop(self, job: _Job, index: int | None = None) -> None:
