@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import socket
 import ssl
 from collections.abc import Callable
@@ -12,7 +13,7 @@ import psutil
 from openllm.server.http.body import READ_SECONDS
 from openllm.server.limits import MAX_CONNECTIONS
 
-Wait = Literal["head", "body", "reader", "next request"]
+Wait = Literal["head", "body", "reader", "next request", "watcher"]
 
 IDLE_SECONDS = 75
 """Longer than clients and load balancers keep a connection, so that none reuses one that is being closed."""
@@ -22,6 +23,7 @@ SECONDS_FOR: dict[Wait, float] = {
     "body": READ_SECONDS + 5,
     "reader": 60,
     "next request": IDLE_SECONDS + 5,
+    "watcher": math.inf,  # It may be quiet for as long as there is room.
 }
 
 _SPARE_FILES = 128

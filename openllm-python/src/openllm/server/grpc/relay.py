@@ -1,7 +1,8 @@
 """Takes connections from the supervisor's socket, and passes their bytes to gRPC, which listens on a private one.
 
 grpcio cannot adopt a socket, close a silent connection to make room, or tell which host a client asked for. So this
-reads just enough HTTP/2 (RFC 9113) to know which calls are open, and to add their `:authority` to their metadata.
+reads just enough HTTP/2 (RFC 9113) to know which calls are open, to cap what they send, and to add their `:authority`
+to their metadata.
 """
 
 import asyncio
@@ -9,31 +10,38 @@ import contextlib
 import functools
 import socket
 import ssl
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from pathlib import Path
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, cast
 from urllib.parse import quote
 
+import attrs
+import grpc
 import hpack
 
 from openllm.server.connections import Connection, Connections
-from openllm.server.limits import MAX_HEAD_BYTES
+from openllm.server.grpc import frames
+from openllm.server.grpc.frames import Frame
+from openllm.server.keys import ApiKeys
+from openllm.server.limits import MAX_HEAD_BYTES, MAX_HELD_BYTES, SMALL_BODY_BYTES
+from openllm_client.proto import ERROR_CODE_KEY
 
 AUTHORITY_KEY = "openllm-authority"
 
-_PREFACE_BYTES = 24
-_FRAME_HEAD_BYTES = 9
-_PIECE_BYTES = 2**16
+_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _MAX_AUTHORITY_BYTES = 300
-_HEADERS, _RST_STREAM, _CONTINUATION = 1, 3, 9
-_END_STREAM, _END_HEADERS, _PADDED, _PRIORITY = 1, 4, 8, 32
+_MAX_KEYLESS_BYTES = 4 * 2**10
+"""Of the calls without a key that are open on one connection, together. Health's requests have a few bytes."""
+_HEALTH, _REFLECTION = b"/grpc.health.", b"/grpc.reflection."
 _FILES_PER_CONNECTION = 3
 """The client's socket, and both ends of the one to gRPC."""
 
 
 class Relay:
-    def __init__(self, path: Path, tls: ssl.SSLContext | None) -> None:
+    def __init__(self, path: Path, tls: ssl.SSLContext | None, keys: ApiKeys) -> None:
         self._path = path
+        self._keys = keys
+        self._budget = _Budget()
         self._connections = Connections(self._new_protocol, tls, files_each=_FILES_PER_CONNECTION)
         self._links: set[asyncio.Task[None]] = set()
 
@@ -51,100 +59,197 @@ class Relay:
 
     def _connected(self, connection: Connection, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         connection.transport = cast(asyncio.Transport, writer.transport)
-        link = asyncio.create_task(_Link(connection, reader, writer).run(self._path))
+        link = asyncio.create_task(_Link(connection, reader, writer, self._keys, self._budget).run(self._path))
         self._links.add(link)
         link.add_done_callback(self._links.discard)
 
 
-class _Frame(NamedTuple):
-    """The head of one."""
+@attrs.define(eq=False)
+class _Call:
+    path: bytes
+    has_key: bool
+    refuse: Callable[[str, str], None]
+    """Ends it with an error's code and message."""
+    size: int = 0
+    is_whole: bool = False
+    has_reply_begun: bool = False
+    ended: asyncio.Event = attrs.Factory(asyncio.Event)
 
-    size: int
-    kind: int
-    flags: int
-    stream: int
+    @property
+    def is_work(self) -> bool:
+        return self.has_key and not self.path.startswith((_HEALTH, _REFLECTION))
 
-    @classmethod
-    async def read(cls, reader: asyncio.StreamReader) -> Self:
-        head = await reader.readexactly(_FRAME_HEAD_BYTES)
-        return cls(int.from_bytes(head[:3]), head[3], head[4], int.from_bytes(head[5:]) & (2**31 - 1))
 
-    def encode(self) -> bytes:
-        return self.size.to_bytes(3) + bytes([self.kind, self.flags]) + self.stream.to_bytes(4)
+class _Budget:
+    """As over HTTP, a message counts until it is answered, and unfinished ones give way, oldest first."""
 
-    async def copy(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        head = self.encode()
-        for start in range(0, self.size or 1, _PIECE_BYTES):
-            writer.write(head + await reader.readexactly(min(_PIECE_BYTES, self.size - start)))
-            await writer.drain()
-            head = b""
+    def __init__(self) -> None:
+        self._held: dict[_Call, int] = {}
+        self._total = 0
+
+    def hold(self, call: _Call) -> None:
+        self._total += call.size - self._held.get(call, 0)
+        self._held[call] = call.size
+        while self._total > MAX_HELD_BYTES:
+            oldest = next((other for other in self._held if other is not call and not other.is_whole), call)
+            message = f"The server holds its limit of {MAX_HELD_BYTES} bytes of requests' messages: try again shortly."
+            oldest.refuse("overloaded", message)
+
+    def release(self, call: _Call) -> None:
+        self._total -= self._held.pop(call, 0)
 
 
 class _Link:
-    """One client's connection, and its twin to gRPC."""
+    """One client's connection, and its twin to gRPC. Only whole frames are written, so ours fit in at any time."""
 
-    def __init__(self, connection: Connection, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        keys: ApiKeys,
+        budget: _Budget,
+    ) -> None:
         self._connection = connection
         self._reader = reader
         self._writer = writer
-        self._calls: set[int] = set()
+        self._keys = keys
+        self._budget = budget
+        self._calls: dict[int, _Call] = {}
+        self._is_reading_head = False
+        self._to_grpc: asyncio.StreamWriter
 
     async def run(self, path: Path) -> None:
         with contextlib.suppress(OSError, EOFError, hpack.HPACKError), contextlib.ExitStack() as ending:
+            ending.callback(self._release_calls)
             ending.callback(self._connection.forget)
             ending.callback(self._writer.close)
-            preface = await self._reader.readexactly(_PREFACE_BYTES)
-            from_grpc, to_grpc = await asyncio.open_unix_connection(path)
-            ending.callback(to_grpc.transport.abort)
-            to_grpc.write(preface)
-            self._connection.wait_for("next request")
-            await _until_one_fails(self._pass_calls(to_grpc), self._pass_replies(from_grpc))
+            preface = await self._reader.readexactly(len(_PREFACE))
+            from_grpc, self._to_grpc = await asyncio.open_unix_connection(path)
+            ending.callback(self._to_grpc.transport.abort)
+            self._to_grpc.write(preface)
+            self._set_clock()
+            if preface == _PREFACE:
+                await _until_one_fails(self._pass_calls(), self._pass_replies(from_grpc))
+            else:  # gRPC greets it and hangs up. From the greeting, a client that tried TLS learns its mistake.
+                await self._pass_replies(from_grpc)
 
-    async def _pass_calls(self, to_grpc: asyncio.StreamWriter) -> None:
+    async def _pass_calls(self) -> None:
         decoder, newest = hpack.Decoder(MAX_HEAD_BYTES), 0
         while True:
-            frame = await _Frame.read(self._reader)
-            if frame.kind == _HEADERS:
-                if frame.stream > newest:
-                    self._calls.add(newest := frame.stream)
-                    self._connection.wait_for(None)
-                to_grpc.write(await self._with_authority(frame, decoder))
-                await to_grpc.drain()
+            frame = await Frame.read(self._reader)
+            if frame.kind == frames.HEADERS:
+                await self._pass_head(frame, decoder, is_new=frame.stream > newest)
+                newest = max(newest, frame.stream)
                 await asyncio.sleep(0)  # Decoding is slow, and more may be buffered.
+            elif frame.kind == frames.DATA and not frame.flags & frames.PADDED:
+                async for piece, payload in frame.pieces(self._reader):
+                    await self._count(piece)
+                    await _send(self._to_grpc, piece.encode() + payload)  # gRPC discards those of an ended call.
+                await asyncio.sleep(0)  # Counting is slow too, beside many calls.
+            elif frame.kind == frames.DATA or frame.size > MAX_HEAD_BYTES:  # gRPC takes no padding either.
+                raise ConnectionAbortedError
             else:
-                await frame.copy(self._reader, to_grpc)
-                if frame.kind == _RST_STREAM:
+                await _send(self._to_grpc, frame.encode() + await self._reader.readexactly(frame.size))
+                if frame.kind == frames.RST_STREAM:
                     self._end_call(frame.stream)
 
     async def _pass_replies(self, from_grpc: asyncio.StreamReader) -> None:
         while True:
-            frame = await _Frame.read(from_grpc)
-            await frame.copy(from_grpc, self._writer)
-            if frame.kind == _RST_STREAM or (frame.kind == _HEADERS and frame.flags & _END_STREAM):
+            frame = last = await Frame.read(from_grpc)
+            if frame.kind == frames.DATA:
+                async for piece, payload in frame.pieces(from_grpc):
+                    await _send(self._writer, piece.encode() + payload)
+                continue
+            whole = frame.encode() + await from_grpc.readexactly(frame.size)
+            while frame.kind == frames.HEADERS and not last.flags & frames.END_HEADERS:
+                last = await Frame.read(from_grpc)
+                whole += last.encode() + await from_grpc.readexactly(last.size)
+            if frame.kind == frames.RST_STREAM or (frame.kind == frames.HEADERS and frame.flags & frames.END_STREAM):
                 self._end_call(frame.stream)
+            elif frame.kind == frames.HEADERS and (call := self._calls.get(frame.stream)):
+                call.has_reply_begun = True
+            await _send(self._writer, whole)
 
-    async def _with_authority(self, frame: _Frame, decoder: hpack.Decoder) -> bytes:
+    async def _pass_head(self, frame: Frame, decoder: hpack.Decoder, *, is_new: bool) -> None:
         """A call's header frames as they came, and one more that ends them with our field."""
-        frames, block, stream = b"", b"", frame.stream
+        if frame.stream % 2 == 0:  # Not a client's number: gRPC would ignore the call, and never end it.
+            raise ConnectionAbortedError
+        self._is_reading_head = True
+        self._set_clock()
+        passed, block = await self._read_head(frame)
+        fields: dict[Any, Any] = dict(decoder.decode(block, raw=True))
+        if is_new:
+            caller = self._keys.identify(fields.get(b"authorization", b""), fields.get(b"x-api-key", b""))
+            refuse = functools.partial(self._refuse, frame.stream)
+            self._calls[frame.stream] = _Call(fields.get(b":path", b""), caller is not None, refuse)
+        self._is_reading_head = False
+        self._set_clock()
+        authority = fields.get(b":authority", fields.get(b"host", b""))[:_MAX_AUTHORITY_BYTES]
+        ours = {AUTHORITY_KEY: quote(authority, safe=":[]")}
+        await _send(self._to_grpc, passed + frames.header_frame(frames.CONTINUATION, 0, frame.stream, ours))
+
+    async def _read_head(self, frame: Frame) -> tuple[bytes, bytes]:
+        """Its frames, left open for one more, and the block of fields in them."""
+        passed, block = b"", b""
         while True:
-            if len(frames) + frame.size > MAX_HEAD_BYTES or frame.flags & _PADDED:  # gRPC takes no padding either.
+            if len(passed) + frame.size > MAX_HEAD_BYTES or frame.flags & frames.PADDED:
                 raise ConnectionAbortedError
             payload = await self._reader.readexactly(frame.size)
-            frames += frame._replace(flags=frame.flags & ~_END_HEADERS).encode() + payload
-            block += payload[5:] if frame.kind == _HEADERS and frame.flags & _PRIORITY else payload
-            if frame.flags & _END_HEADERS:
-                break
-            frame = await _Frame.read(self._reader)
-        fields: dict[Any, Any] = dict(decoder.decode(block, raw=True))
-        authority = fields.get(b":authority", fields.get(b"host", b""))[:_MAX_AUTHORITY_BYTES]
-        # Never indexed, so the table that the client and gRPC share stays as the client knows it.
-        field = hpack.Encoder().encode([hpack.NeverIndexedHeaderTuple(AUTHORITY_KEY, quote(authority, safe=":[]"))])
-        return frames + _Frame(len(field), _CONTINUATION, _END_HEADERS, stream).encode() + field
+            passed += frame._replace(flags=frame.flags & ~frames.END_HEADERS).encode() + payload
+            block += payload[5:] if frame.kind == frames.HEADERS and frame.flags & frames.PRIORITY else payload
+            if frame.flags & frames.END_HEADERS:
+                return passed, block
+            frame = await Frame.read(self._reader)
+
+    async def _count(self, piece: Frame) -> None:
+        if not (call := self._calls.get(piece.stream)):
+            return
+        call.size += piece.size
+        call.is_whole = bool(piece.flags & frames.END_STREAM)
+        # By the connection, or a thousand small messages would pass where one large one does not.
+        size = sum(other.size for other in self._calls.values() if other.has_key == call.has_key)
+        if call.has_key:
+            if size > SMALL_BODY_BYTES:
+                self._budget.hold(call)
+        elif size > _MAX_KEYLESS_BYTES:
+            if call.path.startswith(_HEALTH):
+                call.refuse("body_too_large", f"Calls without a key may send {_MAX_KEYLESS_BYTES} bytes at most.")
+            await call.ended.wait()  # The gate refuses any other, and says why.
+
+    def _refuse(self, stream: int, code: str, message: str) -> None:
+        head = {} if self._calls[stream].has_reply_begun else {":status": "200", "content-type": "application/grpc"}
+        status = grpc.StatusCode.RESOURCE_EXHAUSTED.value[0]
+        fields = head | {"grpc-status": str(status), "grpc-message": message, ERROR_CODE_KEY: code}
+        if not self._writer.is_closing():
+            trailers = frames.header_frame(frames.HEADERS, frames.END_STREAM, stream, fields)
+            self._writer.write(trailers + frames.reset_frame(stream, frames.NO_ERROR))
+        if not self._to_grpc.is_closing():
+            self._to_grpc.write(frames.reset_frame(stream, frames.CANCEL))
+        self._end_call(stream)
 
     def _end_call(self, stream: int) -> None:
-        self._calls.discard(stream)
-        if not self._calls:
-            self._connection.wait_for("next request")
+        if call := self._calls.pop(stream, None):
+            self._budget.release(call)
+            call.ended.set()
+            self._set_clock()
+
+    def _release_calls(self) -> None:
+        while self._calls:
+            self._budget.release(self._calls.popitem()[1])
+
+    def _set_clock(self) -> None:
+        if any(call.is_work for call in self._calls.values()):
+            self._connection.wait_for(None)
+        elif self._is_reading_head:
+            self._connection.wait_for("head")
+        else:
+            self._connection.wait_for("watcher" if self._calls else "next request")
+
+
+async def _send(writer: asyncio.StreamWriter, data: bytes) -> None:
+    writer.write(data)
+    await writer.drain()
 
 
 async def _until_one_fails(*loops: Coroutine[Any, Any, None]) -> None:

@@ -17,6 +17,7 @@ from openllm.server.grpc.calls import Calls
 from openllm.server.grpc.gate import Gate
 from openllm.server.grpc.health import Health
 from openllm.server.grpc.relay import Relay
+from openllm.server.keys import ApiKeys
 from openllm.server.limits import MAX_BODY_BYTES, MAX_GRPC_CALLS
 from openllm.server.served import ServedModel
 from openllm.settings import ServerSettings
@@ -45,7 +46,7 @@ class GrpcServer:
         """`folder` is for the private socket behind the relay."""
         self._settings = settings
         self._path = folder / f"grpc-{os.getpid()}"
-        self._relay = Relay(self._path, _tls(settings))
+        self._relay = Relay(self._path, _tls(settings), ApiKeys(settings.api_key))
         self._health = Health(served.llm.stats)
         self._calls = Calls(served, self._health)
         self._server = grpc.aio.server(
