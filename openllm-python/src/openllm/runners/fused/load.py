@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping
 
-from openllm.kernels.quantize import BITS
+from openllm.kernels.quantize import BITS, HEAD_BITS
 from openllm.machine.cpus import usable_cpus
 from openllm.machine.memory import check_room_for_weights
 from openllm.models.description import Architecture
@@ -83,4 +83,5 @@ def _check_memory(architecture: Architecture, bits: int | None) -> None:
     """Mapped weights that do not fit would load, and then be read from disk for every token."""
     num_weights = sum(rows * depth for rows, depth in architecture.linear_shapes().values())
     cure = "a smaller model" if bits == 4 else "--quantize int4 or a smaller model"
-    check_room_for_weights(num_weights * (bits or 16) / 8, cure)
+    head_bits = architecture.vocab_size * architecture.hidden_size * (HEAD_BITS if bits else 16)
+    check_room_for_weights((num_weights * (bits or 16) + head_bits) / 8, cure)
