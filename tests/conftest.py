@@ -12,7 +12,7 @@ def pytest_configure(config):
     # Not a fixture: BentoML reads its home when it is first imported, which may be during collection.
     home = tempfile.mkdtemp(prefix="openllm-tests-")
     environment = pytest.MonkeyPatch()
-    for name in [name for name in os.environ if name.startswith(("OPENLLM", "BENTOML", "TORCH_DTYPE"))]:
+    for name in [name for name in os.environ if name.startswith(("OPENLLM", "BENTOML"))]:
         environment.delenv(name)
     environment.setenv("BENTOML_HOME", home)
     environment.setenv("BENTOML_DO_NOT_TRACK", "true")

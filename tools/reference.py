@@ -34,7 +34,6 @@ OTHER_VARIABLES = {
     "OPENLLM_CONFIG": "A model's config as JSON: generation fields, and a family's own fields.",
     "OPENLLM_ENDPOINT": "The server that the clients, `query` and `embed` call.",
     "OPENLLM_API_KEY": "The key that the clients send, as well as the one that a server demands.",
-    "OPENLLM_AUTH_TOKEN": "The key that the clients send, if `OPENLLM_API_KEY` is unset.",
     "OPENLLM_USE_LOCAL_LATEST": "With 0, every start asks the hub for a newer version. With 1, no import does.",
     "CUDA_VISIBLE_DEVICES": "The GPUs that may be used, by index or UUID.",
     "BENTOML_HOME": "The folder that holds the model store. Unset, `~/bentoml`.",

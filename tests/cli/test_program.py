@@ -103,7 +103,7 @@ def test_a_bad_variable_is_named():
 
 @pytest.mark.parametrize(("flags", "variable"), [(["--debug"], "0"), ([], "1")])
 def test_debugging_shows_the_traceback(flags, variable):
-    status, _, err = openllm("start", *flags, OPENLLM_CORS="maybe", OPENLLMDEVDEBUG=variable)
+    status, _, err = openllm("start", *flags, OPENLLM_CORS="maybe", OPENLLM_DEBUG=variable)
     assert status == 1
     assert err.startswith("Traceback")
     assert err.splitlines()[-1].startswith("Error: OPENLLM_CORS")

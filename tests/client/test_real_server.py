@@ -39,7 +39,7 @@ def client(request):
 def test_health_and_metadata(client):
     client.wait_until_server_ready()
     assert client.health() is True
-    assert (client.model_id, client.backend, client.framework) == (SMOLLM, "pt", "pt")
+    assert (client.model_id, client.backend) == (SMOLLM, "pt")
     assert AutoConfig.for_model(client.model_name)["start_name"] == "smollm"
     assert client.configuration == json.loads(client.metadata.configuration)
     assert "temperature" in client.configuration["generation_config"]

@@ -56,15 +56,14 @@ def test_a_bad_argument_is_refused_by_name(arguments):
     assert [raised.value.param] == list(arguments)
 
 
-def test_the_key_comes_from_the_argument_or_either_variable(connect, monkeypatch):
+def test_the_key_comes_from_the_argument_or_the_variable(connect, monkeypatch):
     with scripted(HELLO) as server:
         connect(server.address).query("p")
-        for name in ("OPENLLM_AUTH_TOKEN", "OPENLLM_API_KEY"):
-            monkeypatch.setenv(name, name + "\r\n")
-            connect(server.address).query("p")
+        monkeypatch.setenv("OPENLLM_API_KEY", "set\r\n")
+        connect(server.address).query("p")
         connect(server.address, api_key="given").query("p")
     sent = [request.headers.get("authorization") for request in server.requests]
-    assert sent == [None, "Bearer OPENLLM_AUTH_TOKEN", "Bearer OPENLLM_API_KEY", "Bearer given"]
+    assert sent == [None, "Bearer set", "Bearer given"]
 
 
 def test_of_a_servers_list_of_keys_the_first_is_sent(connect, monkeypatch):

@@ -37,11 +37,6 @@ def test_the_public_names():
     assert all(hasattr(openllm_core, name) for name in openllm_core.__all__)
 
 
-def test_the_deprecated_alias():
-    with pytest.warns(DeprecationWarning, match="use EmbeddingsOutput"):
-        assert openllm_core.LLMEmbeddings is EmbeddingsOutput
-
-
 @pytest.mark.parametrize(
     "record",
     [

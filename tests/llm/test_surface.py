@@ -24,8 +24,6 @@ def test_the_public_names():
     own |= {"build", "client", "import_model", "list_models", "start", "start_grpc", "testing"}
     assert set(openllm.__all__) == own | set(openllm_core.__all__)
     assert all(hasattr(openllm, name) for name in openllm.__all__)
-    with pytest.warns(DeprecationWarning, match="EmbeddingsOutput"):
-        assert openllm.LLMEmbeddings is openllm.EmbeddingsOutput
 
 
 def test_importing_and_constructing_load_nothing_heavy():

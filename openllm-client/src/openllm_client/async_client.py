@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import AsyncGenerator, Awaitable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any, Self
 
@@ -56,10 +56,6 @@ class AsyncClient(BaseClient):
     @property
     async def backend(self) -> str:
         return (await self.metadata).backend
-
-    @property
-    def framework(self) -> Awaitable[str]:
-        return self.backend
 
     @property
     async def configuration(self) -> dict[str, Any]:

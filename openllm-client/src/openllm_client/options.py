@@ -50,7 +50,7 @@ def _read_url(address: str | None) -> SplitResult:
 
 
 def _read_api_key(api_key: str | None) -> str | None:
-    key = (api_key or _servers_key() or os.environ.get("OPENLLM_AUTH_TOKEN") or "").strip()
+    key = (api_key or _servers_key()).strip()
     if not (key.isascii() and key.isprintable()):
         raise ValidationError("The API key must be one line of ASCII text.", param="api_key")
     return key or None

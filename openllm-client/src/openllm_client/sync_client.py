@@ -68,10 +68,6 @@ class Client(BaseClient):
         return self.metadata.backend
 
     @property
-    def framework(self) -> str:
-        return self.backend
-
-    @property
     def configuration(self) -> dict[str, Any]:
         return finish(self._twin.configuration)
 

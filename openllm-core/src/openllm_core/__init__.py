@@ -1,7 +1,5 @@
 """Configs, schemas, protocols and errors of OpenLLM. Nothing here needs a tensor library."""
 
-import warnings
-
 from openllm_core.auto import CONFIG_MAPPING, AutoConfig
 from openllm_core.backend import Backend, Constraint
 from openllm_core.configuration import LLMConfig
@@ -83,10 +81,3 @@ __all__ = [
     "load_model_protocol",
     "load_tokenizer_protocol",
 ]
-
-
-def __getattr__(name: str) -> type[EmbeddingsOutput]:
-    if name != "LLMEmbeddings":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    warnings.warn("LLMEmbeddings is deprecated: use EmbeddingsOutput.", DeprecationWarning, stacklevel=2)
-    return EmbeddingsOutput

@@ -29,7 +29,6 @@ class EngineConfig(Settings):
         "auto",
         "The weights' type: auto, float32, float16, bfloat16, or one of the backend's own.",
         aliases=("torch_dtype",),
-        variables=("TORCH_DTYPE",),
         prepare=_dtype_name,
     )
     quantize: str | None = setting(

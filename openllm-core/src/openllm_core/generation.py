@@ -28,7 +28,7 @@ _RETIRED_FIELDS = {
     "output_hidden_states": False,
     "output_scores": False,
 }
-"""What older configs carry, each with the one value at which it changes nothing."""
+"""Each with the one value at which it changes nothing. A stored Bento's OPENLLM_CONFIG may hold any of them."""
 
 _DO_SAMPLE = Field(name="do_sample", type=bool)
 

@@ -4,7 +4,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 import openllm_client as client
-import openllm_core
 from openllm.llm.auto import AutoFlaxLLM, AutoLLM, AutoTFLLM, AutoVLLM, Runner
 from openllm.llm.llm import LLM
 from openllm.store import import_model, list_models
@@ -148,6 +147,4 @@ def build(
 def __getattr__(name: str) -> Any:
     if name == "testing":  # It imports the server.
         return importlib.import_module("openllm.testing")
-    if name == "LLMEmbeddings":  # Core warns that it is deprecated.
-        return openllm_core.LLMEmbeddings
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

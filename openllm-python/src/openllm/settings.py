@@ -77,9 +77,7 @@ class ModelSettings(Settings):
     model_id: str | None = setting(
         None, "A hub id, id:revision, a folder, a .gguf file or a family name.", metavar="MODEL"
     )
-    model_version: str | None = setting(
-        None, "The version in the model store, or a revision on the hub.", aliases=("openllm_model_version",)
-    )
+    model_version: str | None = setting(None, "The version in the model store, or a revision on the hub.")
     backend: str | None = setting(
         None, "pt, vllm, ggml, ctranslate, flax or tf. Unset, it follows the model and the hardware."
     )
@@ -146,7 +144,7 @@ class ServerSettings(Settings):
     )
     served_model_name: tuple[str, ...] = setting((), "A further name by which requests may ask for the model.")
     llm_class: str | None = setting(None, "A subclass of openllm.LLM to serve.", metavar="MODULE:CLASS")
-    debug: bool = setting(False, "Log in detail, and show tracebacks.", variables=("OPENLLMDEVDEBUG",))
+    debug: bool = setting(False, "Log in detail, and show tracebacks.")
 
     def _check_together(self) -> None:
         if not all(key.strip() for key in self.api_key):

@@ -265,8 +265,8 @@ class ModelRunner:
     def __repr__(self) -> str:
         return f"<{self.name} for {self.llm.model_id}>"
 
-    def init_local(self, quiet: bool = False) -> None:
-        """Load the model now. `quiet` is taken for the sake of code written for BentoML's old runners."""
+    def init_local(self) -> None:
+        """Load the model now."""
         self.llm.load()
 
     @property

@@ -17,7 +17,6 @@ from openllm_core.schemas import Usage
 
 _FOR_THE_FRONT = ("api_key", "ssl_certfile", "ssl_keyfile", "ray_address", "replicas")
 """Ray stores a replica's arguments, so no key is among them. With no `ray_address`, vLLM keeps to one machine."""
-_OUR_VARIABLES = ("OPENLLM", "TORCH_DTYPE")
 
 
 @attrs.frozen(kw_only=True)
@@ -38,7 +37,7 @@ class Brief:
         given = {name: value for name, value in settings.given.items() if name not in _FOR_THE_FRONT}
         if not seats and not reservation.num_gpus:  # Or it would take GPUs that Ray has not given it.
             given |= EngineConfig.checked({"device": "cpu"})
-        withheld = {"OPENLLM_AUTH_TOKEN", *(f"OPENLLM_{name.upper()}" for name in _FOR_THE_FRONT)}
+        withheld = {f"OPENLLM_{name.upper()}" for name in _FOR_THE_FRONT}
         return cls(
             settings=ServiceSettings(given),
             variables={name: os.environ[name] for name in _our_variables() - withheld},
@@ -89,4 +88,4 @@ class Ending:
 
 
 def _our_variables() -> set[str]:
-    return {name for name in os.environ if name.startswith(_OUR_VARIABLES)}
+    return {name for name in os.environ if name.startswith("OPENLLM_")}
