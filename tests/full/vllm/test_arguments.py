@@ -81,8 +81,8 @@ def test_a_pipeline_that_would_die_at_its_first_request_is_refused(tiny):
 
 
 def test_several_machines_go_through_ray(tiny):
-    order = Load(spec_of(tiny, ray_address="127.0.0.1:6379", pipeline_parallel_size=2), 4, has_tokenizer=True)
-    arguments = engine_arguments(order, Adapters(order.spec))
+    command = Load(spec_of(tiny, ray_address="127.0.0.1:6379", pipeline_parallel_size=2), 4, has_tokenizer=True)
+    arguments = engine_arguments(command, Adapters(command.spec))
     sizes = arguments.tensor_parallel_size, arguments.pipeline_parallel_size
     assert (*sizes, arguments.distributed_executor_backend) == (4, 2, "ray")
 

@@ -8,7 +8,7 @@ from openllm.backends.checks import check_length, check_token_ids
 from openllm.engine.constraints.grammar import GrammarCompiler, compile_constraint
 from openllm.engine.engine import Engine
 from openllm.engine.job import Job, width_of
-from openllm.engine.worker import Worker
+from openllm.engine.thread import EngineThread
 from openllm.forks import finalize
 from openllm_core.backend import BackendStats, Request, TokenStream
 from openllm_core.engine_config import EngineConfig
@@ -40,22 +40,22 @@ class OwnEngineBackend:
         self._salts = salts
         self._grammars = grammars
         self._decoder_opening = decoder_opening
-        self._worker = Worker(engine, capacity=config.max_num_seqs + config.max_queue)
+        self._thread = EngineThread(engine, capacity=config.max_num_seqs + config.max_queue)
         # Also when the backend is dropped, and at exit, when a thread still inside a kernel could crash.
-        self._close_worker = finalize(self, self._worker.close)
+        self._close_thread = finalize(self, self._thread.close)
 
     async def submit(self, request: Request) -> TokenStream:
         self._check(request)
-        self._worker.check_room(width_of(request.config))  # so that a refusal costs no compiling
+        self._thread.check_room(width_of(request.config))  # so that a refusal costs no compiling
         grammar = await compile_constraint(self._grammars, request.constraint, request.cache_salt)
         job = Job(request, salt=self._salts[request.adapter], grammar=grammar, decoder_opening=self._decoder_opening)
-        return self._worker.submit(job, keep_alive=self)
+        return self._thread.submit(job, keep_alive=self)
 
     def stats(self) -> BackendStats:
-        return self._worker.stats()
+        return self._thread.stats()
 
     def close(self) -> None:
-        self._close_worker()
+        self._close_thread()
         if self._grammars:
             self._grammars.close()
 

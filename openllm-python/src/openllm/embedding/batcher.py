@@ -52,7 +52,7 @@ class Batcher(Generic[Result]):
         self._num_admitted = 0
         self._owner = Owner()
         self._lock = threading.Lock()
-        self._worker = ThreadPoolExecutor(1, thread_name_prefix="openllm-embedding")
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="openllm-embedding")
 
     async def run(self, sizes: Sequence[int], encode: Callable[[slice], list[Input]]) -> list[tuple[Input, Result]]:
         """Encode items of these sizes and compute them. Any event loop may call it; cancelling drops those that wait.
@@ -67,7 +67,7 @@ class Batcher(Generic[Result]):
             job: _Job[Result] = _Job(inputs)
             with self._lock:
                 self._jobs.append(job)
-            self._worker.submit(self._drain)
+            self._thread.submit(self._drain)
             return list(zip(inputs, await asyncio.wrap_future(job.future), strict=True))
 
     @contextlib.contextmanager

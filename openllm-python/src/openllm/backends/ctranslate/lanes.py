@@ -8,7 +8,7 @@ from openllm.backends.ctranslate.waiting_room import WaitingRoom
 from openllm.engine.engine import as_failure
 from openllm.engine.sampling.sampler import Floats
 from openllm.engine.stream import wake_readers
-from openllm.engine.worker import MAX_UNREAD_EVENTS, UNREAD_MESSAGE
+from openllm.engine.thread import MAX_UNREAD_EVENTS, UNREAD_MESSAGE
 from openllm_core.backend import Event
 from openllm_core.exceptions import GenerationError, OpenLLMException
 

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from openllm.backends.ctranslate.choice import Choice
 from openllm.backends.ctranslate.model import NUM_LANES
 from openllm.engine.stream import Mailbox
-from openllm.engine.worker import check_capacity
+from openllm.engine.thread import check_capacity
 from openllm_core.exceptions import GenerationError
 
 _MAX_LENGTH_GAP = 64

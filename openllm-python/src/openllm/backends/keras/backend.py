@@ -48,7 +48,7 @@ class KerasBackend(OwnEngineBackend):
             grammars=GrammarCompiler.from_json(spec.tokenizer_json, runner.vocab_size),
         )
         # Exit hooks run last to first, and JAX's own would take its devices from under a running step.
-        atexit.register(self._close_worker)
+        atexit.register(self._close_thread)
 
     @property
     def model(self) -> Any:

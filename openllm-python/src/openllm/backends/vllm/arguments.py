@@ -31,17 +31,17 @@ _MAX_CPU_CACHE_BYTES = 4 * 2**30
 _LONGEST_THAT_FITS = -1
 
 
-def engine_arguments(order: Load, adapters: Adapters) -> AsyncEngineArgs:
-    spec, engine = order.spec, order.spec.engine
+def engine_arguments(command: Load, adapters: Adapters) -> AsyncEngineArgs:
+    spec, engine = command.spec, command.spec.engine
     config = _read_config(spec)
-    on_cpu = _is_on_cpu(order)
-    tensor_size, pipeline_size = split_model(engine, order.num_gpus, config)
+    on_cpu = _is_on_cpu(command)
+    tensor_size, pipeline_size = split_model(engine, command.num_gpus, config)
     arguments = AsyncEngineArgs(
         model=str(spec.files.path),
         runner="generate",
         trust_remote_code=spec.trust_remote_code,
         tokenizer_mode="hf",
-        skip_tokenizer_init=not order.has_tokenizer,
+        skip_tokenizer_init=not command.has_tokenizer,
         language_model_only=True,
         generation_config="vllm",  # The checkpoint's defaults are in each request already.
         seed=secrets.randbits(31),  # With vLLM's 0, every worker and every start would sample alike.
@@ -95,10 +95,10 @@ def _read_config(spec: ModelSpec) -> Mapping[str, Any]:
     return {**config, **(config.get("text_config") or {})}
 
 
-def _is_on_cpu(order: Load) -> bool:
-    wants_cpu = order.spec.engine.device == ("cpu",)
+def _is_on_cpu(command: Load) -> bool:
+    wants_cpu = command.spec.engine.device == ("cpu",)
     if current_platform.is_cpu():
-        if order.spec.engine.device and not wants_cpu:
+        if command.spec.engine.device and not wants_cpu:
             _refuse("device", "This build of vLLM runs only on a CPU: leave out --device, or install PyPI's vllm.")
     elif wants_cpu:
         _refuse("device", "This build of vLLM does not run on a CPU: use --backend pt.")

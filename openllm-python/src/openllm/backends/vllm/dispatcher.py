@@ -16,7 +16,7 @@ from openllm.engine.constraints.grammar import Grammar
 from openllm.engine.constraints.messages import ConstraintError, refusal
 from openllm.engine.sampling.continuation import Continuation
 from openllm.engine.stream import Mailbox, Stream, wake_readers
-from openllm.engine.worker import MAX_UNREAD_EVENTS, UNREAD_MESSAGE, check_capacity
+from openllm.engine.thread import MAX_UNREAD_EVENTS, UNREAD_MESSAGE, check_capacity
 from openllm_core.backend import BackendStats, Event, FinishReason, Request
 from openllm_core.exceptions import GenerationError, OpenLLMException
 

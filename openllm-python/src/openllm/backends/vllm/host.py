@@ -22,10 +22,10 @@ _SHUTDOWN_SECONDS = 20
 
 
 class _Listener:
-    """Passes orders on, and ends the process group once the backend has hung up or died."""
+    """Passes commands on, and ends the process group once the backend has hung up or died."""
 
     def __init__(self, incoming: Iterator[Any]) -> None:
-        self.orders: asyncio.Queue[messages.Start | messages.Stop | None] = asyncio.Queue()
+        self.commands: asyncio.Queue[messages.Start | messages.Stop | None] = asyncio.Queue()
         self.is_loaded = False
         self._incoming = incoming
         self._loop = asyncio.get_running_loop()
@@ -33,10 +33,10 @@ class _Listener:
 
     def _listen(self) -> None:
         try:
-            for order in self._incoming:
-                self._loop.call_soon_threadsafe(self.orders.put_nowait, order)
+            for command in self._incoming:
+                self._loop.call_soon_threadsafe(self.commands.put_nowait, command)
             if self.is_loaded:  # vLLM frees its shared memory and its socket files if it is given the time.
-                self._loop.call_soon_threadsafe(self.orders.put_nowait, None)
+                self._loop.call_soon_threadsafe(self.commands.put_nowait, None)
                 time.sleep(_SHUTDOWN_SECONDS)
         finally:
             _end_group()
@@ -44,12 +44,12 @@ class _Listener:
 
 async def _serve(channel: socket.socket) -> None:
     incoming = messages.receive(channel)
-    order: messages.Load = next(incoming)
+    command: messages.Load = next(incoming)
     listener = _Listener(incoming)
     try:
         from openllm.backends.vllm.relay import Relay  # only now: it takes long, and the backend may die meanwhile
 
-        relay = Relay(order, channel)
+        relay = Relay(command, channel)
         loaded = await relay.prepare()
     except OpenLLMException as refusal:
         messages.send(channel, refusal)
@@ -60,7 +60,7 @@ async def _serve(channel: socket.socket) -> None:
     else:
         listener.is_loaded = True
         messages.send(channel, loaded)
-        await relay.serve(listener.orders)
+        await relay.serve(listener.commands)
 
 
 def _end_group() -> None:

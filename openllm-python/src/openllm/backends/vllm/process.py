@@ -72,9 +72,9 @@ class HostProcess:
             )
         self.incoming = messages.receive(self._channel)
 
-    def load(self, order: messages.Load) -> messages.Loaded:
+    def load(self, command: messages.Load) -> messages.Loaded:
         try:
-            self.send(order)
+            self.send(command)
             match next(self.incoming, None):
                 case messages.Loaded() as loaded:
                     return loaded

@@ -26,19 +26,19 @@ _FINISH_REASONS: Mapping[str | None, FinishReason | None] = {None: None, "stop":
 
 
 class Relay:
-    def __init__(self, order: Load, channel: socket.socket) -> None:
-        self._order = order
+    def __init__(self, command: Load, channel: socket.socket) -> None:
+        self._order = command
         self._channel = channel
-        self._adapters = Adapters(order.spec)
+        self._adapters = Adapters(command.spec)
         self._recorder = StatsRecorder(on_step=self._send_soon)
         self._news: list[tuple[int, Event | OpenLLMException]] = []
         self._is_send_due = False
         self._followers: dict[str, asyncio.Task[None]] = {}
-        arguments = engine_arguments(order, self._adapters)
+        arguments = engine_arguments(command, self._adapters)
         self._engine = AsyncLLM.from_engine_args(arguments, stat_loggers=[self._recorder.new_logger])
         self._translator = Translator(
             vocab_size=self._engine.model_config.get_vocab_size(),
-            eos_token_id=self._engine.renderer.get_eos_token_id() if order.has_tokenizer else None,
+            eos_token_id=self._engine.renderer.get_eos_token_id() if command.has_tokenizer else None,
             speculates=self._engine.vllm_config.speculative_config is not None,
             adapts_head="lm_head" in self._adapters.targets,
         )
@@ -59,24 +59,24 @@ class Relay:
             warnings=warnings_about(self._order.spec, dtype, model.max_model_len),
         )
 
-    async def serve(self, orders: asyncio.Queue[Start | Stop | None]) -> None:
-        """Return when the order None comes, or the engine has died."""
-        watch = asyncio.create_task(self._watch_health(orders))
+    async def serve(self, commands: asyncio.Queue[Start | Stop | None]) -> None:
+        """Return when the command None comes, or the engine has died."""
+        watch = asyncio.create_task(self._watch_health(commands))
         try:
-            while (order := await orders.get()) is not None:
-                await (self._start(order) if isinstance(order, Start) else self._stop(order))
+            while (command := await commands.get()) is not None:
+                await (self._start(command) if isinstance(command, Start) else self._stop(command))
         finally:
             for task in (watch, *self._followers.values()):
                 task.cancel()
             self._engine.shutdown()
 
-    async def _watch_health(self, orders: asyncio.Queue[Start | Stop | None]) -> None:
+    async def _watch_health(self, commands: asyncio.Queue[Start | Stop | None]) -> None:
         while not self._engine.errored:
             await asyncio.sleep(_HEALTH_SECONDS)
-        orders.put_nowait(None)
+        commands.put_nowait(None)
 
-    async def _start(self, order: Start) -> None:
-        job_id, request, lark = order
+    async def _start(self, command: Start) -> None:
+        job_id, request, lark = command
         refusal: OpenLLMException | None = None
         try:
             adapter = self._adapters.named(request.adapter)
@@ -94,8 +94,8 @@ class Relay:
             refusal = _failure(error)
         send(self._channel, Verdict(job_id, refusal))
 
-    async def _stop(self, order: Stop) -> None:
-        names = [name for index in order.indices if (name := _name(order.job_id, index)) in self._followers]
+    async def _stop(self, command: Stop) -> None:
+        names = [name for index in command.indices if (name := _name(command.job_id, index)) in self._followers]
         if unfinished := [name for name in names if self._followers.pop(name).cancel()]:
             await self._engine.abort(unfinished)
 

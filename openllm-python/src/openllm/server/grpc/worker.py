@@ -12,28 +12,28 @@ import sys
 from pathlib import Path
 
 from openllm.llm.llm import LLM
+from openllm.server.process.channel import SupervisorChannel
 from openllm.server.process.loading import load_llm
-from openllm.server.process.orders import Orders
 from openllm.server.served import ServedModel
 
 
 def main(channel: socket.socket, listener: socket.socket) -> int:
-    orders = Orders(channel)
+    supervisor = SupervisorChannel(channel)
     listener.set_inheritable(False)
     # gRPC would log each failed handshake, and repeat in its own words what we report.
-    os.environ.setdefault("GRPC_VERBOSITY", "INFO" if orders.settings.server.debug else "NONE")
+    os.environ.setdefault("GRPC_VERBOSITY", "INFO" if supervisor.settings.server.debug else "NONE")
     try:
-        llm = load_llm(orders.settings, orders.placement)
+        llm = load_llm(supervisor.settings, supervisor.placement)
     except Exception as error:
-        return orders.report_failure(error)
+        return supervisor.report_failure(error)
     with llm:
-        return asyncio.run(_serve(orders, llm, listener))
+        return asyncio.run(_serve(supervisor, llm, listener))
 
 
-async def _serve(orders: Orders, llm: LLM, listener: socket.socket) -> int:
+async def _serve(supervisor: SupervisorChannel, llm: LLM, listener: socket.socket) -> int:
     from openllm.server.grpc.server import GrpcServer  # Only now: gRPC does not survive a backend's fork.
 
-    settings = orders.settings.server
+    settings = supervisor.settings.server
     # The metrics' folder is private to this server, and is removed however it ends.
     server = GrpcServer(ServedModel(llm, settings), settings, Path(os.environ["PROMETHEUS_MULTIPROC_DIR"]))
     stopping = asyncio.Event()
@@ -42,10 +42,10 @@ async def _serve(orders: Orders, llm: LLM, listener: socket.socket) -> int:
     try:
         await server.start(listener)
     except Exception as error:
-        return orders.report_failure(error)
+        return supervisor.report_failure(error)
     # What exists now lives for ever. Walking it in each full collection would stall every stream.
     gc.freeze()
-    orders.report_ready(llm)
+    supervisor.report_ready(llm)
     await stopping.wait()
     await server.stop()
     return 0

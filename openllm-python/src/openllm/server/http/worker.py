@@ -11,20 +11,20 @@ from starlette.applications import Starlette
 
 from openllm.server.http.server import HttpServer
 from openllm.server.http.service import create_service
+from openllm.server.process.channel import SupervisorChannel
 from openllm.server.process.loading import load_llm
-from openllm.server.process.orders import Orders
 
 
 def main(channel: socket.socket, listener: socket.socket) -> int:
-    orders = Orders(channel)
+    supervisor = SupervisorChannel(channel)
     listener.set_inheritable(False)
     try:
-        llm = load_llm(orders.settings, orders.placement)
-        app = create_service(orders.settings, llm).to_asgi()
-        _drop_later_timeouts(cast(Starlette, app), orders.settings.server.server_timeout)
-        server = HttpServer(app, orders.settings.server, on_ready=lambda: orders.report_ready(llm))
+        llm = load_llm(supervisor.settings, supervisor.placement)
+        app = create_service(supervisor.settings, llm).to_asgi()
+        _drop_later_timeouts(cast(Starlette, app), supervisor.settings.server.server_timeout)
+        server = HttpServer(app, supervisor.settings.server, on_ready=lambda: supervisor.report_ready(llm))
     except Exception as error:
-        return orders.report_failure(error)
+        return supervisor.report_failure(error)
     server.run(sockets=[listener])
     return 0
 

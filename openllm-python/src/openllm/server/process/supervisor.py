@@ -139,8 +139,8 @@ class Supervisor:
         self._workers.append(worker)
         self._selector.register(channel, selectors.EVENT_READ, worker)
         # Not as arguments, where anyone on the machine could read the API keys.
-        orders = {"settings": self._settings.to_json(), "placement": attrs.asdict(placement)}
-        channel.sendall(json.dumps(orders).encode() + b"\n")
+        assignment = {"settings": self._settings.to_json(), "placement": attrs.asdict(placement)}
+        channel.sendall(json.dumps(assignment).encode() + b"\n")
 
     def _start_process(self, channel: socket.socket) -> subprocess.Popen[bytes]:
         return self._run_module("openllm.server.http.worker", [channel, self._listener])

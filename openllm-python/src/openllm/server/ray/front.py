@@ -20,7 +20,7 @@ from openllm.machine.devices import detect_machine
 from openllm.server.http.dialects import ROUTES
 from openllm.server.http.gate import Gate
 from openllm.server.http.server import HttpServer
-from openllm.server.process.orders import Orders, kill_descendants
+from openllm.server.process.channel import SupervisorChannel, kill_descendants
 from openllm.server.ray.cluster import join_cluster, start_cluster
 from openllm.server.ray.messages import Brief
 from openllm.server.ray.shares import Reservation, share_cluster, share_machine
@@ -29,9 +29,9 @@ logger = logging.getLogger("openllm.server")
 
 
 class Front:
-    def __init__(self, orders: Orders, cleanup: contextlib.ExitStack) -> None:
-        self._orders = orders
-        self._settings = orders.settings
+    def __init__(self, supervisor: SupervisorChannel, cleanup: contextlib.ExitStack) -> None:
+        self._supervisor = supervisor
+        self._settings = supervisor.settings
         self._cleanup = cleanup
 
     def run(self, listener: socket.socket) -> None:
@@ -45,14 +45,14 @@ class Front:
         application = Application(f"openllm-{socket.gethostname()}-{host}-{port}", self._settings)
         self._cleanup.callback(application.remove)
         if address is not None:
-            self._orders.last_rites.callback(application.remove)
+            self._supervisor.orphan_cleanup.callback(application.remove)
         replicas = application.deploy(brief, variables)
         loaded = replicas.describe.remote().result()
         relay = Relay(replicas, application.is_ready, server.server_timeout)
         if address is not None:
-            self._orders.last_rites.callback(relay.abandon)
+            self._supervisor.orphan_cleanup.callback(relay.abandon)
         app = Gate(relay, settings=server, routes=ROUTES)
-        HttpServer(app, server, on_ready=lambda: self._orders.report_loaded(loaded)).run(sockets=[listener])
+        HttpServer(app, server, on_ready=lambda: self._supervisor.report_loaded(loaded)).run(sockets=[listener])
 
     def _start_cluster(self) -> tuple[Brief, Mapping[str, str]]:
         machine, debug = detect_machine(), self._settings.server.debug
@@ -84,21 +84,21 @@ class Front:
 
     def _at_any_exit(self, undo: Callable[[], None]) -> None:
         self._cleanup.callback(undo)
-        self._orders.last_rites.callback(undo)
+        self._supervisor.orphan_cleanup.callback(undo)
 
 
 def main(channel: socket.socket, listener: socket.socket) -> int:
     os.setsid()  # Or Ctrl-C would reach Ray's processes too, and end the requests that should finish.
-    orders = Orders(channel)
+    supervisor = SupervisorChannel(channel)
     listener.set_inheritable(False)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     try:
         with contextlib.ExitStack() as cleanup:
-            Front(orders, cleanup).run(listener)
+            Front(supervisor, cleanup).run(listener)
     except SystemExit:  # SIGTERM, by our handler or by Ray's.
         pass
     except Exception as error:
-        return orders.report_failure(error)
+        return supervisor.report_failure(error)
     return 0
 
 

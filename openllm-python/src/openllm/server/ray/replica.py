@@ -24,8 +24,8 @@ from openllm.server.access import new_record
 from openllm.server.addresses import is_loopback
 from openllm.server.http.app import create_router
 from openllm.server.logs import configure_logging
+from openllm.server.process.channel import one_line
 from openllm.server.process.loading import load_llm
-from openllm.server.process.orders import one_line
 from openllm.server.process.supervisor import Loaded
 from openllm.server.ray.messages import Brief, Call, Ending, Report
 from openllm.server.served import ServedModel

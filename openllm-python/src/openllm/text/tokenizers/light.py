@@ -58,15 +58,15 @@ def load_light_tokenizer(folder: Path) -> LightTokenizer | None:
     if not (folder / "tokenizer.json").is_file() or "auto_map" in settings:
         return None
     backend = read_backend(folder / "tokenizer.json")
-    recipe = _RECIPES.get(_class_name(read_json(folder / "config.json"), settings, backend))
-    if recipe is None or not isinstance(backend.model, tokenizers.models.BPE):
+    known_class = _CLASSES.get(_class_name(read_json(folder / "config.json"), settings, backend))
+    if known_class is None or not isinstance(backend.model, tokenizers.models.BPE):
         return None
-    recipe.arrange(backend, settings)
+    known_class.arrange(backend, settings)
     backend.no_truncation()
     backend.no_padding()
     try:
         backend.encode_special_tokens = settings.get("split_special_tokens", False)
-        special_tokens = _add_tokens(backend, {**recipe.default_tokens, **settings})
+        special_tokens = _add_tokens(backend, {**known_class.default_tokens, **settings})
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         message = f"The tokens in {folder / 'tokenizer_config.json'} are not as transformers saves them: {error!r}."
         raise ModelLoadError(message) from error
@@ -151,14 +151,18 @@ def _arrange_llama(backend: tokenizers.Tokenizer, settings: Settings) -> None:
     backend.model.byte_fallback = True
 
 
-class _Recipe(NamedTuple):
+class _TokenizerClass(NamedTuple):
     arrange: Callable[[tokenizers.Tokenizer, Settings], None]
     default_tokens: Mapping[str, str]
 
 
-_RECIPES = {
-    "TokenizersBackend": _Recipe(_keep_as_saved, {}),
-    "GPT2Tokenizer": _Recipe(_arrange_gpt2, dict.fromkeys(["bos_token", "eos_token", "unk_token"], _END_OF_TEXT)),
-    "Qwen2Tokenizer": _Recipe(_arrange_qwen2, dict.fromkeys(["eos_token", "unk_token", "pad_token"], _END_OF_TEXT)),
-    "LlamaTokenizer": _Recipe(_arrange_llama, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}),
+_CLASSES = {
+    "TokenizersBackend": _TokenizerClass(_keep_as_saved, {}),
+    "GPT2Tokenizer": _TokenizerClass(
+        _arrange_gpt2, dict.fromkeys(["bos_token", "eos_token", "unk_token"], _END_OF_TEXT)
+    ),
+    "Qwen2Tokenizer": _TokenizerClass(
+        _arrange_qwen2, dict.fromkeys(["eos_token", "unk_token", "pad_token"], _END_OF_TEXT)
+    ),
+    "LlamaTokenizer": _TokenizerClass(_arrange_llama, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}),
 }

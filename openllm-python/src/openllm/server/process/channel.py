@@ -1,4 +1,4 @@
-"""A worker's end of its channel to the supervisor. One line of orders comes in, and one line of report goes out."""
+"""A worker's end of its channel to the supervisor. One line of settings comes in, and one line of report goes out."""
 
 import contextlib
 import json
@@ -22,22 +22,22 @@ from openllm_core.exceptions import OpenLLMException
 logger = logging.getLogger("openllm.server")
 
 
-class Orders:
-    """Taking them sets up this process's log, and ties its life to the supervisor's."""
+class SupervisorChannel:
+    """Opening it sets up this process's log, and ties its life to the supervisor's."""
 
     def __init__(self, channel: socket.socket) -> None:
         # Until a server takes the signals over, there is nothing to finish.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         channel.set_inheritable(False)
-        orders = json.loads(channel.makefile("rb").readline())
-        self.last_rites = contextlib.ExitStack()
+        assignment = json.loads(channel.makefile("rb").readline())
+        self.orphan_cleanup = contextlib.ExitStack()
         """What to undo before this process exits because the supervisor has gone."""
-        self.last_rites.callback(shutil.rmtree, os.environ["PROMETHEUS_MULTIPROC_DIR"], ignore_errors=True)
-        arguments = (channel, self.last_rites)
+        self.orphan_cleanup.callback(shutil.rmtree, os.environ["PROMETHEUS_MULTIPROC_DIR"], ignore_errors=True)
+        arguments = (channel, self.orphan_cleanup)
         threading.Thread(target=_die_with_supervisor, args=arguments, name="openllm-orphan-watch", daemon=True).start()
         self._channel = channel
-        self.settings = ServiceSettings.from_json(orders["settings"])
-        self.placement = Placement(**orders["placement"])
+        self.settings = ServiceSettings.from_json(assignment["settings"])
+        self.placement = Placement(**assignment["placement"])
         configure_logging(debug=self.settings.server.debug)
 
     def report_ready(self, llm: LLM) -> None:
@@ -64,13 +64,13 @@ def one_line(error: Exception) -> str:
     return f"The model did not load ({type(error).__name__}: {text[:500]}). --debug shows the traceback."
 
 
-def _die_with_supervisor(channel: socket.socket, last_rites: contextlib.ExitStack) -> NoReturn:
+def _die_with_supervisor(channel: socket.socket, orphan_cleanup: contextlib.ExitStack) -> NoReturn:
     """The channel closes when the supervisor ends, even by SIGKILL."""
     with contextlib.suppress(OSError):
         channel.recv(1)
     try:
         kill_descendants()
-        last_rites.close()
+        orphan_cleanup.close()
     finally:
         os._exit(1)
 

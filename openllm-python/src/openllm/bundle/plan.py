@@ -30,7 +30,7 @@ _SIDE_MODELS = ("draft_model", "embedding_model", "rerank_model")
 
 
 @attrs.frozen
-class Recipe:
+class BuildPlan:
     settings: Mapping[str, Any]
     llm_class: type[LLM]
     setup: Setup
@@ -52,9 +52,9 @@ class Recipe:
         if file := settings.get("chat_template"):
             read_given_templates(file)
             template = read_text(Path(file).expanduser())  # Whole, since JSON may hold several.
-        recipe = cls(settings, llm_class, read_setup(_for_llm(settings)), template)
-        recipe._check_backend()
-        return recipe
+        plan = cls(settings, llm_class, read_setup(_for_llm(settings)), template)
+        plan._check_backend()
+        return plan
 
     def store_models(self) -> tuple[Manifest, store.StoredModel]:
         """Download or copy all that the settings name. The second result is the model itself."""

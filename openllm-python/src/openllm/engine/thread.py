@@ -30,7 +30,7 @@ def check_capacity(width: int, num_accepted: int, capacity: int) -> None:
         raise OverloadedError(f"The queue is full, with {num_accepted} sequences: try again shortly.")
 
 
-class Worker:
+class EngineThread:
     """Only its thread touches the engine. Other threads leave it commands, which it obeys between steps."""
 
     def __init__(self, engine: Engine, capacity: int) -> None:
@@ -52,7 +52,7 @@ class Worker:
         check_capacity(width, self._num_accepted, self._capacity)
 
     def submit(self, job: Job, keep_alive: object = None) -> Stream:
-        """The stream holds on to `keep_alive`, an owner that would close this worker if it were dropped."""
+        """The stream holds on to `keep_alive`, an owner that would close this thread if it were dropped."""
         mailbox = Mailbox()
         with self._lock:
             self.check_room(job.width)
