@@ -27,7 +27,7 @@ _FINISH_REASONS: Mapping[str | None, FinishReason | None] = {None: None, "stop":
 
 class Relay:
     def __init__(self, command: Load, channel: socket.socket) -> None:
-        self._order = command
+        self._load = command
         self._channel = channel
         self._adapters = Adapters(command.spec)
         self._recorder = StatsRecorder(on_step=self._send_soon)
@@ -53,10 +53,10 @@ class Relay:
         return Loaded(
             context_length=model.max_model_len,
             vocab_size=model.get_vocab_size(),
-            capabilities=self._translator.capabilities | ({"constraint"} if self._order.has_tokenizer else set()),
+            capabilities=self._translator.capabilities | ({"constraint"} if self._load.has_tokenizer else set()),
             stats=self._recorder.stats,
             description=f"vLLM {vllm.__version__}, as {dtype}" + (f", split {split}" * (parallel.world_size > 1)),
-            warnings=warnings_about(self._order.spec, dtype, model.max_model_len),
+            warnings=warnings_about(self._load.spec, dtype, model.max_model_len),
         )
 
     async def serve(self, commands: asyncio.Queue[Start | Stop | None]) -> None:

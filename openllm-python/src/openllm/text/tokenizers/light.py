@@ -151,18 +151,14 @@ def _arrange_llama(backend: tokenizers.Tokenizer, settings: Settings) -> None:
     backend.model.byte_fallback = True
 
 
-class _TokenizerClass(NamedTuple):
+class _Class(NamedTuple):
     arrange: Callable[[tokenizers.Tokenizer, Settings], None]
     default_tokens: Mapping[str, str]
 
 
 _CLASSES = {
-    "TokenizersBackend": _TokenizerClass(_keep_as_saved, {}),
-    "GPT2Tokenizer": _TokenizerClass(
-        _arrange_gpt2, dict.fromkeys(["bos_token", "eos_token", "unk_token"], _END_OF_TEXT)
-    ),
-    "Qwen2Tokenizer": _TokenizerClass(
-        _arrange_qwen2, dict.fromkeys(["eos_token", "unk_token", "pad_token"], _END_OF_TEXT)
-    ),
-    "LlamaTokenizer": _TokenizerClass(_arrange_llama, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}),
+    "TokenizersBackend": _Class(_keep_as_saved, {}),
+    "GPT2Tokenizer": _Class(_arrange_gpt2, dict.fromkeys(["bos_token", "eos_token", "unk_token"], _END_OF_TEXT)),
+    "Qwen2Tokenizer": _Class(_arrange_qwen2, dict.fromkeys(["eos_token", "unk_token", "pad_token"], _END_OF_TEXT)),
+    "LlamaTokenizer": _Class(_arrange_llama, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}),
 }
