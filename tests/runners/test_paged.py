@@ -6,7 +6,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from openllm.runners.paged.layout import Layout
+from openllm.runners.layout import Layout
+from openllm.runners.paged.groups import groups_of
 from openllm.runners.paged.runner import load_paged
 from openllm.runners.pytorch.model import load_transformers_model
 from openllm.runners.step import BLOCK_SIZE, Chunk
@@ -127,11 +128,11 @@ def test_every_query_is_in_one_group_with_all_its_keys_and_no_stranger(spans, wi
         for index, (start, length) in enumerate(spans)
     ]
     layout, seen = Layout(chunks), []
-    for group in layout.groups(window, max_keys=1000):
+    for group in groups_of(layout, window, max_keys=1000):
         for rows, queries, keys, slots in zip(*group, strict=True):
             owner = layout.token_ids[rows[0]]
             seen += rows.tolist()
-            assert np.array_equal(layout.positions[rows], queries)
+            assert np.array_equal(np.take(layout.positions, rows), queries)
             assert keys[0] <= (max(0, queries[0] - window + 1) if window else 0)
             assert keys[-1] >= queries[-1]
             assert np.array_equal(slots, 100 * owner * BLOCK_SIZE + keys.clip(max=queries[-1]))
@@ -144,4 +145,4 @@ def test_every_query_is_in_one_group_with_all_its_keys_and_no_stranger(spans, wi
 
 def test_decode_steps_of_similar_lengths_attend_in_one_call():
     chunks = [Chunk(index, [1], 100 + index, range(10), 1, 1) for index in range(16)]
-    assert len(list(Layout(chunks).groups(None, max_keys=4096))) == 1
+    assert len(list(groups_of(Layout(chunks), None, max_keys=4096))) == 1

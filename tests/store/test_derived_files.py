@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from openllm import store
-from openllm.weights.checkpoint import Checkpoint
 from openllm.weights.packed_file import PackedFile
+from openllm.weights.tensor_files import TensorFiles
 from openllm_core import ModelLoadError, UnsupportedError
 from tests.support.store import model_files, write_files
 
@@ -81,13 +81,13 @@ def safetensors_file(dtype, shape, num_bytes):
 def test_an_odd_tensor_is_refused(tmp_path, tensor, kind, message):
     write_files(tmp_path, {"model.safetensors": safetensors_file(*tensor)})
     with pytest.raises(kind, match=message):
-        Checkpoint(tmp_path).read("w")
+        TensorFiles(tmp_path).read("w")
 
 
 @pytest.mark.parametrize("shape", [[], [0], [0, 3], [3, 0], [2, 3]])
 def test_scalars_and_empty_tensors_are_read(tmp_path, shape):
     write_files(tmp_path, {"model.safetensors": safetensors_file("BF16", shape, 2 * int(np.prod(shape)))})
-    assert Checkpoint(tmp_path).read("w").shape == tuple(shape)
+    assert TensorFiles(tmp_path).read("w").shape == tuple(shape)
 
 
 @pytest.mark.parametrize(
@@ -97,4 +97,4 @@ def test_an_odd_index_is_refused(tmp_path, weight_map):
     index = json.dumps({"weight_map": weight_map}).encode()
     write_files(tmp_path, {"m/model.safetensors.index.json": index, "a": b""})
     with pytest.raises(ModelLoadError, match=r"is (damaged|missing)"):
-        Checkpoint(tmp_path / "m")
+        TensorFiles(tmp_path / "m")

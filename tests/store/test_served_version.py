@@ -8,7 +8,7 @@ import pytest
 import openllm
 from openllm import store
 from openllm.store import pins
-from openllm.weights.checkpoint import Checkpoint
+from openllm.weights.tensor_files import TensorFiles
 from openllm_core import ModelLoadError
 from tests.support.bentos import ADAPTER_FILES
 from tests.support.models import SMOLLM
@@ -40,17 +40,17 @@ def test_weights_replaced_while_they_are_packed(models, folder, monkeypatch, in_
     with openllm.LLM(models[0], threads=1) as old, openllm.LLM(models[1], threads=1) as new:
         texts = [text_of(old), text_of(new)]
     assert texts[0] != texts[1]
-    read = Checkpoint.read
+    read = TensorFiles.read
 
     def save_halfway(checkpoint, name, *rows):
         if "layers.1.mlp" in name:
-            monkeypatch.setattr(Checkpoint, "read", read)
+            monkeypatch.setattr(TensorFiles, "read", read)
             if not in_place:
                 (folder / WEIGHTS).unlink()
             shutil.copyfile(models[1] / WEIGHTS, folder / WEIGHTS)
         return read(checkpoint, name, *rows)
 
-    monkeypatch.setattr(Checkpoint, "read", save_halfway)
+    monkeypatch.setattr(TensorFiles, "read", save_halfway)
     with openllm.LLM(folder, threads=1) as llm:
         assert (text_of(llm), llm.tag) == (texts[1], store.make_tag(folder))
     shutil.copyfile(models[0] / WEIGHTS, folder / WEIGHTS)

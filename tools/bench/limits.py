@@ -20,7 +20,7 @@ from openllm.machine.cpus import usable_cpus
 from openllm.models.reading import read_architecture
 from openllm.runners.fused import load_fused
 from openllm.runners.step import Chunk
-from openllm.weights.checkpoint import weight_files
+from openllm.weights.tensor_files import stored_bytes
 from openllm_core.engine_config import EngineConfig
 from openllm_core.json_files import read_json
 from tools.bench.options import Options
@@ -66,7 +66,7 @@ def best_seconds(works: list[Callable[[], object]], num_rounds: int) -> list[flo
 
 def limits(options: Options) -> Iterator[Row]:
     files, team = store.resolve(options.model).files, Team(usable_cpus())
-    num_bytes = sum(file.stat().st_size for file in weight_files(files.path))
+    num_bytes = stored_bytes(files.path)
     shapes = read_architecture(read_json(files.path / "config.json")).linear_shapes().values()
     memory = aligned_zeros(NUM_TASKS, num_bytes // (4 * NUM_TASKS * LANES) * LANES)
     memory += 1  # Pages that were never written are all one page.

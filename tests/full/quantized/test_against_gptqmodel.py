@@ -11,9 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from openllm.runners.choose import choose_runner
 from openllm.runners.step import Chunk
-from openllm.weights.checkpoint import Checkpoint
-from openllm.weights.quantized_config import read_quantization
-from openllm.weights.quantized_weights import quantized_matrices
+from openllm.weights.folder import FolderCheckpoint
 from openllm_core.backend import ModelFiles, ModelSpec
 from openllm_core.engine_config import EngineConfig
 from tests.full.quantized.make_checkpoints import RECIPES, WHOLE
@@ -67,9 +65,10 @@ def test_without_the_rounding_of_activations_little_is_left(name, made):
     """Only that the tool computes AWQ in float16."""
     config = transformers.AutoConfig.from_pretrained(made / name)
     del config.quantization_config
-    matrices = quantized_matrices(Checkpoint(made / name), read_quantization(made / name))
+    matrices = FolderCheckpoint(made / name).quantized
     weights = load_file(made / name / "model.safetensors")
-    weights |= {f"{module}.weight": torch.from_numpy(matrix.widened()) for module, matrix in matrices.items()}
+    for module, matrix in matrices.items():
+        weights[f"{module}.weight"] = torch.cat([*map(torch.from_numpy, matrix.widened_slabs(range(matrix.width)))])
     model = transformers.LlamaForCausalLM.from_pretrained(None, config=config, state_dict=weights, dtype=torch.float32)
     tokens, expected = tools_result(made, name)
     assert distance(reference_logits(model, tokens, len(tokens)), expected) < (2e-3 if name == "awq" else 1e-4)

@@ -11,7 +11,7 @@ from openllm.backends.ctranslate.facts import Facts
 from openllm.machine.memory import check_room_for_weights
 from openllm.runners.pytorch.limits import context_length, position_limit
 from openllm.runners.pytorch.model import from_pretrained, loading, one_line, read_config
-from openllm.weights.checkpoint import weight_files
+from openllm.weights.tensor_files import stored_bytes
 from openllm_core.exceptions import ModelLoadError, OpenLLMException, UnsupportedError
 
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "decoder_start_token")
@@ -35,9 +35,7 @@ def convert(checkpoint: Path, folder: Path, trust_remote_code: bool) -> Facts:
     with loading(checkpoint):
         config = read_config(checkpoint, trust_remote_code)
     # The converter holds the whole model as it is stored, whatever dtype will run.
-    check_room_for_weights(
-        sum(file.stat().st_size for file in weight_files(checkpoint)), "a smaller model, or --backend pt"
-    )
+    check_room_for_weights(stored_bytes(checkpoint), "a smaller model, or --backend pt")
     converter = _Converter(str(checkpoint), trust_remote_code=trust_remote_code)
     try:
         converter.convert(str(folder), force=True)

@@ -17,7 +17,7 @@ from openllm.machine.gpus import is_named
 from openllm.machine.memory import check_room_for_weights
 from openllm.models.config_values import asked_length
 from openllm.runners.step import BLOCK_SIZE
-from openllm.weights.checkpoint import Checkpoint
+from openllm.weights.tensor_files import TensorFiles
 from openllm_core.backend import ModelSpec
 from openllm_core.exceptions import UnsupportedError
 
@@ -82,7 +82,7 @@ def load_runner(framework_name: str, spec: ModelSpec) -> "KerasRunner":
     if device.startswith("cpu"):
         if (framework_name, dtype) == ("jax", "float16"):
             raise UnsupportedError("JAX has no float16 attention on a CPU: use --dtype bfloat16.", param="dtype")
-        num_bytes = Checkpoint(folder).num_weights() * (4 if dtype == "float32" else 2)
+        num_bytes = TensorFiles(folder).num_weights() * (4 if dtype == "float32" else 2)
         check_room_for_weights(num_bytes, "a smaller model, or --backend pt with --quantize")
     return KerasRunner(framework, folder, config, dtype=dtype, device=device)
 

@@ -1,9 +1,6 @@
 """Builds an engine around a runner: the draft model, the KV cache, and the context that fits it."""
 
-import json
 import logging
-from pathlib import Path
-from typing import Any
 
 from openllm.engine.cache.blocks import BlockPool
 from openllm.engine.cache.budget import fit_context, plan_pool
@@ -13,7 +10,7 @@ from openllm.engine.speculation.speculator import Speculator
 from openllm.models.config_values import asked_length
 from openllm.runners.choose import Chosen, choose_runner
 from openllm.runners.step import BLOCK_SIZE
-from openllm.weights.checkpoint import weight_files
+from openllm.weights.folder import FolderCheckpoint
 from openllm.weights.quantized_config import AT_LOAD, checkpoint_method
 from openllm_core.backend import ModelFiles, ModelSpec
 from openllm_core.engine_config import EngineConfig
@@ -46,7 +43,7 @@ def _asked_length(asked: int | None, target: Chosen) -> int:
 
 def _plan_pool(spec: ModelSpec, target: Chosen, block_bytes: int, max_tokens: int) -> BlockPool:
     if target.model is None:
-        num_mapped = sum(_weight_bytes(files.path) for files in (spec.files, spec.draft) if files is not None)
+        num_mapped = sum(FolderCheckpoint(files.path).num_bytes for files in (spec.files, spec.draft) if files)
         pool = plan_pool(spec.engine, block_bytes, max_tokens, num_weight_bytes=num_mapped)
     else:
         from openllm.runners.pytorch.devices import gpu_kv_budget
@@ -60,7 +57,8 @@ def _plan_pool(spec: ModelSpec, target: Chosen, block_bytes: int, max_tokens: in
 def _load_drafter(spec: ModelSpec, files: ModelFiles, target: Chosen) -> Drafter:
     if not target.runner.is_paged(None):
         raise _draft_refusal("The model runs on the plain runner, which cannot check guesses: omit the draft model.")
-    ours, theirs = _vocabulary(spec.files.path), _vocabulary(files.path)
+    model, draft = FolderCheckpoint(spec.files.path), FolderCheckpoint(files.path)
+    ours, theirs = model.vocabulary, draft.vocabulary
     if ours and theirs and not (ours.items() <= theirs.items() or theirs.items() <= ours.items()):
         raise _draft_refusal("The draft model has another vocabulary: choose one with the model's own tokenizer.")
     # Either checkpoint may be GPTQ or AWQ when the other is not. Each is recognised from its own config.
@@ -76,26 +74,9 @@ def _load_drafter(spec: ModelSpec, files: ModelFiles, target: Chosen) -> Drafter
             "choose one with the model's own tokenizer."
         )
     # A step for one sequence is bound by reading the weights.
-    draft_bytes, target_bytes = _weight_bytes(files.path), _weight_bytes(spec.files.path)
-    cost = draft_bytes / target_bytes if draft_bytes and target_bytes else _DEFAULT_DRAFT_COST
+    cost = draft.num_bytes / model.num_bytes if draft.num_bytes and model.num_bytes else _DEFAULT_DRAFT_COST
     return Drafter(runner, target.runner.vocab_size, cost)
 
 
 def _draft_refusal(message: str) -> UnsupportedError:
     return UnsupportedError(message, param="draft_model")
-
-
-def _vocabulary(folder: Path) -> dict[str, Any]:
-    """Token ids by token, without the added ones. Empty if the checkpoint has no `tokenizer.json`."""
-    file = folder / "tokenizer.json"
-    vocabulary = json.loads(file.read_bytes())["model"]["vocab"] if file.is_file() else {}
-    if isinstance(vocabulary, dict):
-        return vocabulary
-    return {token: token_id for token_id, (token, _) in enumerate(vocabulary)}
-
-
-def _weight_bytes(folder: Path) -> int:
-    try:
-        return sum(file.stat().st_size for file in weight_files(folder))
-    except UnsupportedError:  # a user's own loader may take its weights from anywhere
-        return 0

@@ -13,14 +13,12 @@ from openllm.runners.fused.model import FusedModel
 from openllm.runners.fused.packing import Packer
 from openllm.runners.fused.runner import FusedRunner
 from openllm.weights.adapters import Adapter
-from openllm.weights.checkpoint import Checkpoint, weight_files
+from openllm.weights.folder import FolderCheckpoint
 from openllm.weights.packed_file import Entry, PackedFile
 from openllm.weights.quantized_config import check_quantize
-from openllm.weights.quantized_weights import quantized_matrices
 from openllm_core.backend import ModelFiles
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import UnsupportedError
-from openllm_core.json_files import read_json
 
 logger = logging.getLogger("openllm")
 
@@ -31,14 +29,12 @@ _ROUNDINGS = {"auto": None, "float32": None, "float16": "float16", "bfloat16": "
 def load_fused(
     files: ModelFiles, config: EngineConfig, adapters: Mapping[str, Adapter], *, trust_remote_code: bool = False
 ) -> FusedRunner:
-    config_file = files.path / "config.json"
-    if not config_file.is_file():
-        raise UnsupportedError("it has no config.json")
+    checkpoint = FolderCheckpoint(files.path, may_change=files.may_change)
     quantization = check_quantize(files.path, config.quantize)
     if config.dtype not in _ROUNDINGS:
         raise UnsupportedError(f"it has no dtype {config.dtype}", param="dtype")
-    stored = read_json(config_file) | ({"quantization_config": None} if quantization else {})
-    architecture = read_architecture(stored, config_file)
+    stored = checkpoint.config
+    architecture = read_architecture(stored, files.path / "config.json")
     if trust_remote_code and stored.get("auto_map") and (notes := notes_in(stored)):
         raise UnsupportedError(f"with --trust-remote-code, the checkpoint's own code may read its field {notes[0]}")
     context_length = _context_length(architecture, config.max_model_len)
@@ -48,10 +44,9 @@ def load_fused(
     _check_memory(architecture, quantization.bits if quantization else bits)
 
     def pack() -> Iterator[Entry]:
-        if sum(file.stat().st_size for file in weight_files(files.path)) > 2**30:
+        if checkpoint.num_bytes > 2**30:
             logger.info("Packing the weights for the CPU. This is done once.")
-        checkpoint = Checkpoint(files.path, may_change=files.may_change)
-        return Packer(checkpoint, architecture, rounding, bits, quantized_matrices(checkpoint, quantization)).entries()
+        return Packer(checkpoint, architecture, rounding, bits).entries()
 
     kind = quantization.format if quantization else config.quantize or "whole"
     file = PackedFile(files.cache_dir, f"fused-{rounding or 'stored'}-{kind}", pack, files.reading)

@@ -16,7 +16,6 @@ from openllm.models.description import Architecture, Part, layer_name
 from openllm.weights.cache_precision import row_lengths
 from openllm.weights.checkpoint import Checkpoint
 from openllm.weights.packed_file import Entry, matrix_entries, slabs_of
-from openllm.weights.quantized_weights import QuantizedMatrix, other_tensors
 from openllm_core.exceptions import ModelLoadError, UnsupportedError
 
 EMBEDDING, HEAD, FINAL_GAIN = "model.embed_tokens", "lm_head", "model.norm"
@@ -43,15 +42,13 @@ class Packer:
     dtype: str | None
     """A 16-bit type to round the weights to."""
     bits: int | None
-    quantized: dict[str, QuantizedMatrix]
-    """The modules that come quantised already."""
 
     def entries(self) -> Iterator[Entry]:
         architecture, vocabulary = self.architecture, range(self.architecture.vocab_size)
-        found = other_tensors(self.checkpoint, self.quantized)
-        found |= {f"{module}.weight": (matrix.width, matrix.depth) for module, matrix in self.quantized.items()}
+        found = dict(self.checkpoint.shapes)
+        found |= {f"{module}.weight": matrix.shape for module, matrix in self.checkpoint.quantized.items()}
         stored = [module for module in (EMBEDDING, HEAD) if f"{module}.weight" in found]
-        if stored and stored[0] in self.quantized:
+        if stored and stored[0] in self.checkpoint.quantized:
             raise UnsupportedError("its embeddings are quantised")
         self._check(found, stored)
         self._check_stacks()
@@ -69,7 +66,7 @@ class Packer:
         yield from matrix_entries(HEAD, head)
 
     def _slabs(self, parts: list[Part], depth: int, bits: int | None) -> Iterator[Matrix]:
-        floats = [part.module for part in parts if part.module not in self.quantized]
+        floats = [part.module for part in parts if part.module not in self.checkpoint.quantized]
         is_mixed = len({self._read(f"{module}.weight", range(1)).dtype for module in floats}) > 1
 
         if bits and not all(can_quantize(self._float_slabs(part, depth)) for part in parts):
@@ -83,7 +80,9 @@ class Packer:
         for module, all_rows in parts:
             runs = slabs_of(all_rows, depth)
             slabs = (
-                (pack(module, rows) for rows in runs) if module in floats else self.quantized[module].slabs(all_rows)
+                (pack(module, rows) for rows in runs)
+                if module in floats
+                else self.checkpoint.quantized[module].slabs(all_rows)
             )
             for rows, slab in zip(runs, slabs, strict=True):
                 if f"{module}.bias" in self.checkpoint.shapes:
@@ -102,8 +101,8 @@ class Packer:
         yield lengths_name(layer, OUT, 0), row_lengths(np.transpose(by_slab))
 
     def _float_slabs(self, part: Part, depth: int) -> Iterator[NDArray[Any]]:
-        if part.module in self.quantized:
-            return self.quantized[part.module].widened_slabs(part.rows)
+        if part.module in self.checkpoint.quantized:
+            return self.checkpoint.quantized[part.module].widened_slabs(part.rows)
         return (self._read(f"{part.module}.weight", rows) for rows in slabs_of(part.rows, depth))
 
     def _read(self, name: str, rows: range | None = None) -> NDArray[Any]:
@@ -125,7 +124,10 @@ class Packer:
         """A product rounds and reorders its input once, for all its modules."""
         for layer, product in itertools.product(range(self.architecture.num_layers), self.architecture.products):
             modules = [layer_name(layer, part.module) for part in product.parts]
-            layouts = {self.quantized[module].layout() if module in self.quantized else None for module in modules}
+            layouts = {
+                self.checkpoint.quantized[module].layout() if module in self.checkpoint.quantized else None
+                for module in modules
+            }
             if len(layouts) > 1:
                 raise UnsupportedError(f"{modules[0]} and the modules beside it differ in bits, groups or act-order")
 

@@ -15,6 +15,7 @@ from openllm.kernels.products import SPARE_ROWS
 from openllm.kernels.team import Team
 from openllm.kernels.tiles import LANES
 from openllm.runners.fused.model import FusedModel
+from openllm.runners.layout import Layout
 from openllm.runners.step import Chunk
 
 _ADAPTED_ROWS_PER_TASK = 24
@@ -47,7 +48,8 @@ class FusedRunner:
         self._cache = np.frombuffer(memory, np.uint8)
 
     def run(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
-        token_ids, batch = self._lay_out(chunks)
+        layout = Layout(chunks)
+        token_ids, batch = layout.token_ids, self._batch(layout)
         num_rows, num_wanted = len(token_ids), len(batch.wanted)
         if len(self._work.hidden) < num_rows + SPARE_ROWS:
             self._work = self._make_workspace(round_up(num_rows, 64))
@@ -63,32 +65,21 @@ class FusedRunner:
     def close(self) -> None:
         del self._model, self._team, self._cache, self._work, self._logits
 
-    def _lay_out(self, chunks: Sequence[Chunk]) -> tuple[list[int], Batch]:
-        token_ids: list[int] = []
-        positions: list[int] = []
+    def _batch(self, layout: Layout) -> Batch:
         blocks: list[int] = []
         runs: list[int] = []
-        ends = [0] * len(chunks)
-        adapter_rows: dict[str, range] = {}
-        # Rows of one adapter lie together, so that its matrices are read once.
-        for index, chunk in sorted(enumerate(chunks), key=lambda pair: pair[1].adapter or ""):
-            first, count = len(token_ids), len(chunk.token_ids)
+        for first, chunk in layout.placed:
+            count = len(chunk.token_ids)
             for offset in range(0, count, self._run_length):
                 runs += (first + offset, min(self._run_length, count - offset), chunk.start + offset, len(blocks))
-            token_ids += chunk.token_ids
-            positions += range(chunk.start, chunk.start + count)
             blocks += chunk.blocks
-            ends[index] = first + count
-            if chunk.adapter is not None:
-                adapter_rows[chunk.adapter] = range(adapter_rows.get(chunk.adapter, [first])[0], first + count)
-        wanted = [row for chunk, end in zip(chunks, ends, strict=True) for row in range(end - chunk.num_logits, end)]
         adapted = [
             (first, min(_ADAPTED_ROWS_PER_TASK, rows.stop - first), self._model.adapter_indices[name])
-            for name, rows in adapter_rows.items()
-            for first in rows[::_ADAPTED_ROWS_PER_TASK]
+            for name, rows in layout.adapter_rows.items()
+            for first in range(rows.start, rows.stop, _ADAPTED_ROWS_PER_TASK)
         ]
-        tables = (_ints(blocks), _ints(runs).reshape(-1, 4), _ints(adapted).reshape(-1, 3), _ints(wanted))
-        return token_ids, Batch(*tables, *self._model.architecture.rope.tables(positions))
+        tables = (_ints(blocks), _ints(runs).reshape(-1, 4), _ints(adapted).reshape(-1, 3), _ints(layout.logit_rows))
+        return Batch(*tables, *self._model.architecture.rope.tables(layout.positions))
 
     def _make_workspace(self, num_rows: int) -> Workspace:
         architecture, weights = self._model.architecture, self._model.weights

@@ -7,7 +7,8 @@ import attrs
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from openllm.runners.paged.layout import Layout
+from openllm.runners.layout import Layout
+from openllm.runners.paged.groups import groups_of, written_slots
 from openllm.runners.step import BLOCK_SIZE
 from openllm_core.exceptions import UnsupportedError
 
@@ -108,13 +109,14 @@ class PagedStep:
     def _plan(self, rule: MaskRule, device: torch.device, dtype: torch.dtype) -> tuple[torch.Tensor, list[_Gather]]:
         gathers = []
         zero = torch.zeros((), dtype=torch.long, device=device)
-        for group in self._layout.groups(rule.window, _MAX_GATHERED_KEYS["cpu" if device.type == "cpu" else "cuda"]):
+        max_keys = _MAX_GATHERED_KEYS["cpu" if device.type == "cpu" else "cuda"]
+        for group in groups_of(self._layout, rule.window, max_keys):
             rows, queries, keys, key_slots = (torch.from_numpy(indices).to(device) for indices in group)
             queries, keys = queries[:, None, :, None], keys[:, None, None, :]
             visible = (keys <= queries) & rule.is_visible(zero, zero, queries, keys)
             mask = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
             gathers.append(_Gather(rows.flatten(), key_slots.flatten(), mask))
-        return torch.from_numpy(self._layout.slots).to(device), gathers
+        return torch.from_numpy(written_slots(self._layout)).to(device), gathers
 
 
 def _attend_causally(

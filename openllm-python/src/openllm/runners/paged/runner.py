@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from openllm.runners.layout import Layout
 from openllm.runners.paged.attention import IMPLEMENTATION, KVCache, PagedStep
-from openllm.runners.paged.layout import Layout
 from openllm.runners.paged.lora import PackedLoras, can_pack
 from openllm.runners.plain.runner import load_plain
 from openllm.runners.pytorch.clone import clone_sharing_weights
@@ -92,7 +92,7 @@ class PagedRunner:
         token_ids = torch.tensor([layout.token_ids], device=self._device)
         logits: torch.Tensor = self._model(
             input_ids=token_ids,
-            position_ids=torch.from_numpy(layout.positions)[None].to(self._device),
+            position_ids=torch.tensor([layout.positions], device=self._device),
             # Without a mask transformers would notice the packing, and make its rules speak of rows, not positions.
             attention_mask=torch.ones_like(token_ids),
             # On the host, as it indexes a tensor on whichever GPU is last. Not every kind of head takes zero rows.

@@ -19,8 +19,9 @@ from openllm.machine.memory import available_memory, check_room_for_weights
 from openllm.runners.pytorch.devices import choose_dtype, gpu_allowance, select_gpus, visible_gpus
 from openllm.runners.pytorch.hub_kernels import built_in_implementations, check_loader_options, hub_kernels_allowed
 from openllm.runners.pytorch.limits import context_length
-from openllm.runners.pytorch.weights import held_bytes, stays_quantized, stored_bytes, stored_quantization, unmap
+from openllm.runners.pytorch.weights import held_bytes, stays_quantized, stored_quantization, unmap
 from openllm.weights.quantized_config import AT_LOAD, METHODS, Quantization, check_quantize, checkpoint_method
+from openllm.weights.tensor_files import stored_bytes
 from openllm_core.backend import ModelSpec
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import MissingDependencyError, ModelLoadError, OpenLLMException, UnsupportedError

@@ -5,6 +5,7 @@ would for any checkpoint, and wherever a placeholder lands, a product takes the 
 """
 
 import logging
+import math
 from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
@@ -26,10 +27,10 @@ from openllm.runners.pytorch.quantized_linear import (
     probe,
     weight_of,
 )
-from openllm.weights.checkpoint import Checkpoint
+from openllm.weights.checkpoint import Checkpoint, QuantizedMatrix
+from openllm.weights.folder import FolderCheckpoint
 from openllm.weights.packed_file import Entry, PackedFile, matrix_entries
 from openllm.weights.quantized_config import Quantization
-from openllm.weights.quantized_weights import QuantizedMatrix, other_tensors, quantized_matrices
 from openllm_core.backend import ModelSpec
 from openllm_core.exceptions import UnsupportedError
 
@@ -54,20 +55,19 @@ def load_quantized(
     build: Callable[[dict[str, torch.Tensor]], PreTrainedModel],
 ) -> PreTrainedModel:
     """`skeleton` is the model without weights, and `build` makes it in float32 from a state dict."""
-    checkpoint = Checkpoint(spec.files.path, may_change=spec.files.may_change)
-    matrices = quantized_matrices(checkpoint, quantization)
+    checkpoint = FolderCheckpoint(spec.files.path, may_change=spec.files.may_change)
+    matrices, others = checkpoint.quantized, checkpoint.shapes
     # transformers stacks a mixture's experts into one tensor, and has no linear layer for each.
     experts = {name: matrix for name, matrix in matrices.items() if ".experts." in name}
     packed = {name: matrix for name, matrix in matrices.items() if name not in experts}
-    others = other_tensors(checkpoint, matrices)
-    _check_memory([*others.values(), *((matrix.width, matrix.depth) for matrix in experts.values())], packed)
+    _check_memory([*others.values(), *(matrix.shape for matrix in experts.values())], packed)
     if experts:
         logger.warning("The experts are widened to float32, so they take as much memory as unquantised ones.")
 
     dtype = choose_dtype(spec.engine.dtype, None, as_stored=False)
     tensors = {name: _read(checkpoint, name, dtype) for name in others}
-    tensors |= {f"{name}.weight": torch.from_numpy(matrix.widened()) for name, matrix in experts.items()}
-    tensors |= {f"{name}.weight": _placeholder_for(matrix, skeleton) for name, matrix in packed.items()}
+    tensors |= {f"{name}.weight": _widened(matrix) for name, matrix in experts.items()}
+    tensors |= {f"{name}.weight": _placeholder_for(name, matrix, skeleton) for name, matrix in packed.items()}
     model = build(dict(tensors))
 
     _install_products(model, _pack(spec, quantization, packed), tensors, Team(spec.engine.threads or usable_cpus()))
@@ -82,8 +82,8 @@ def load_quantized(
 
 
 def _check_memory(float_shapes: list[tuple[int, ...]], packed: Mapping[str, QuantizedMatrix]) -> None:
-    code_bytes = sum(matrix.width * matrix.depth * matrix.bits / 8 for matrix in packed.values())
-    check_room_for_weights(code_bytes + 4 * sum(torch.Size(shape).numel() for shape in float_shapes), "a smaller model")
+    code_bytes = sum(math.prod(matrix.shape) * matrix.bits / 8 for matrix in packed.values())
+    check_room_for_weights(code_bytes + 4 * sum(map(math.prod, float_shapes)), "a smaller model")
 
 
 def _read(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> torch.Tensor:
@@ -93,15 +93,19 @@ def _read(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> torch.Tensor
     return tensor.to(dtype).float() if tensor.is_floating_point() else tensor
 
 
+def _widened(matrix: QuantizedMatrix) -> torch.Tensor:
+    return torch.from_numpy(np.concatenate(list(matrix.widened_slabs(range(matrix.shape[0])))))
+
+
 def _full_name(model: PreTrainedModel, name: str) -> str:
     """A checkpoint may have been saved without the base model's prefix."""
     return name if hasattr(model, name.partition(".")[0]) else f"{model.base_model_prefix}.{name}"
 
 
-def _placeholder_for(matrix: QuantizedMatrix, skeleton: PreTrainedModel) -> torch.Tensor:
-    weight = placeholder(torch.Size([matrix.width, matrix.depth]))
+def _placeholder_for(name: str, matrix: QuantizedMatrix, skeleton: PreTrainedModel) -> torch.Tensor:
+    weight = placeholder(torch.Size(matrix.shape))
     try:
-        return weight.T if isinstance(skeleton.get_submodule(_full_name(skeleton, matrix.name)), Conv1D) else weight
+        return weight.T if isinstance(skeleton.get_submodule(_full_name(skeleton, name)), Conv1D) else weight
     except AttributeError:  # transformers knows it by another name.
         return weight
 
@@ -109,7 +113,7 @@ def _placeholder_for(matrix: QuantizedMatrix, skeleton: PreTrainedModel) -> torc
 def _pack(spec: ModelSpec, quantization: Quantization, matrices: Mapping[str, QuantizedMatrix]) -> dict[str, Matrix]:
     def entries() -> Iterator[Entry]:
         for name, matrix in matrices.items():
-            yield from matrix_entries(name, matrix.slabs(range(matrix.width)))
+            yield from matrix_entries(name, matrix.slabs(range(matrix.shape[0])))
 
     file = PackedFile(spec.files.cache_dir, f"linear-{quantization.format}", entries, spec.files.reading)
     return {name: file.matrix(name) for name in matrices}

@@ -1,15 +1,12 @@
 """The memory that a transformers model's weights take, and whose memory it is."""
 
 import itertools
-from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.auto import AutoHfQuantizer, AutoQuantizationConfig
-
-from openllm.weights.checkpoint import weight_files
 
 _ON_HUB_KERNELS = ("fp8", "mxfp8", "mxfp4", "metal")
 _BITSANDBYTES_BYTES = {"int8": 1.0, "int4": 0.5 + 4 / 64}
@@ -35,10 +32,6 @@ def stays_quantized(quantization: Any) -> bool:
         return False
     # compressed-tensors unpacks every weight at the first pass.
     return quantization.quant_method != "compressed-tensors" or getattr(quantization, "use_optimized_inference", False)
-
-
-def stored_bytes(folder: Path) -> int:
-    return sum(file.stat().st_size for file in weight_files(folder))
 
 
 def held_bytes(skeleton: PreTrainedModel, dtype: torch.dtype, quantize: str | None, *, on_gpu: bool) -> float:

@@ -11,7 +11,7 @@ import torch
 from safetensors.numpy import save_file
 
 from openllm.runners.pytorch import model as loader
-from openllm.weights.checkpoint import Checkpoint
+from openllm.weights.tensor_files import TensorFiles
 from openllm_core import ModelLoadError
 
 WEIGHT = np.arange(2**14, dtype=np.float32).reshape(-1, 4)
@@ -19,7 +19,7 @@ WEIGHT = np.arange(2**14, dtype=np.float32).reshape(-1, 4)
 
 def test_rows_that_were_cut_off_are_an_error_and_the_others_are_read(tmp_path):
     save_file({"a": WEIGHT[:3], "w": WEIGHT}, tmp_path / "model.safetensors")
-    checkpoint = Checkpoint(tmp_path)
+    checkpoint = TensorFiles(tmp_path)
     os.truncate(tmp_path / "model.safetensors", 4096)
     np.testing.assert_equal(checkpoint.read("w", slice(5, 9)), WEIGHT[5:9])
     with pytest.raises(ModelLoadError, match="ends within w"):
@@ -29,7 +29,7 @@ def test_rows_that_were_cut_off_are_an_error_and_the_others_are_read(tmp_path):
 def test_a_pickle_that_may_change_is_read_whole(tmp_path):
     file = tmp_path / "pytorch_model.bin"
     torch.save({"w": torch.from_numpy(WEIGHT)}, file)
-    checkpoint = Checkpoint(tmp_path, may_change=True)
+    checkpoint = TensorFiles(tmp_path, may_change=True)
     file.write_bytes(bytes(file.stat().st_size))
     np.testing.assert_equal(checkpoint.read("w"), WEIGHT)
 

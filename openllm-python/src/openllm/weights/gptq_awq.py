@@ -18,21 +18,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from openllm.kernels.matrix import SPAN, WIDEST_GROUP, Matrix, as_panels, pack_codes, round_up
-from openllm.weights.checkpoint import Checkpoint
 from openllm.weights.packed_file import slabs_of
 from openllm.weights.quantized_config import Quantization
+from openllm.weights.tensor_files import TensorFiles
 from openllm_core.exceptions import ModelLoadError
 
-_TENSORS = ("qweight", "qzeros", "scales", "g_idx")
+TENSORS = ("qweight", "qzeros", "scales", "g_idx")
 _WORD_BITS = 32
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 """Where each of a word's eight outputs lies: the even ones come first."""
 _LEAST_FLOAT16_STEP = 2.0**-24
 
 
-class Layout(NamedTuple):
-    """Matrices can be stacked into one if this is the same for all."""
-
+class _Grid(NamedTuple):
     bits: int
     group_size: int
     """The kernels', which divides the checkpoint's."""
@@ -41,25 +39,26 @@ class Layout(NamedTuple):
 
 
 @attrs.frozen
-class QuantizedMatrix:
-    """One linear module. Its tensors are read when they are asked for."""
-
-    _checkpoint: Checkpoint
+class GroupedMatrix:
+    _files: TensorFiles
     _quantization: Quantization
     name: str
     bits: int
     width: int
     depth: int
 
-    def layout(self) -> Layout:
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.width, self.depth
+
+    def layout(self) -> _Grid:
         groups = self._groups()
         is_sorted = bool((np.diff(groups) >= 0).all())
         order = None if is_sorted else tuple(np.argsort(groups, kind="stable").tolist())
         run = round_up(int(np.count_nonzero(groups == 0)), SPAN)
-        return Layout(self.bits, math.gcd(run, round_up(self.depth, SPAN), WIDEST_GROUP), order)
+        return _Grid(self.bits, math.gcd(run, round_up(self.depth, SPAN), WIDEST_GROUP), order)
 
     def slabs(self, all_rows: range) -> Iterator[Matrix]:
-        """These outputs, packed, in the runs that `slabs_of` gives."""
         layout, words = self.layout(), self._words("qweight")
         # Padding stands for the inputs past the last, which are zeros.
         padding = range(self.depth, round_up(self.depth, layout.group_size))
@@ -71,10 +70,6 @@ class QuantizedMatrix:
             codes = codes if order is None else codes.take(order[: self.depth], axis=1)
             scales, zeros = (as_panels(grid[rows.start : rows.stop]) for grid in grids)
             yield attrs.evolve(pack_codes(as_panels(codes), scales, zeros, self.bits, layout.group_size), order=order)
-
-    def widened(self) -> NDArray[np.float32]:
-        """The weights that the codes stand for, as [output, input]."""
-        return np.concatenate(list(self.widened_slabs(range(self.width))))
 
     def widened_slabs(self, all_rows: range) -> Iterator[NDArray[np.float32]]:
         words, groups = self._words("qweight"), self._groups()
@@ -112,7 +107,7 @@ class QuantizedMatrix:
 
     def _groups(self) -> NDArray[np.intp]:
         """Each input's group. `dynamic` may give a module another group size than the config's."""
-        shapes, size = self._checkpoint.shapes, self._quantization.group_size
+        shapes, size = self._files.shapes, self._quantization.group_size
         num_groups, inputs = shapes[f"{self.name}.scales"][0], np.arange(self.depth)
         if f"{self.name}.g_idx" in shapes:
             groups = self._read("g_idx").astype(np.intp)
@@ -141,27 +136,19 @@ class QuantizedMatrix:
         return words.view(np.uint32)
 
     def _read(self, tensor: str) -> NDArray[Any]:
-        return self._checkpoint.read(f"{self.name}.{tensor}")
+        return self._files.read(f"{self.name}.{tensor}")
 
 
-def quantized_matrices(checkpoint: Checkpoint, quantization: Quantization | None) -> dict[str, QuantizedMatrix]:
+def grouped_matrices(files: TensorFiles, quantization: Quantization) -> dict[str, GroupedMatrix]:
     """By module. The tensors tell which were quantised, as each tool has its own way to list those that it left."""
-    if quantization is None:
-        return {}
-    modules = [name.removesuffix(".qweight") for name in checkpoint.shapes if name.endswith(".qweight")]
-    return {module: _measure(checkpoint, quantization, module) for module in modules}
+    modules = [name.removesuffix(".qweight") for name in files.shapes if name.endswith(".qweight")]
+    return {module: _measure(files, quantization, module) for module in modules}
 
 
-def other_tensors(checkpoint: Checkpoint, matrices: dict[str, QuantizedMatrix]) -> dict[str, tuple[int, ...]]:
-    """The shapes of the tensors that are no part of these matrices."""
-    taken = {f"{module}.{tensor}" for module in matrices for tensor in _TENSORS}
-    return {name: shape for name, shape in checkpoint.shapes.items() if name not in taken}
-
-
-def _measure(checkpoint: Checkpoint, quantization: Quantization, module: str) -> QuantizedMatrix:
+def _measure(files: TensorFiles, quantization: Quantization, module: str) -> GroupedMatrix:
     """Kernels trust their sizes, so the tensors must agree with each other."""
-    qweight, qzeros, scales, g_idx = (checkpoint.shapes.get(f"{module}.{tensor}", ()) for tensor in _TENSORS)
-    for tensor, shape in zip(_TENSORS, (qweight, qzeros, scales), strict=False):
+    qweight, qzeros, scales, g_idx = (files.shapes.get(f"{module}.{tensor}", ()) for tensor in TENSORS)
+    for tensor, shape in zip(TENSORS, (qweight, qzeros, scales), strict=False):
         if len(shape) != 2 or 0 in shape:
             raise _damaged(f"{module}.{tensor} is missing or no matrix")
     is_awq, (num_groups, width) = quantization.method == "awq", scales
@@ -172,7 +159,7 @@ def _measure(checkpoint: Checkpoint, quantization: Quantization, module: str) ->
     expected = (depth, words_across) if is_awq else (words_down, width)
     if qweight != expected or qzeros != (num_groups, words_across) or g_idx not in ((), (depth,)):
         raise _damaged(f"the shapes of {module}'s tensors are not those of {bits}-bit {quantization.method.upper()}")
-    return QuantizedMatrix(checkpoint, quantization, module, bits, width, depth)
+    return GroupedMatrix(files, quantization, module, bits, width, depth)
 
 
 def _damaged(problem: str) -> ModelLoadError:

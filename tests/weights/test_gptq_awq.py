@@ -15,9 +15,9 @@ from openllm import LLM
 from openllm.runners.choose import choose_runner
 from openllm.runners.pytorch.quantized_linear import QuantizedLinear
 from openllm.weights.adapters import read_adapter
-from openllm.weights.checkpoint import Checkpoint
+from openllm.weights.folder import FolderCheckpoint
+from openllm.weights.gptq_awq import GroupedMatrix
 from openllm.weights.quantized_config import Quantization, check_quantize, read_quantization
-from openllm.weights.quantized_weights import QuantizedMatrix, quantized_matrices
 from openllm_core.exceptions import ModelLoadError, UnsupportedError
 from tests.support.backends import complete, open_backend
 from tests.support.exactness import Harness, alone, chunked, mixed_adapters, reference_model
@@ -69,10 +69,12 @@ def run(make_spec):
 def test_each_variant_is_unpacked_exactly_and_runs_on_both_runners(method, settings, odd_llama, quantized, run):
     path, twin = quantized(odd_llama, method, **settings)
     expected = load_file(twin / "model.safetensors")
-    matrices = quantized_matrices(Checkpoint(path), read_quantization(path))
+    matrices = FolderCheckpoint(path).quantized
     assert len(matrices) >= 12
     for name, matrix in matrices.items():
-        np.testing.assert_array_equal(matrix.widened(), expected[f"{name}.weight"])
+        np.testing.assert_array_equal(
+            np.concatenate([*matrix.widened_slabs(range(matrix.width))]), expected[f"{name}.weight"]
+        )
     assert run(path, twin, quantize=method).name == "fused"
     model = run(path, twin, runner="paged").model
     assert {name for name, module in model.named_modules() if isinstance(module, QuantizedLinear)} == set(matrices)
@@ -159,7 +161,7 @@ def test_awqs_scaled_activations(tiny, quantized, run):
 def test_weights_are_packed_once(runner, tiny, quantized, run, monkeypatch):
     checkpoints = quantized(tiny("llama"), "awq")
     run(*checkpoints, runner=runner)
-    monkeypatch.delattr(QuantizedMatrix, "slabs")
+    monkeypatch.delattr(GroupedMatrix, "slabs")
     run(*checkpoints, runner=runner)
 
 
