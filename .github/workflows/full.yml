@@ -34,6 +34,8 @@ jobs:
       PIP_FIND_LINKS: https://download.pytorch.org/whl/cpu/torch/
     steps:
       - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0  # The suite `released` runs the programs of an earlier release.
       - uses: actions/setup-python@v6
         if: matrix.suite != 'arm'
         with:

@@ -1,13 +1,10 @@
 """What release 1.0 stored, made here by its own code."""
 
-import io
 import json
 import os
 import re
 import shutil
-import subprocess
 import sys
-import tarfile
 
 import pytest
 
@@ -16,11 +13,10 @@ from openllm.bundle.manifest import Manifest
 from openllm.store import copying, entries, pins
 from openllm_core import ModelLoadError, ValidationError
 from tests.support.bentos import ADAPTER_FILES
-from tests.support.checkout import FOLDERS, ROOT, run
+from tests.support.checkout import FOLDERS, RELEASE, check_out, run
 from tests.support.hub import Hub
 from tests.support.store import model_files, read_files, weights, write_files
 
-RELEASE = "cb29330"
 SHARDS = {f"model-0000{number}-of-00002.safetensors": weights(number) for number in (1, 2)}
 INDEX = json.dumps({"weight_map": dict(enumerate(SHARDS))}).encode()
 FILES = {"config.json": b"{}", "tokenizer.json": b"{}", "model.safetensors.index.json": INDEX, **SHARDS}
@@ -49,10 +45,7 @@ def released(tmp_path_factory):
     """The user's folders and the store. Each test has a model of its own there, since a copy would lose the links."""
     root, hub = tmp_path_factory.mktemp("released"), Hub()
     sources = [f"{folder}/src" for folder in FOLDERS.values()]
-    archive = subprocess.run(["git", "archive", RELEASE, *sources], cwd=ROOT, capture_output=True)
-    assert archive.returncode == 0, f"This needs the full history: run `git fetch --unshallow`. {archive.stderr}"
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
-        tar.extractall(root / "code", filter="data")
+    check_out(RELEASE, root / "code")
     names = [*HARMLESS, *HARMFUL, *CRAMPED, "killed", "again", "removed", "renamed", "fixed", "old copy", "unproven"]
     for name in [*names, "hooked", "last link", "built", "after removed", "after renamed"]:
         write_files(root / name, FILES)

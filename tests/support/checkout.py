@@ -1,14 +1,18 @@
 """The source tree itself: its packages, their imports, and copies of it."""
 
 import ast
+import io
 import shutil
 import subprocess
 import sysconfig
+import tarfile
 import tomllib
 from functools import cache
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+RELEASE = "cb29330"
+"""The commit of release 1.0.0."""
 FOLDERS = {"openllm_core": "openllm-core", "openllm_client": "openllm-client", "openllm": "openllm-python"}
 
 
@@ -42,6 +46,14 @@ def run(*command, status=0, **options):
     done = subprocess.run([str(part) for part in command], capture_output=True, encoding="utf-8", **options)
     assert done.returncode == status, f"{command}\n{done.stdout[-4000:]}\n{done.stderr[-4000:]}"
     return done
+
+
+def check_out(commit, target):
+    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True)
+    assert archive.returncode == 0, f"This needs the full history: run `git fetch --unshallow`. {archive.stderr}"
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
+        tar.extractall(target, filter="data")
+    return target
 
 
 def commit_copy(target):
