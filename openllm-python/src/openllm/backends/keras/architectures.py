@@ -1,6 +1,7 @@
 """The checkpoints that keras-hub computes as transformers does. Its converters drop what they do not know, silently."""
 
 import contextlib
+import functools
 import textwrap
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -24,6 +25,16 @@ class Architecture:
     """In keras-hub every n-th layer sees the whole sequence, and the others a window."""
     has_own_head_dim: bool = True
     dtypes: tuple[str, ...] = DTYPES
+    converts_through_float16: bool = False
+    """Its converter would round weights that are stored in float32."""
+    size_fields: tuple[str, str] = ("hidden_size", "num_attention_heads")
+    final_norm: str = "layer_norm"
+    """The backbone's attribute."""
+    has_position_embedding: bool = False
+    scales_embedding: bool = False
+    cache_keyword: str = "self_attention_cache"
+    """By which a layer takes its past. With `_update_index` after it, it names the position to write at."""
+    takes_cache_as_pair: bool = False
 
 
 _SILU: Config = {"hidden_act": "silu"}
@@ -33,11 +44,12 @@ _QWEN: Config = {**_SILU, **_UNBIASED, "use_sliding_window": False}
 _GEMMA: Config = {**_UNBIASED, "tie_word_embeddings": True, "use_bidirectional_attention": False}
 _GELU = "gelu_pytorch_tanh"
 _ALL_SPARSE: Config = {"decoder_sparse_step": 1, "mlp_only_layers": []}
+_gemma = functools.partial(Architecture, scales_embedding=True, cache_keyword="cache")
 
 ARCHITECTURES: Mapping[str, Architecture] = {
-    "gemma": Architecture(assumed={**_GEMMA, "hidden_act": _GELU, "rope_theta": 1e4}),
-    "gemma2": Architecture(assumed={**_GEMMA, "hidden_activation": _GELU, "rope_theta": 1e4}, full_attention_period=2),
-    "gemma3_text": Architecture(
+    "gemma": _gemma(assumed={**_GEMMA, "hidden_act": _GELU, "rope_theta": 1e4}),
+    "gemma2": _gemma(assumed={**_GEMMA, "hidden_activation": _GELU, "rope_theta": 1e4}, full_attention_period=2),
+    "gemma3_text": _gemma(
         assumed={
             **_GEMMA,
             "hidden_activation": _GELU,
@@ -47,6 +59,7 @@ ARCHITECTURES: Mapping[str, Architecture] = {
         },
         rope_types=("default", "linear"),
         full_attention_period=6,
+        takes_cache_as_pair=True,
     ),
     "gpt2": Architecture(
         assumed={
@@ -56,16 +69,18 @@ ARCHITECTURES: Mapping[str, Architecture] = {
             "scale_attn_by_inverse_layer_idx": False,
             "tie_word_embeddings": True,
         },
+        size_fields=("n_embd", "n_head"),
+        has_position_embedding=True,
     ),
     "llama": Architecture(assumed={**_SILU, **_UNBIASED}, rope_types=("default", "llama3"), has_own_head_dim=False),
-    "mistral": Architecture(assumed={**_SILU, **_UNTIED}),
+    "mistral": Architecture(assumed={**_SILU, **_UNTIED}, converts_through_float16=True),
     "mixtral": Architecture(assumed={**_SILU, **_UNTIED}, has_own_head_dim=False),
     "qwen2": Architecture(assumed=_QWEN, has_own_head_dim=False),
     "qwen2_moe": Architecture(assumed={**_QWEN, **_UNTIED, **_ALL_SPARSE, "qkv_bias": True}, has_own_head_dim=False),
     "qwen3": Architecture(assumed=_QWEN),
     "qwen3_moe": Architecture(assumed={**_QWEN, **_ALL_SPARSE}),
     "smollm3": Architecture(
-        assumed={**_QWEN, "tie_word_embeddings": True}, has_own_head_dim=False, dtypes=("float32",)
+        assumed={**_QWEN, "tie_word_embeddings": True}, has_own_head_dim=False, dtypes=("float32",), final_norm="norm"
     ),
 }
 """By `model_type`. Each is tested against transformers."""
@@ -128,8 +143,8 @@ def _dropped_fields(config: Config) -> Iterator[str]:
     yield from (name for name, value in architecture.assumed.items() if settings.get(name) not in (None, value))
     if not architecture.has_own_head_dim and head_dim(config) != _width_of_a_head(config):
         yield "head_dim"
-    if config["model_type"] == "mistral" and config.get("dtype") not in ("float16", "bfloat16"):
-        yield "dtype"  # The converter passes every weight through float16.
+    if architecture.converts_through_float16 and config.get("dtype") not in ("float16", "bfloat16"):
+        yield "dtype"
     if config.get("query_pre_attn_scalar") not in (None, head_dim(config)):
         yield "query_pre_attn_scalar"
     period = architecture.full_attention_period
@@ -139,9 +154,8 @@ def _dropped_fields(config: Config) -> Iterator[str]:
 
 
 def _width_of_a_head(config: Config) -> int:
-    if config["model_type"] == "gpt2":
-        return int(config["n_embd"] // config["n_head"])
-    return int(config["hidden_size"] // config["num_attention_heads"])
+    width, num_heads = (config[name] for name in ARCHITECTURES[config["model_type"]].size_fields)
+    return int(width // num_heads)
 
 
 def _refuse(reason: str) -> NoReturn:

@@ -14,7 +14,7 @@ import numpy as np
 from keras import ops
 from numpy.typing import NDArray
 
-from openllm.backends.keras.architectures import Config, head_dim
+from openllm.backends.keras.architectures import ARCHITECTURES, Config, head_dim
 from openllm.backends.keras.batches import Batch
 from openllm.backends.keras.framework import Framework, Function, Tensor
 
@@ -23,13 +23,15 @@ class Decoder:
     def __init__(self, framework: Framework, backbone: Any, config: Config) -> None:
         self._framework = framework
         self._backbone = backbone
-        self._model_type: str = config["model_type"]
+        self._architecture = ARCHITECTURES[config["model_type"]]
         self._slot_shape = (2, config.get("num_key_value_heads") or backbone.num_heads, head_dim(config))
         self._dtype = backbone.token_embedding.compute_dtype
         self.slot_bytes: int = backbone.num_layers * math.prod(self._slot_shape) * np.dtype(self._dtype).itemsize
         self._caches: list[Any] = []
-        self._norm = backbone.norm if self._model_type == "smollm3" else backbone.layer_norm
-        embeddings = [backbone.token_embedding, *([backbone.position_embedding] if self._model_type == "gpt2" else [])]
+        self._norm = getattr(backbone, self._architecture.final_norm)
+        embeddings = [backbone.token_embedding]
+        if self._architecture.has_position_embedding:
+            embeddings.append(backbone.position_embedding)
         self._outer_weights = [weight for layer in (*embeddings, self._norm) for weight in layer.weights]
         self._outer_values = _values(self._outer_weights)
         self._embed = framework.compiled(_taking(self._outer_weights, self._call_embeddings))
@@ -60,11 +62,11 @@ class Decoder:
     def _call_embeddings(self, token_ids: Tensor, starts: Tensor) -> Tensor:
         backbone = self._backbone
         hidden = backbone.token_embedding(token_ids)
-        if self._model_type == "gpt2":
+        if self._architecture.has_position_embedding:
             positions = starts[:, None] + ops.arange(token_ids.shape[1], dtype="int32")
             positions = ops.minimum(positions, backbone.max_sequence_length - 1)  # Padding may reach past the last.
             return hidden + backbone.position_embedding(hidden, positions=positions)
-        if self._model_type.startswith("gemma"):
+        if self._architecture.scales_embedding:
             return hidden * math.sqrt(backbone.hidden_dim)
         return hidden
 
@@ -93,14 +95,10 @@ class Decoder:
     def _call_layer(self, layer: Any, hidden: Tensor, past: Tensor, start: Tensor) -> tuple[Tensor, Tensor]:
         """One row, as a batch of one."""
         hidden, past = hidden[None], past[None]
-        if self._model_type == "gemma3_text":
-            hidden, pair = layer(hidden, cache=(past[:, 0], past[:, 1]), cache_update_index=start)
-            past = ops.stack(pair, axis=1)
-        elif self._model_type.startswith("gemma"):
-            hidden, past = layer(hidden, cache=past, cache_update_index=start)
-        else:
-            hidden, past = layer(hidden, self_attention_cache=past, self_attention_cache_update_index=start)
-        return hidden[0], past[0]
+        keyword, is_pair = self._architecture.cache_keyword, self._architecture.takes_cache_as_pair
+        cache = (past[:, 0], past[:, 1]) if is_pair else past
+        hidden, cache = layer(hidden, **{keyword: cache, f"{keyword}_update_index": start})
+        return hidden[0], (ops.stack(cache, axis=1) if is_pair else cache)[0]
 
 
 def _kind(layer: Any, index: int, config: Config) -> tuple[Any, ...]:
