@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from openllm.cli.flags import GROUP_TITLES, SettingFlag
-from openllm.cli.program import ALIASES, SECTIONS, program
+from openllm.cli.program import SECTIONS, program
 from openllm_core import GenerationConfig
 from openllm_core.fields import Field
 from openllm_core.settings import Settings, fields_of
@@ -64,7 +64,6 @@ def describe_command(command: click.Command) -> Iterator[str]:
     yield f"### {context.command_path}"
     yield code(" ".join([context.command_path, *command.collect_usage_pieces(context)]))
     yield prose.strip()
-    yield from (f"{code(f'openllm {alias}')} is the same." for alias, name in ALIASES.items() if name == command.name)
     if examples:
         yield f"```sh\n{textwrap.dedent(examples)}\n```"
     flags = [flag for flag in command.params if isinstance(flag, click.Option)]

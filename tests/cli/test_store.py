@@ -57,7 +57,7 @@ def test_what_was_imported_is_listed_in_each_form(model, folder):
 
 
 def test_download_is_import_and_finds_what_is_there(model, folder):
-    assert openllm("download", folder, "--model-version", "v2", "-o", "porcelain").ok == model["tag"] + "\n"
+    assert openllm("import", folder, "--model-version", "v2", "-o", "porcelain").ok == model["tag"] + "\n"
 
 
 def test_stored_models_are_completed(model):

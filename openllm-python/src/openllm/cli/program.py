@@ -18,12 +18,11 @@ SECTIONS: dict[str, list[click.Command]] = {
     "Set up": [completion],
 }
 
-ALIASES = {"download": "import"}
-
 _NAMES_IN_OTHER_TOOLS = {
     "serve": "start",
     "chat": "run",
     "pull": "import",
+    "download": "import",
     "list": "models",
     "ls": "models",
     "rm": "prune",
@@ -34,7 +33,7 @@ _NAMES_IN_OTHER_TOOLS = {
 
 class Program(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        command = super().get_command(ctx, ALIASES.get(cmd_name, cmd_name))
+        command = super().get_command(ctx, cmd_name)
         if command is None and not ctx.resilient_parsing and not cmd_name.startswith("-"):
             raise click.UsageError(f"There is no command {cmd_name!r}.{self._suggest(cmd_name)}")
         return command
@@ -42,7 +41,7 @@ class Program(click.Group):
     def _suggest(self, name: str) -> str:
         if name in _NAMES_IN_OTHER_TOOLS:
             return f" Did you mean {_NAMES_IN_OTHER_TOOLS[name]!r}?"
-        return did_you_mean(name, [*self.commands, *ALIASES]) or f" The commands are {', '.join(self.commands)}."
+        return did_you_mean(name, self.commands) or f" The commands are {', '.join(self.commands)}."
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         width = max(map(len, self.commands))
