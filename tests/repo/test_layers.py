@@ -1,6 +1,7 @@
 """Nothing imports from a layer above its own. docs/internals/architecture.md lists the same layers."""
 
 import graphlib
+import itertools
 import sys
 
 import pytest
@@ -14,7 +15,8 @@ LAYERS = [
     ["openllm.server", "openllm.testing"],
     ["openllm.llm"],
     ["openllm.text"],
-    ["openllm.backends", "openllm.embedding", "openllm.training"],
+    ["openllm.embedding", "openllm.training"],
+    ["openllm.backends"],
     ["openllm.engine"],
     ["openllm.runners"],
     ["openllm.models"],
@@ -22,6 +24,7 @@ LAYERS = [
     ["openllm.kernels"],
     ["openllm.store", "openllm.machine"],
     ["openllm.settings", "openllm.extras", "openllm.usage_reports", "openllm.forks", "openllm.lanes"],
+    ["openllm.patches"],
     ["openllm.client", "openllm_client"],
     ["openllm_core"],
 ]
@@ -35,6 +38,10 @@ def is_within(name, package):
 
 def part_of(name):
     return max((part for part in DEPTHS if is_within(name, part)), key=len, default=None)
+
+
+def enclosing(name):
+    return itertools.accumulate(name.split("."), "{}.{}".format)
 
 
 def imports_within(package):
@@ -57,9 +64,12 @@ def test_imports_go_down(package):
     assert upward == []
 
 
-def test_kernels_import_nothing_of_ours():
-    kernels = "openllm.kernels"
-    assert [name for _, name in imports_within(kernels) if part_of(name) and not is_within(name, kernels)] == []
+def test_kernels_import_nothing_of_ours_but_the_patch_of_numba():
+    assert {part_of(name) for _, name in imports_within("openllm.kernels")} == {
+        None,
+        "openllm.kernels",
+        "openllm.patches",
+    }
 
 
 def test_the_engine_knows_no_model():
@@ -74,6 +84,23 @@ def test_no_modules_import_each_other():
         for module, names in IMPORTS.items()
     }
     assert set(graphlib.TopologicalSorter(graph).static_order()) >= IMPORTS.keys()  # A cycle raises.
+
+
+def test_no_folders_import_each_other():
+    folders = {module.rpartition(".")[0] for module in IMPORTS}
+    graph = {folder: set() for folder in folders}
+    for module, names in IMPORTS.items():
+        for name in names:
+            # They are compared at the level at which their paths part.
+            pairs = zip(enclosing(module), enclosing(name), strict=False)
+            importer, imported = next((pair for pair in pairs if pair[0] != pair[1]), (None, None))
+            if {importer, imported} <= folders:
+                graph[importer].add(imported)
+    assert "openllm.backends" in graph["openllm.llm"]
+    # Two known pairs: plain uses paged's test of an adapter, and the tokenizers' files check a template.
+    graph["openllm.runners.plain"].discard("openllm.runners.paged")
+    graph["openllm.text.tokenizers"].discard("openllm.text.templates")
+    graphlib.TopologicalSorter(graph).prepare()  # A cycle raises.
 
 
 @pytest.mark.parametrize("script", ["launch.py", "tools/race.py"])

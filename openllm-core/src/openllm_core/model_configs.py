@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,15 @@ _SHAPES: dict[str, tuple[type, str]] = {
 }
 """The fields that are looked into before any loader has checked them."""
 _NESTED = re.compile(r".*_config|encoder|decoder|rope_scaling|rope_parameters|.*_attention")
+_ENCODER_TYPES = ("bert", "mpnet", "electra", "deberta", "deberta-v2", "roberta", "roformer")
+_OTHER_HEADS = ("CausalLM", "LMHeadModel", "ConditionalGeneration", "Classification")
+
+
+def is_encoder(config: Mapping[str, Any]) -> bool:
+    """Whether this `config.json` is of a model that embeds text, and neither generates nor classifies it."""
+    if (config.get("architectures") or [""])[0].endswith(_OTHER_HEADS) or config.get("is_decoder"):
+        return False
+    return bool(config.get("model_type", "").endswith(_ENCODER_TYPES))
 
 
 def clean_config(stored: dict[str, Any], file: Path) -> dict[str, Any]:

@@ -78,7 +78,8 @@ def run_page(request, tmp_path):
             server = server or request.getfixturevalue("http_server")
             script = ADDRESS.sub(server.address.removeprefix("http://"), script)
         (tmp_path / "page.py").write_text(script, encoding="utf-8")
-        printed = run(sys.executable, "page.py", cwd=tmp_path, env=os.environ | SHORT_AND_GREEDY).stdout
+        settings = {} if "AutoConfig" in script else SHORT_AND_GREEDY  # That page asserts a family's own defaults.
+        printed = run(sys.executable, "page.py", cwd=tmp_path, env=os.environ | settings).stdout
         assert printed.strip() or "print(" not in script
 
     return run_page

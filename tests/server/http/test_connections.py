@@ -2,11 +2,9 @@
 
 import asyncio
 import contextlib
-import importlib.util
 import inspect
 import socket
 import ssl
-from pathlib import Path
 
 import pytest
 import trustme
@@ -115,15 +113,12 @@ def run(request, tmp_path, monkeypatch):
 with_and_without_tls = pytest.mark.parametrize("run", ["plain", "tls"], indirect=True)
 
 
-def test_uvicorn_and_bentoml_are_as_we_lean_on_them():
+def test_uvicorn_is_as_we_lean_on_it():
     """What our overrides do is held by the tests below. This fails if one of them is no longer an override."""
     for name, ours in vars(BoundedHttpProtocol).items():
         if not name.startswith("_"):
             theirs = getattr(HttpToolsProtocol, name)
             assert list(inspect.signature(ours).parameters) == list(inspect.signature(theirs).parameters)
-    (folder,) = importlib.util.find_spec("_bentoml_impl").submodule_search_locations
-    worker = Path(folder, "worker", "service.py").read_text()
-    assert worker.index("service = load(") < worker.index("uvicorn.Server(config).run(sockets=[")
 
 
 def test_pipelined_requests_are_answered_in_order(run):

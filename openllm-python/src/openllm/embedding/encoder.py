@@ -19,6 +19,9 @@ from openllm.runners.pytorch.model import from_pretrained, loading, read_config
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import ContextLengthError, ValidationError
 
+_AUTO_CLASSES = dict.fromkeys(["t5", "mt5", "umt5"], transformers.AutoModelForTextEncoding)
+"""By `model_type`, where `AutoModel` will not do. Of these, a checkpoint holds only the encoder."""
+
 
 class Encoder:
     def __init__(self, recipe: Recipe, engine: EngineConfig, *, classify: bool, trust_remote_code: bool) -> None:
@@ -98,8 +101,7 @@ class Encoder:
     def _auto_class(self, classify: bool) -> Any:
         if classify:
             return transformers.AutoModelForSequenceClassification
-        is_t5 = self.config.model_type in ("t5", "mt5", "umt5")  # Of these only the encoder is stored.
-        return transformers.AutoModelForTextEncoding if is_t5 else transformers.AutoModel
+        return _AUTO_CLASSES.get(self.config.model_type, transformers.AutoModel)
 
     def _num_positions(self) -> int:
         limit = getattr(self.config, "max_position_embeddings", None) or -1

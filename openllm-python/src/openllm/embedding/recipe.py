@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 import attrs
 
 from openllm_core.exceptions import ModelLoadError, UnsupportedError, ValidationError
+from openllm_core.model_configs import is_encoder
 
 _UNDERSTOOD_OPTIONS = frozenset(
     {"max_seq_length", "do_lower_case", "transformer_task", "modality_config", "module_output_name", "unpad_inputs"}
 )
-_GENERATING_CLASSES = ("CausalLM", "LMHeadModel", "ConditionalGeneration")
-_ENCODER_TYPES = ("bert", "mpnet", "electra", "deberta", "deberta-v2", "roberta", "roformer")
 
 
 class Stage(NamedTuple):
@@ -49,13 +48,6 @@ def is_embedding_model(path: Path) -> bool:
     if modules := read_json(path / "modules.json", []):
         return any(module["type"].endswith(".Pooling") for module in modules)
     return is_encoder(read_json(path / "config.json", {}))
-
-
-def is_encoder(config: Mapping[str, Any]) -> bool:
-    architecture = (config.get("architectures") or [""])[0]
-    if architecture.endswith((*_GENERATING_CLASSES, "Classification")) or config.get("is_decoder"):
-        return False
-    return bool(config.get("model_type", "").endswith(_ENCODER_TYPES))
 
 
 def read_recipe(path: Path) -> Recipe:

@@ -8,6 +8,7 @@ import numba
 import numba.extending
 
 from openllm.kernels.code_cache import CodeCache
+from openllm.patches import set_numba_cache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -20,8 +21,8 @@ def kernel(function: Function) -> Function:
 
 def entry_point(function: Function) -> Function:
     """A kernel that Python calls. It releases the GIL, and is cached on disk with all that it calls."""
-    dispatcher: Any = numba.njit(error_model="numpy", nogil=True)(function)
-    dispatcher._cache = CodeCache(function)  # What `cache=True` sets. Numba has no public way to give it another.
+    dispatcher = numba.njit(error_model="numpy", nogil=True)(function)
+    set_numba_cache(dispatcher, CodeCache(function))
     return cast(Function, dispatcher)
 
 

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from openllm.backends.gpu_support import usable_machine
-from openllm.embedding.recipe import is_encoder
 from openllm.machine.devices import detect_machine
 from openllm.models import FAMILIES
 from openllm.models.config_values import asked_length
@@ -13,6 +12,7 @@ from openllm.weights.quantized_config import METHODS, check_quantize, checkpoint
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import UnsupportedError
 from openllm_core.json_files import read_json
+from openllm_core.model_configs import is_encoder
 
 _MAY_EMBED = ("Model", "MaskedLM", "SequenceClassification", "PreTraining")
 

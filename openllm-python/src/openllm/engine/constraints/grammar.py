@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 
 from openllm.engine.constraints.messages import COMPILE_SECONDS, Compile, refusal
 from openllm.engine.constraints.processes import ForkServer, MatcherProcess, OverLimitError, VocabularyLoader
 from openllm.engine.constraints.vocabulary import Vocabulary
-from openllm.engine.sampling.sampler import Floats
 from openllm_core.backend import Constraint
 from openllm_core.exceptions import UnsupportedError
 
@@ -62,7 +62,7 @@ class Grammar:
         self._matcher.is_shared = True  # Whichever goes on takes a copy.
         return copy.copy(self)
 
-    def mask(self, logits: Floats, end_ids: Collection[int]) -> None:
+    def mask(self, logits: NDArray[np.float32], end_ids: Collection[int]) -> None:
         """Forbid what cannot come next. The end tokens are allowed exactly where the output may end."""
         may_end, ends = self.may_end(), list(end_ids)
         bias = _BIAS_BY_BYTE.take(np.frombuffer(self._position.mask, np.uint8), axis=0).ravel()[: len(logits)]

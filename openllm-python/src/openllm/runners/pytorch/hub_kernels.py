@@ -6,14 +6,12 @@ quantised formats, and in some models' constructors. bitsandbytes does so when i
 
 import contextlib
 import os
-import sys
 import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
-from transformers.integrations import hub_kernels
-
+from openllm.patches import get_kernel_replaced
 from openllm_core.exceptions import UnsupportedError
 from openllm_core.json_files import read_json
 
@@ -35,9 +33,7 @@ def hub_kernels_allowed(trust_remote_code: bool) -> Iterator[None]:
                 restore.callback(os.environ.__setitem__, _SWITCH, os.environ[_SWITCH])
             os.environ[_SWITCH] = "NO"
             restore.callback(os.environ.pop, _SWITCH, None)
-            for module in filter(None, [hub_kernels, sys.modules.get("kernels")]):
-                restore.callback(vars(module).update, get_kernel=module.get_kernel)
-                vars(module).update(get_kernel=_refuse)
+            restore.enter_context(get_kernel_replaced(_refuse))
         yield
 
 

@@ -1,4 +1,4 @@
-"""uvicorn with every part of a connection bounded. All that leans on uvicorn's internals is in this file.
+"""uvicorn with every part of a connection bounded. Only this file extends uvicorn's internal classes.
 
 Its h11 protocol would not do instead. That too buffers pipelined requests without end and has no clock for a head,
 and it parses and frames in Python, which each streamed event would pay for.
@@ -44,11 +44,6 @@ class BoundedServer(uvicorn.Server):
     def _new_protocol(self, connection: Connection) -> asyncio.Protocol:
         state = {"server_state": self.server_state, "app_state": self.lifespan.state}
         return BoundedHttpProtocol(connection, config=self.config, **state)
-
-
-def replace_uvicorns_server() -> None:
-    """For a worker of `bentoml serve`, which makes its `uvicorn.Server` after it has imported the service."""
-    uvicorn.Server = BoundedServer  # type: ignore[misc]
 
 
 class BoundedHttpProtocol(HttpToolsProtocol):

@@ -9,12 +9,13 @@ import psutil
 
 from openllm.llm.llm import LLM
 from openllm.machine.devices import detect_machine
+from openllm.patches import replace_uvicorns_server
 from openllm.server.addresses import is_address, is_loopback
 from openllm.server.config import ServiceSettings
 from openllm.server.http.app import create_router
 from openllm.server.http.dialects import ROUTES
 from openllm.server.http.gate import Gate
-from openllm.server.http.protocol import replace_uvicorns_server
+from openllm.server.http.protocol import BoundedServer
 from openllm.server.logs import configure_logging
 from openllm.server.process.launch import exposure_warning
 from openllm.server.process.loading import load_llm
@@ -76,7 +77,7 @@ def create_service(settings: ServiceSettings, llm: LLM | None = None) -> "bentom
 
 def _as_bentoml_worker(server: ServerSettings) -> ServerSettings:
     """Under `bentoml serve`, BentoML binds the port and makes the HTTP server. Our guards must hold all the same."""
-    replace_uvicorns_server()
+    replace_uvicorns_server(BoundedServer)
     # Its --host never reaches a service, but the socket that this process was given tells.
     bound = [each.laddr.ip for each in psutil.Process().net_connections("tcp") if each.status == psutil.CONN_LISTEN]
     server = server.updated(host=min(bound, key=is_loopback, default=server.host))

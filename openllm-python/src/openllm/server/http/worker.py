@@ -5,10 +5,8 @@ Its arguments are two sockets: a channel to the supervisor, and the one to liste
 
 import socket
 import sys
-from typing import cast
 
-from starlette.applications import Starlette
-
+from openllm.patches import drop_bentomls_timeout
 from openllm.server.http.server import HttpServer
 from openllm.server.http.service import create_service
 from openllm.server.process.channel import SupervisorChannel
@@ -21,19 +19,12 @@ def main(channel: socket.socket, listener: socket.socket) -> int:
     try:
         llm = load_llm(supervisor.settings, supervisor.placement)
         app = create_service(supervisor.settings, llm).to_asgi()
-        _drop_later_timeouts(cast(Starlette, app), supervisor.settings.server.server_timeout)
+        drop_bentomls_timeout(app, supervisor.settings.server.server_timeout)
         server = HttpServer(app, supervisor.settings.server, on_ready=lambda: supervisor.report_ready(llm))
     except Exception as error:
         return supervisor.report_failure(error)
     server.run(sockets=[listener])
     return 0
-
-
-def _drop_later_timeouts(app: Starlette, timeout: float) -> None:
-    """BentoML's cannot be switched off, and holds memory for each request, even a refused one, until it runs out."""
-    app.user_middleware = [
-        middleware for middleware in app.user_middleware if cast(float, middleware.kwargs.get("timeout", 0)) <= timeout
-    ]
 
 
 if __name__ == "__main__":

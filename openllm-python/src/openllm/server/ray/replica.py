@@ -19,6 +19,7 @@ from starlette.types import Message
 
 from openllm.llm.llm import LLM
 from openllm.machine.devices import Placement, detect_machine
+from openllm.patches import bind_ray_replica_to
 from openllm.server import metrics
 from openllm.server.access import new_record
 from openllm.server.addresses import is_loopback
@@ -42,7 +43,8 @@ class Replica:
     async def __init__(self, brief: Brief) -> None:  # type: ignore[misc]  # Ray awaits it.
         self._id = uuid.uuid4().hex
         try:
-            _keep_to_loopback()
+            if is_loopback(host := ray.util.get_node_ip_address()):
+                bind_ray_replica_to(host)
             brief.adopt()
             configure_logging(debug=brief.settings.server.debug)
             # On another thread, so that Ray can stop a replica that is still loading.
@@ -159,16 +161,3 @@ def _placement_by_ray(brief: Brief) -> Placement:
         return Placement(num_threads=brief.reservation.num_cpus)
     machine = detect_machine()  # Ray has hidden the other GPUs.
     return Placement(num_threads=brief.reservation.num_cpus, gpus=machine.gpus, gpu_variable=machine.gpu_variable)
-
-
-def _keep_to_loopback() -> None:
-    """Serve opens a gRPC port in each replica on every interface, even where the rest of Ray keeps to loopback.
-
-    It has no setting for that, so this is the one place that reaches into its private code.
-    """
-    if is_loopback(host := ray.util.get_node_ip_address()):
-        from ray.serve._private import replica
-
-        add_port = replica.add_port_to_grpc_server
-        address = f"[{host}]:0" if ":" in host else f"{host}:0"
-        replica.add_port_to_grpc_server = lambda server, _: add_port(server, address)

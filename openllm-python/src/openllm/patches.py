@@ -1,0 +1,47 @@
+"""Every place where we change another library's internals, each because it offers no public means.
+
+`tests/repo/test_patches.py` fails when a library no longer fits, and for Ray `tests/full/ray/test_pair.py` does.
+"""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+
+def set_numba_cache(dispatcher: Any, cache: object) -> None:
+    """This is what `cache=True` sets. Numba lets a program choose the folder, but not how files are checked."""
+    dispatcher._cache = cache
+
+
+@contextlib.contextmanager
+def get_kernel_replaced(replacement: Callable[..., object]) -> Iterator[None]:
+    """USE_HUB_KERNELS does not stop bitsandbytes, nor transformers' attention and its models' constructors."""
+    from transformers.integrations import hub_kernels
+
+    with contextlib.ExitStack() as restore:
+        for module in filter(None, [hub_kernels, sys.modules.get("kernels")]):
+            restore.callback(vars(module).update, get_kernel=module.get_kernel)
+            vars(module).update(get_kernel=replacement)
+        yield
+
+
+def replace_uvicorns_server(server_class: type) -> None:
+    """A worker of `bentoml serve` makes its `uvicorn.Server` after it has imported the service, and takes no other."""
+    import uvicorn
+
+    vars(uvicorn).update(Server=server_class)
+
+
+def drop_bentomls_timeout(app: Any, own_timeout: float) -> None:
+    """BentoML refuses a timeout of 0, and holds memory for each request, even a refused one, until its time is up."""
+    app.user_middleware = [each for each in app.user_middleware if each.kwargs.get("timeout", 0) <= own_timeout]
+
+
+def bind_ray_replica_to(host: str) -> None:
+    """Serve opens a gRPC port in each replica on every interface, even where the rest of Ray keeps to loopback."""
+    from ray.serve._private import replica
+
+    add_port = replica.add_port_to_grpc_server
+    address = f"[{host}]:0" if ":" in host else f"{host}:0"
+    replica.add_port_to_grpc_server = lambda server, _: add_port(server, address)
