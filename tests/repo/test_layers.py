@@ -24,7 +24,7 @@ LAYERS = [
     ["openllm.kernels"],
     ["openllm.store", "openllm.machine"],
     ["openllm.settings", "openllm.extras", "openllm.usage_reports", "openllm.forks", "openllm.lanes"],
-    ["openllm.patches"],
+    ["openllm.patches", "openllm.environment"],
     ["openllm.client", "openllm_client"],
     ["openllm_core"],
 ]

@@ -10,8 +10,7 @@ from openllm_client import bodies, replies
 from openllm_client.base_client import BaseClient
 from openllm_client.bodies import Message, ResponseFormat
 from openllm_client.errors import ServerTimeoutError
-from openllm_client.retry import delay_before_retry
-from openllm_client.transport import Operation, StreamOperation, TryAgain
+from openllm_client.transport import Operation, StreamOperation, TryAgain, delay_before_retry
 from openllm_core import ChatOutput, CompletionChunk, EmbeddingsOutput, GenerationOutput, LLMConfig, MetadataOutput
 from openllm_core.exceptions import GenerationError, OpenLLMException
 

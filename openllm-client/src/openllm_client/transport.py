@@ -1,13 +1,18 @@
-"""The seam between a client's methods and the wire."""
+"""The seam between a client's methods and the wire, and when to try again."""
 
+import random
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any, Literal, Protocol
 
+from openllm_client.options import Options
 from openllm_core.exceptions import OpenLLMException
 
 Operation = Literal["generate", "chat", "embed", "metadata", "render_chat", "health", "models", "tokenize"]
 """The last two serve the framework adapters, and only HTTP has them."""
 StreamOperation = Literal["generate", "chat"]
+
+FIRST_DELAY = 0.5
+LONGEST_DELAY = 8.0
 
 
 class TryAgain(Exception):
@@ -18,6 +23,16 @@ class TryAgain(Exception):
         """What the caller gets if there is no later attempt."""
         self.retry_after = retry_after
         """The seconds that the server asked for."""
+
+
+def delay_before_retry(failure: TryAgain, num_retries: int, options: Options) -> float | None:
+    """The seconds to wait after `num_retries` earlier retries, or None to give up."""
+    if num_retries >= options.max_retries:
+        return None
+    if failure.retry_after is not None:
+        return failure.retry_after if failure.retry_after <= options.timeout else None
+    # The jitter keeps callers that were refused together from returning together.
+    return min(FIRST_DELAY * 2.0 ** min(num_retries, 16), LONGEST_DELAY) * random.uniform(0.75, 1.0)
 
 
 class Transport(Protocol):

@@ -1,4 +1,7 @@
-"""Turn values from Python, JSON, flags and variables into a field's type. Nothing is rounded or guessed."""
+"""Turn values from Python, JSON, flags and variables into a field's type. Nothing is rounded or guessed.
+
+cattrs' own hooks take "false" for True and 1.5 for 1. pydantic takes True for 1, and reads no list from text.
+"""
 
 import json
 import math

@@ -6,10 +6,11 @@ import os
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias, cast
 
+from openllm.environment import variables_set
 from openllm.machine.cpus import usable_cpus
 from openllm_core.exceptions import UnsupportedError
 
@@ -67,19 +68,6 @@ def start_framework(name: str, num_threads: int | None) -> Framework:
             importlib.import_module("keras_hub")
         _check_keras(sys.modules["keras"], name)
         return framework
-
-
-@contextlib.contextmanager
-def variables_set(values: Mapping[str, str]) -> Iterator[None]:
-    """For a library that reads the environment as it starts. The program's child processes should not inherit them."""
-    before = {name: os.environ[name] for name in values if name in os.environ}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del os.environ[name]
-        os.environ.update(before)
 
 
 def _environment(name: str, spare_home: str) -> contextlib.AbstractContextManager[None]:

@@ -4,7 +4,8 @@ from typing import Any
 
 import jax
 
-from openllm.backends.keras.framework import Function, Tensor, variables_set
+from openllm.backends.keras.framework import Function, Tensor
+from openllm.environment import variables_set
 
 
 def start(num_threads: int | None) -> None:

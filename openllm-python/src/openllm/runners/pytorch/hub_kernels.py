@@ -5,12 +5,12 @@ quantised formats, and in some models' constructors. bitsandbytes does so when i
 """
 
 import contextlib
-import os
 import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
+from openllm.environment import variables_set
 from openllm.patches import get_kernel_replaced
 from openllm_core.exceptions import UnsupportedError
 from openllm_core.json_files import read_json
@@ -19,7 +19,6 @@ _BUILT_IN = {
     "attn_implementation": (None, "eager", "sdpa", "flex_attention"),
     "experts_implementation": (None, "auto", "eager", "batched_mm", "grouped_mm"),
 }
-_SWITCH = "USE_HUB_KERNELS"
 _CURE = "If you trust it, pass --trust-remote-code."
 _lock = threading.RLock()
 
@@ -29,10 +28,7 @@ def hub_kernels_allowed(trust_remote_code: bool) -> Iterator[None]:
     """Around whatever builds a model or first runs it. Afterwards the program's own use of them is as before."""
     with _lock, contextlib.ExitStack() as restore:
         if not trust_remote_code:
-            if _SWITCH in os.environ:
-                restore.callback(os.environ.__setitem__, _SWITCH, os.environ[_SWITCH])
-            os.environ[_SWITCH] = "NO"
-            restore.callback(os.environ.pop, _SWITCH, None)
+            restore.enter_context(variables_set({"USE_HUB_KERNELS": "NO"}))
             restore.enter_context(get_kernel_replaced(_refuse))
         yield
 

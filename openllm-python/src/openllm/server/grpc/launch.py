@@ -9,7 +9,7 @@ from openllm.server.config import ServiceSettings
 from openllm.server.process.launch import serve
 from openllm.server.process.supervisor import Loaded, Supervisor
 from openllm.settings import HTTP_ONLY_SETTINGS, ServerSettings
-from openllm_client.grpc_clients import CLIENT_PACKAGES, require_grpc
+from openllm_client.clients import CLIENT_PACKAGES, require_grpc
 from openllm_core.exceptions import UnsupportedError
 
 

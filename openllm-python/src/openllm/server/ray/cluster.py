@@ -8,9 +8,10 @@ import logging
 import os
 import secrets
 import site
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
+from openllm.environment import variables_set
 from openllm.usage_reports import NO_USAGE_REPORTS
 from openllm_core.exceptions import OpenLLMException, ValidationError
 
@@ -41,7 +42,7 @@ def start_cluster(folder: Path, num_cpus: int, *, debug: bool = False) -> None:
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
     }
-    with _variables(for_ray_alone), _blaming_ray():
+    with variables_set(for_ray_alone), _blaming_ray():
         ray.init(
             address="local",
             num_cpus=num_cpus,
@@ -80,21 +81,3 @@ def _cause(error: Exception) -> str:
 
 def _log_level(debug: bool) -> int:
     return logging.INFO if debug else logging.ERROR
-
-
-@contextlib.contextmanager
-def _variables(values: Mapping[str, str | None]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
-    _set_variables(values)
-    try:
-        yield
-    finally:
-        _set_variables(before)
-
-
-def _set_variables(values: Mapping[str, str | None]) -> None:
-    for name, value in values.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value

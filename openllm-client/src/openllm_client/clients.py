@@ -1,4 +1,4 @@
-"""The clients of a server that was started with `openllm start-grpc`. gRPC is imported when one is made."""
+"""The four clients. httpx or gRPC is imported when one is made, because every command imports this module."""
 
 import importlib
 from collections.abc import Mapping
@@ -11,6 +11,24 @@ from openllm_core.imports import pip_install
 
 CLIENT_PACKAGES = {"grpc": "grpcio", "google.protobuf": "protobuf", "grpc_health": "grpcio-health-checking"}
 """The extra `grpc`: each distribution, by the module that it brings."""
+
+
+class HTTPClient(Client):
+    """Calls an OpenLLM server. Threads may share one."""
+
+    def _make_transport(self) -> Transport:
+        from openllm_client.http_transport import BlockingHTTPTransport
+
+        return BlockingHTTPTransport(self._options)
+
+
+class AsyncHTTPClient(AsyncClient):
+    """`HTTPClient` for asyncio. Await its methods, and the properties that ask the server."""
+
+    def _make_transport(self) -> Transport:
+        from openllm_client.http_transport import AsyncHTTPTransport
+
+        return AsyncHTTPTransport(self._options)
 
 
 def require_grpc(packages: Mapping[str, str]) -> None:
