@@ -11,7 +11,7 @@ import torch
 
 from openllm.backends import backend_names, default_backend, load_backend
 from openllm_core.backend import ModelFiles, ModelSpec
-from openllm_core.exceptions import ContextLengthError, NotFoundError, UnsupportedError, ValidationError
+from openllm_core.exceptions import NotFoundError, UnsupportedError, ValidationError
 from tests.support.backends import complete, generate, open_backend, outputs_of, request
 from tests.support.exactness import reference_model
 from tests.support.models import PYTHIA, SMOLLM
@@ -84,8 +84,6 @@ def test_a_small_cache_lowers_the_context_and_says_so(load, llama, caplog):
     assert backend.context_length == 64
     assert "The context is 64 tokens and not 512" in caplog.text
     assert [len(tokens) for tokens in complete(backend, text(30), max_new_tokens=34, n=2)] == [34, 34]
-    with pytest.raises(ContextLengthError):
-        complete(backend, text(30), max_new_tokens=35)
 
 
 @pytest.mark.parametrize("runner", ["fused", "paged"])

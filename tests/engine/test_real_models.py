@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from openllm_core.exceptions import ContextLengthError, NotFoundError, UnsupportedError, ValidationError
+from openllm_core.exceptions import NotFoundError, UnsupportedError
 from tests.support.backends import complete, generate, outputs_of, request, tokenizer_of
 from tests.support.models import FLAN_T5, SMOLLM, STORY_GREEDY, STORY_PROMPT, checkpoint
 
@@ -116,25 +116,9 @@ def test_an_encoder_decoder_has_a_context_for_each_side_and_no_prompt_logprobs(f
         complete(flan, [100, 1], prompt_logprobs=1)
 
 
-@pytest.mark.parametrize(
-    ("token_ids", "fields", "error", "param"),
-    [
-        ([-1], {}, ValidationError, "prompt"),
-        ([1, 49152], {}, ValidationError, "prompt"),
-        ([], {}, ValidationError, "prompt"),
-        ([1], {"logit_bias": {49152: 1}}, ValidationError, "logit_bias"),
-        ([1], {"suppress_tokens": [49152]}, ValidationError, "suppress_tokens"),
-        ([1], {"bad_words_ids": [[1, 49152]]}, ValidationError, "bad_words_ids"),
-        ([1], {"stop_token_ids": [49152]}, ValidationError, "stop_token_ids"),
-        ([1] * 8181, {}, ContextLengthError, "prompt"),
-        ([1], {"adapter": "absent"}, NotFoundError, None),
-    ],
-    ids=lambda value: str(value)[:24],
-)
-def test_a_bad_request_is_refused_at_submit(smollm, token_ids, fields, error, param):
-    with pytest.raises(error) as caught:
-        asyncio.run(smollm.submit(request(token_ids, **fields)))
-    assert getattr(caught.value, "param", None) == param
+def test_an_unknown_adapter_is_refused_at_submit(smollm):
+    with pytest.raises(NotFoundError):
+        asyncio.run(smollm.submit(request([1], adapter="absent")))
 
 
 def test_a_hang_up_stops_the_work_and_frees_its_blocks(smollm):

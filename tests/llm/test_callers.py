@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import openllm
-from openllm.llm.salts import cache_scope
+from openllm.llm.request import cache_scope, salted
 from tests.support.models import MINILM, SMOLLM
 from tests.support.tiny import tiny_checkpoint
 
@@ -57,7 +57,7 @@ def test_a_hook_that_passes_no_keyword_on_keeps_its_callers_apart(folder):
             return super().generate(prompt, max_new_tokens=1)
 
     def cached(caller, salt=None):
-        with cache_scope(caller):
+        with cache_scope(salted(caller)):
             return llm.chat(PROMPT, cache_salt=salt).usage.cached_tokens > 0
 
     with Forgetful(folder, threads=1) as llm:

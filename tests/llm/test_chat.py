@@ -8,7 +8,7 @@ import pytest
 import tokenizers
 
 from openllm import LLM, Constraint, GenerationError, ValidationError
-from openllm.llm.chat_stream import join_deltas
+from openllm.llm.streams import join_deltas
 from tests.support.library import forcing
 from tests.support.tiny import tiny_checkpoint
 from tests.support.vocabularies import BOS_TEMPLATE, save_tokenizer, sentencepiece_bpe

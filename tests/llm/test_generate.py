@@ -184,6 +184,8 @@ def test_requests_in_one_batch_obey_only_their_own_settings(tiny):
         ("\ud800", {}, "prompt"),
         ("Hi", {"logit_bias": {"49152": 1}}, "logit_bias"),
         ("Hi", {"bad_words_ids": [[1, 49152]]}, "bad_words_ids"),
+        ("Hi", {"suppress_tokens": [49152]}, "suppress_tokens"),
+        ("Hi", {"eos_token_id": [49152]}, "eos_token_id"),
         ("Hi", {"stop_token_ids": [49152]}, "stop_token_ids"),
         ("Hi", {"temperature": "warm"}, "temperature"),
         ("Hi", {"temperature": float("nan")}, "temperature"),
@@ -197,6 +199,11 @@ def test_bad_input_names_its_field(tiny, prompt, settings, param):
         tiny.generate(prompt, **settings)
     assert refusal.value.param == param
     assert "\n" not in str(refusal.value)
+
+
+def test_a_default_token_id_is_checked_like_a_requests(tiny_folder):
+    with LLM(tiny_folder, suppress_tokens=[49152]) as llm, pytest.raises(ValidationError, match="suppress_tokens"):
+        llm.generate("Hi")
 
 
 def test_an_empty_prompt_starts_from_bos(tiny):

@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 import openllm
-from openllm.server import reply_size
+from openllm.server import limits
 from openllm.server.http.app import create_app
 from openllm.settings import ServerSettings
 from tests.support.wire import HELLO, refusal
@@ -38,7 +38,7 @@ def test_a_reply_over_the_cap_is_refused_with_the_length_that_fits(server, path,
 
 
 def test_a_default_limit_shrinks_to_the_cap_or_to_the_context(tiny, monkeypatch):
-    monkeypatch.setattr(reply_size, "MAX_REPLY_ENTRIES", 60)
+    monkeypatch.setattr(limits, "MAX_REPLY_ENTRIES", 60)
 
     async def lengths(llm):
         transport = httpx.ASGITransport(create_app(llm, ServerSettings()))

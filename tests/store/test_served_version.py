@@ -85,9 +85,9 @@ def worker(tmp_path, monkeypatch):
     monkeypatch.setattr(pins, "_of_server", pins.PinFolder(tmp_path))
 
     def worker(model_id, draft, adapter, embedder):
-        files = openllm.LLM(model_id, draft_model=draft, adapter_map={adapter: "a"})._parts.files
-        paths = files.load_generator(lambda: [files.stored().path, files.of(draft).path], print)
-        paths += [files.adapter_paths()["a"], files.load_encoder(embedder, lambda: files.of(embedder).path)]
+        loader = openllm.LLM(model_id, draft_model=draft, adapter_map={adapter: "a"})._loader
+        paths = loader.load_generator(lambda: [loader.stored().path, loader.files_of(draft).path], print)
+        paths += [loader.adapter_paths()["a"], loader.load_encoder(embedder, lambda: loader.files_of(embedder).path)]
         return [read_files(path) for path in paths]
 
     return worker

@@ -6,6 +6,7 @@ from functools import cache
 from tokenizers import Tokenizer
 
 from openllm.backends import load_backend
+from openllm.backends.preflight import preflight
 from openllm_core.backend import ModelFiles, ModelSpec, Request
 from openllm_core.engine_config import EngineConfig
 from openllm_core.generation import GenerationConfig
@@ -25,6 +26,12 @@ def open_backend(path, cache_dir, *, name="pt", draft=None, adapters=None, **eng
         draft=draft and ModelFiles(draft, cache_dir / "draft"),
         adapters=adapters or {},
         tokenizer_json=(lambda: tokenizer.read_text("utf-8")) if tokenizer.exists() else None,
+    )
+    preflight(
+        name,
+        spec.engine,
+        path,
+        [key for key, value in {"draft_model": draft, "adapter_map": adapters}.items() if value],
     )
     return load_backend(name, spec)
 

@@ -12,7 +12,7 @@ from typing import Any
 from huggingface_hub import snapshot_download
 
 from openllm import LLM, ValidationError
-from openllm.llm.chat_stream import join_deltas
+from openllm.llm.streams import join_deltas
 from openllm.text.replies import tool_formats
 from openllm.text.replies.reply import THINKING_TAGS, ReadBody, ReplyFormat, ReplyParser, read_text
 from openllm.text.templates.tools import read_tools

@@ -7,7 +7,7 @@ import pytest
 
 from openllm.backends.ctranslate.architectures import ARCHITECTURES
 from openllm.backends.ctranslate.backend import CTranslateBackend
-from openllm.backends.preflight import check_checkpoint
+from openllm.backends.preflight import preflight
 from openllm_core.backend import ModelFiles, ModelSpec
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import UnsupportedError
@@ -69,11 +69,11 @@ def test_it_matches_transformers(tiny, name):
 @pytest.mark.parametrize(("name", "options"), VARIANTS, ids=str)
 def test_a_variant_matches_transformers(tiny, name, options):
     folder = tiny(name, **NEEDS.get(name, {}) | options)
-    check_checkpoint("ctranslate", folder, EngineConfig())
+    preflight("ctranslate", EngineConfig(), folder)
     assert error_of(folder) < 1e-3
 
 
 @pytest.mark.parametrize(("name", "options"), REFUSED, ids=str)
 def test_a_variant_that_it_would_get_wrong_is_refused(tiny, name, options):
     with pytest.raises(UnsupportedError, match="--backend pt"):
-        check_checkpoint("ctranslate", tiny(name, **options), EngineConfig())
+        preflight("ctranslate", EngineConfig(), tiny(name, **options))

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from openllm.backends.preflight import check_checkpoint, check_options
+from openllm.backends.preflight import preflight
 from openllm.backends.vllm.parallel import split_model
 from openllm.backends.vllm.process import host_environment
 from openllm.machine.devices import Machine
@@ -73,5 +73,4 @@ def test_threads_are_shared_among_the_workers(monkeypatch):
 def test_refusals_that_need_no_weights(tmp_path, config, settings, words):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(UnsupportedError, match=words):
-        check_options("vllm", EngineConfig(**settings))
-        check_checkpoint("vllm", tmp_path, EngineConfig(**settings))
+        preflight("vllm", EngineConfig(**settings), tmp_path)

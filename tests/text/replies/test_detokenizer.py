@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from openllm.text.replies.detokenizer import Detokenizer
+from openllm.text.replies.choice import Detokenizer
 
 KINDS = ["byte-level", "byte-fallback", "unigram"]
 WORDS = [

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from openllm.llm.chat_stream import join_deltas
+from openllm.llm.streams import join_deltas
 from openllm.text.replies.reply import THINKING_TAGS, ReplyFormat, ReplyParser
 from openllm.text.replies.tool_formats import LLAMA3, MISTRAL, TAGGED, read_bare_calls, read_forced_calls
 

@@ -1,7 +1,6 @@
 import random
 
-from openllm.text.replies.choice import ChoiceText
-from openllm.text.replies.detokenizer import Detokenizer
+from openllm.text.replies.choice import ChoiceText, Detokenizer
 from openllm.text.replies.stops import StopScanner
 from openllm_core import GenerationConfig
 from openllm_core.backend import Event

@@ -4,10 +4,9 @@ import re
 import pytest
 import transformers
 
-from openllm.llm.requests import read_conversation
 from openllm.text.replies.tool_formats import LLAMA3, MISTRAL, TAGGED, detect_tool_format
 from openllm.text.response_format import Structure, read_response_format
-from openllm.text.templates.chat_format import ChatFormat
+from openllm.text.templates.chat_format import ChatFormat, Conversation
 from openllm.text.templates.tools import plan_tool_use
 from openllm_core import UnsupportedError, ValidationError
 from tests.support.models import SMOLLM, checkpoint
@@ -40,13 +39,13 @@ def render(template, messages, tools=None, *, opens=None, continues=None, variab
     chat_format = ChatFormat(
         {"default": template} if isinstance(template, str) else template, {"eos_token": "<|im_end|>"}
     )
-    return chat_format.render(read_conversation(messages, tools, opens, continues, variables))
+    options = {"add_generation_prompt": opens, "continue_final_message": continues, "chat_template_kwargs": variables}
+    return chat_format.render(Conversation.read(messages, tools=tools, **options))
 
 
 def plan(template, tool_choice=None, structure=None):
-    use = plan_tool_use(TOOLS, tool_choice, None)
-    conversation = read_conversation("Hi", TOOLS, None, None, None)
-    return ChatFormat({"default": template}, {}).plan(conversation, use, structure or Structure())
+    conversation = Conversation.read("Hi", tools=TOOLS, tool_choice=tool_choice)
+    return ChatFormat({"default": template}, {}).plan(conversation, structure or Structure())
 
 
 def test_a_template_with_tools_renders_as_in_transformers():
@@ -110,7 +109,7 @@ def test_without_a_template_the_prompt_is_the_familys_or_a_transcript():
     ]
     assert render({}, messages) == "User: {a}\nAssistant: b\nUser: c\nAssistant:"
     family = ChatFormat.for_instructions("{system_message}\nQ: {instruction}\nA:", "Be kind.")
-    assert family.render(read_conversation(messages, None, None, None, None)) == "Be kind.\nQ: {a}\nA:b\n\nQ: c\nA:"
+    assert family.render(Conversation.read(messages)) == "Be kind.\nQ: {a}\nA:b\n\nQ: c\nA:"
 
 
 def test_tool_choice_none_hides_the_tools():

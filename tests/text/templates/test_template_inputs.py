@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from openllm.llm.chat_stream import join_deltas
+from openllm.llm.streams import join_deltas
 from openllm.text.replies.reply import ReplyFormat, ReplyParser
 from openllm.text.replies.tool_formats import TAGGED
 from openllm.text.templates import sandbox

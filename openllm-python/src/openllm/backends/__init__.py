@@ -4,8 +4,8 @@ from importlib.metadata import EntryPoint, entry_points
 from importlib.util import find_spec
 from pathlib import Path
 
-from openllm.backends.preflight import check_checkpoint, check_options, is_gguf
 from openllm.extras import install_command
+from openllm.store.folders import is_gguf
 from openllm_core.backend import Backend, BackendFactory, ModelSpec
 from openllm_core.exceptions import MissingDependencyError, NotFoundError, UnsupportedError
 from openllm_core.suggestions import did_you_mean
@@ -58,16 +58,9 @@ def require_backend(name: str) -> EntryPoint:
 
 
 def load_backend(name: str | None, spec: ModelSpec) -> Backend:
+    """The caller has run `preflight` on the settings."""
     name = name or default_backend(spec.files.path)
     entry = require_backend(name)
-    others = {
-        "draft_model": spec.draft,
-        "adapter_map": spec.adapters,
-        "load_model": spec.load_model,
-        "import_kwargs": spec.loader_kwargs,
-    }
-    check_options(name, spec.engine, [option for option, value in others.items() if value])
-    check_checkpoint(name, spec.files.path, spec.engine, has_own_loader=spec.load_model is not None)
     try:
         factory: BackendFactory = entry.load()
     except ModuleNotFoundError as error:

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 import attrs
 
-from openllm.backends.checks import check_length, check_token_ids
 from openllm.engine.constraints.grammar import GrammarCompiler, compile_constraint
 from openllm.engine.engine import Engine
 from openllm.engine.job import Job, width_of
@@ -64,5 +63,3 @@ class OwnEngineBackend:
             raise NotFoundError(f"There is no adapter named {request.adapter!r}.")
         if self._decoder_opening and request.config.prompt_logprobs is not None:
             raise UnsupportedError("An encoder-decoder gives no prompt_logprobs: omit them.", param="prompt_logprobs")
-        check_length(request, self.context_length, is_encoder_decoder=bool(self._decoder_opening))
-        check_token_ids(request, self.vocab_size)

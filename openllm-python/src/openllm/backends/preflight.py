@@ -6,10 +6,9 @@ from typing import NoReturn
 
 from openllm.backends.ctranslate.architectures import check_for_ctranslate
 from openllm.backends.keras import architectures as keras_architectures
-from openllm.backends.vllm.preflight import check_for_vllm
 from openllm.machine.gpus import is_named
-from openllm.store.folders import is_gguf as is_gguf
-from openllm.weights.quantized_config import check_quantize
+from openllm.store.folders import is_gguf
+from openllm.weights.quantized_config import AT_LOAD, METHODS, check_quantize, checkpoint_method
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import UnsupportedError
 from openllm_core.json_files import read_json
@@ -36,8 +35,31 @@ _DTYPES = {
 _USE_INT4 = "use --quantize int4 on the unquantised model, or a GGUF file"
 
 
-def check_options(backend: str, engine: EngineConfig, others: Collection[str] = ()) -> None:
-    """`others` names what else the user has set, such as `draft_model`."""
+def preflight(
+    backend: str,
+    engine: EngineConfig,
+    path: Path | None = None,
+    others: Collection[str] = (),
+    *,
+    trust_remote_code: bool = False,
+) -> None:
+    """`path` is a GGUF file, which need not be there yet, or a folder that may hold only its `config.json`.
+
+    `others` names what else the user has set, such as `draft_model` or `load_model`.
+    """
+    _check_options(backend, engine, others)
+    if path is None:
+        return
+    _check_checkpoint(backend, path, engine)
+    if backend == "pt" and "load_model" not in others:
+        check_quantize(path, engine.quantize, on_gpu=is_named(engine.device) and engine.device != ("cpu",))
+        if not {"device_map", "import_kwargs"}.intersection(others):  # A loader's keywords may override the config.
+            from openllm.backends.pt.preflight import check_for_pt  # It brings NumPy.
+
+            check_for_pt(path, engine, trust_remote_code=trust_remote_code)
+
+
+def _check_options(backend: str, engine: EngineConfig, others: Collection[str]) -> None:
     if engine.quantize == "squeezellm":
         _refuse("quantize", f"SqueezeLLM has no maintained runtime, so its models cannot run: {_USE_INT4}.")
     given = {*others, *engine.changed_fields()} - (
@@ -55,8 +77,7 @@ def check_options(backend: str, engine: EngineConfig, others: Collection[str] = 
         _refuse("quantize", f"The ctranslate backend cannot quantize to {engine.quantize}: use int8, or --backend pt.")
 
 
-def check_checkpoint(backend: str, path: Path, engine: EngineConfig, *, has_own_loader: bool = False) -> None:
-    """`path` is a GGUF file, which need not be there yet, or a folder that may hold only its `config.json`."""
+def _check_checkpoint(backend: str, path: Path, engine: EngineConfig) -> None:
     if is_gguf(path):
         if backend in (*_KERAS, "pt", "vllm", "ctranslate"):
             _refuse("backend", f"The {backend} backend cannot read a GGUF file: leave out --backend, or use ggml.")
@@ -67,9 +88,20 @@ def check_checkpoint(backend: str, path: Path, engine: EngineConfig, *, has_own_
     elif backend == "ctranslate":
         check_for_ctranslate(path)
     elif backend == "vllm":
-        check_for_vllm(path, read_json(path / "config.json"), engine)
-    elif backend == "pt" and not has_own_loader:
-        check_quantize(path, engine.quantize, on_gpu=is_named(engine.device) and engine.device != ("cpu",))
+        _check_for_vllm(path, engine)
+
+
+def _check_for_vllm(folder: Path, engine: EngineConfig) -> None:
+    if read_json(folder / "config.json").get("is_encoder_decoder"):
+        _refuse("backend", "vLLM runs no encoder-decoder for text: use --backend pt.")
+    if (cached := engine.kv_cache_dtype) not in ("auto", engine.dtype):
+        _refuse("kv_cache_dtype", f"vLLM caches keys and values in the weights' type: add --dtype {cached}.")
+    # vLLM judges its own names, and the kinds of GPTQ and AWQ that it runs. What is left is wrong on any backend.
+    if engine.quantize in (*AT_LOAD, *METHODS) and engine.quantize != checkpoint_method(folder):
+        check_quantize(folder, engine.quantize)
+    if engine.quantize == "int8":
+        cure = "use fp8 or int4, a checkpoint stored in 8 bits, or --backend pt"
+        _refuse("quantize", f"vLLM cannot quantise to int8 at load: {cure}.")
 
 
 def _refuse(param: str, message: str) -> NoReturn:

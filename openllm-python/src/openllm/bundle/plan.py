@@ -10,9 +10,8 @@ import attrs
 
 from openllm import store
 from openllm.bundle.manifest import TEMPLATE_FILE, Manifest
-from openllm.llm.backend_choice import BackendChoice
 from openllm.llm.llm import LLM
-from openllm.llm.setup import Setup
+from openllm.llm.settings import LLMSettings
 from openllm.server.process.loading import find_class
 from openllm.settings import NOT_IN_A_BENTO, ModelSettings, ServerSettings
 from openllm.store.importing import import_adapter
@@ -33,7 +32,7 @@ _SIDE_MODELS = ("draft_model", "embedding_model", "rerank_model")
 class BuildPlan:
     settings: Mapping[str, Any]
     llm_class: type[LLM]
-    setup: Setup
+    setup: LLMSettings
     template: str | None
 
     @classmethod
@@ -42,7 +41,11 @@ class BuildPlan:
         settings = _read_settings(keywords)
         llm_class = find_class(settings.get("llm_class"))
         read_setup = functools.partial(
-            Setup.read, llm_config=None, config_class=llm_class.config_class, import_kwargs=llm_class.import_kwargs
+            LLMSettings.read,
+            llm_config=None,
+            config_class=llm_class.config_class,
+            import_kwargs=llm_class.import_kwargs,
+            has_own_loader=llm_class.load_model is not LLM.load_model,
         )
         if "model_id" not in settings and llm_class.config_class is None:
             raise ValidationError("Name the model to build, as in `openllm build smollm`.", param="model_id")
@@ -64,7 +67,7 @@ class BuildPlan:
         for model_id in filter(None, map(self.settings.get, _SIDE_MODELS)):
             if model_id not in tags:
                 tags[model_id] = _stored(model_id, trust_remote_code=model.trust_remote_code).tag
-        settings = {**self.settings, "backend": self._backend.name(main.path)}
+        settings = {**self.settings, "backend": self.setup.backend_name(main.path)}
         if self.template:
             settings["chat_template"] = TEMPLATE_FILE
         adapters = {source: import_adapter(source).tag for source in model.adapter_map}
@@ -79,13 +82,9 @@ class BuildPlan:
         wanted["trust_remote_code"] = self.setup.model.trust_remote_code
         return _stored(self.setup.model_id, vet=self._check_backend, **wanted)
 
-    @property
-    def _backend(self) -> BackendChoice:
-        return BackendChoice(self.setup, self.llm_class.load_model is not LLM.load_model)
-
     def _check_backend(self, path: Path | None = None) -> None:
         with contextlib.suppress(MissingDependencyError):  # The Bento installs the backend. This machine need not.
-            self._backend.check(path)
+            self.setup.check_backend(path)
 
     def _config_variables(self) -> dict[str, Any]:
         fields = self.setup.config.own_fields

@@ -12,7 +12,7 @@ from packaging.version import Version
 from openllm.bundle.code import Code, is_from_index
 from openllm.bundle.manifest import WHEELS_FOLDER
 from openllm.extras import requirements_of
-from openllm.llm.setup import Setup
+from openllm.llm.settings import LLMSettings
 from openllm_core.exceptions import ValidationError
 from openllm_core.json_files import read_json
 from openllm_core.resources import local_resource
@@ -21,7 +21,7 @@ CPU_TORCH_LINKS = "https://download.pytorch.org/whl/cpu/torch/"
 """A page of links, not the index: uv would take numpy and others from that index alone, whatever their versions."""
 
 
-def list_requirements(setup: Setup, backend: str, model: Path, code: Code, wheels: Sequence[Path]) -> list[str]:
+def list_requirements(setup: LLMSettings, backend: str, model: Path, code: Code, wheels: Sequence[Path]) -> list[str]:
     """The lines of requirements.txt. What we depend on directly is pinned to the version that is installed here."""
     for_gpu = _is_for_gpu(setup, backend)
     by_backend = _backend_requirements(setup, backend, model, for_gpu)
@@ -41,13 +41,13 @@ def list_requirements(setup: Setup, backend: str, model: Path, code: Code, wheel
     return list(dict.fromkeys(lines))
 
 
-def _is_for_gpu(setup: Setup, backend: str) -> bool:
+def _is_for_gpu(setup: LLMSettings, backend: str) -> bool:
     if backend == "vllm" or setup.config.family.requires_gpu:
         return True
     return setup.engine.device != ("cpu",) if setup.engine.device else local_resource() != "cpu"
 
 
-def _backend_requirements(setup: Setup, backend: str, model: Path, for_gpu: bool) -> list[str]:
+def _backend_requirements(setup: LLMSettings, backend: str, model: Path, for_gpu: bool) -> list[str]:
     stored_as = (read_json(model / "config.json").get("quantization_config") or {}).get("quant_method")
     wanted = {backend, stored_as}
     if backend == "pt" and setup.model.adapter_map:

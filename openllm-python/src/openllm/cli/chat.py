@@ -13,8 +13,8 @@ from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
 
 from openllm.cli import terminal
-from openllm.cli.conversation import Conversation
 from openllm.cli.sampling import read_assignments
+from openllm.cli.session import ChatSession
 from openllm_core import GenerationConfig
 from openllm_core.exceptions import NotFoundError, OpenLLMException, ValidationError
 from openllm_core.settings import fields_of
@@ -32,12 +32,12 @@ _KEYS = {
 }
 
 
-def chat(conversation: Conversation) -> None:
-    session = _make_session()
+def chat(session: ChatSession) -> None:
+    editor = _make_session()
     terminal.show_note("Ctrl-C stops an answer, Ctrl-D leaves, and /help lists the rest.")
     while True:
         try:
-            _respond(conversation, _read_line(session))
+            _respond(session, _read_line(editor))
         except EOFError:
             return
         except KeyboardInterrupt:
@@ -61,71 +61,71 @@ def _make_session() -> PromptSession[str]:
     )
 
 
-def _read_line(session: PromptSession[str]) -> str:
+def _read_line(editor: PromptSession[str]) -> str:
     try:
-        return session.prompt()
+        return editor.prompt()
     except KeyboardInterrupt:
-        if not session.default_buffer.text:
+        if not editor.default_buffer.text:
             terminal.show_note("Ctrl-D or /exit leaves.")
         return ""
 
 
-def _respond(conversation: Conversation, line: str) -> None:
+def _respond(session: ChatSession, line: str) -> None:
     if command := _COMMAND.fullmatch(line.rstrip()):
         name = _SYNONYMS.get(command["name"], command["name"])
         if name not in COMMANDS:
             hint = did_you_mean(name, COMMANDS) or " /help lists them. To send this as a message, put a space first."
             raise NotFoundError(f"There is no command {name}.{hint}")
-        COMMANDS[name].act(conversation, command["argument"] or "")
+        COMMANDS[name].act(session, command["argument"] or "")
     elif line.strip():
-        conversation.show_answer(line)
+        session.show_answer(line)
         click.echo()
 
 
-def _clear(conversation: Conversation, argument: str) -> None:
-    conversation.turns.clear()
+def _clear(session: ChatSession, argument: str) -> None:
+    session.turns.clear()
     terminal.show_note("The conversation is forgotten.")
 
 
-def _retry(conversation: Conversation, argument: str) -> None:
-    if not conversation.turns:
+def _retry(session: ChatSession, argument: str) -> None:
+    if not session.turns:
         raise ValidationError("There is no answer to replace yet. Ask something first.")
-    question, _ = conversation.turns.pop()
-    conversation.show_answer(question)
+    question, _ = session.turns.pop()
+    session.show_answer(question)
     click.echo()
 
 
-def _set(conversation: Conversation, argument: str) -> None:
+def _set(session: ChatSession, argument: str) -> None:
     try:
         words = shlex.split(argument)
     except ValueError as error:
         raise ValidationError(f"{error}. Write /set name=value, with quotes around a value that has spaces.") from error
     is_name_then_value = len(words) == 2 and "=" not in words[0]
-    overrides = conversation.overrides | read_assignments(["=".join(words)] if is_name_then_value else words)
+    overrides = session.overrides | read_assignments(["=".join(words)] if is_name_then_value else words)
     if overrides.get("n", 1) > 1:
         raise ValidationError("A chat shows one answer at a time. /retry gives another.")
-    conversation.llm.config.generation_config.updated(**overrides)
-    conversation.overrides = overrides
+    session.llm.config.generation_config.updated(**overrides)
+    session.overrides = overrides
     shown = ", ".join(f"{name}={value}" for name, value in overrides.items())
     terminal.show_note(shown or "Nothing is set. Try /set temperature=0.")
 
 
-def _set_system(conversation: Conversation, argument: str) -> None:
-    conversation.system = argument or None
+def _set_system(session: ChatSession, argument: str) -> None:
+    session.system = argument or None
     terminal.show_note("The system message is set." if argument else "The system message is the model's own.")
 
 
-def _help(conversation: Conversation, argument: str) -> None:
+def _help(session: ChatSession, argument: str) -> None:
     rows = {f"{name} {command.argument}": command.description for name, command in COMMANDS.items()} | _KEYS
     click.echo("".join(f"  {usage:18}{description}\n" for usage, description in rows.items()))
 
 
-def _exit(conversation: Conversation, argument: str) -> None:
+def _exit(session: ChatSession, argument: str) -> None:
     raise EOFError
 
 
 class SlashCommand(NamedTuple):
-    act: Callable[[Conversation, str], None]
+    act: Callable[[ChatSession, str], None]
     description: str
     argument: str = ""
 

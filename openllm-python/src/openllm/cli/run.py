@@ -9,10 +9,10 @@ from typing import Any
 import click
 
 from openllm.cli import terminal
-from openllm.cli.conversation import Conversation
 from openllm.cli.failures import debug_in_environment
 from openllm.cli.flags import GroupedCommand, Output, given, output_flag, setting_flags
 from openllm.cli.model_argument import chosen_model, model_argument
+from openllm.cli.session import ChatSession
 from openllm.settings import ModelSettings, ServerSettings
 from openllm_core import GenerationConfig
 from openllm_core.engine_config import EngineConfig
@@ -59,17 +59,17 @@ def run(
         logging.getLogger("openllm").setLevel(logging.DEBUG)
 
     with LLM(chosen_model(model, model_id), n=1, **given(settings)) as llm:
-        conversation = Conversation(llm, system)
+        session = ChatSession(llm, system)
         terminal.show_note(f"Loading {llm.model_id} ...")
         llm.load()
         if is_chat:
             from openllm.cli.chat import chat
 
-            chat(conversation)
+            chat(session)
         elif output == "json":
-            click.echo(conversation.whole_answer(prompt).model_dump_json())
+            click.echo(session.whole_answer(prompt).model_dump_json())
         else:
-            conversation.show_answer(prompt, is_exact=output == "porcelain")
+            session.show_answer(prompt, is_exact=output == "porcelain")
 
 
 def _refuse_a_prompt_for_a_model(model: str | None) -> None:

@@ -9,8 +9,8 @@ import attrs
 
 from openllm.integrations.endpoint import Description, Endpoint, Options
 from openllm.llm import blocking
-from openllm.llm.chat_stream import join_deltas
 from openllm.llm.once import Once
+from openllm.llm.streams import join_deltas
 from openllm.text.templates.messages import Message
 from openllm_core.exceptions import NotFoundError
 from openllm_core.schemas import ChatOutput, GenerationOutput, Usage

@@ -1,33 +1,53 @@
 """`LLM`: a model to call from Python. Each blocking method runs its async twin."""
 
+import json
 import os
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping, Sequence
 from contextlib import aclosing
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import attrs
 
+from openllm import store
 from openllm.lanes import in_lane, size_of
 from openllm.llm import blocking
-from openllm.llm.base import LoadableModel
-from openllm.llm.chat_stream import ChatStream
-from openllm.llm.hooks import REQUEST_HOOKS, RequestHooks, is_in_hook, marked_as_hook
-from openllm.llm.pipeline import Prompt
-from openllm.llm.requests import Requests, read_conversation
-from openllm.llm.streams import GenerationStream
+from openllm.llm.hooks import REQUEST_HOOKS, HookedPipeline, is_in_hook, marked_as_hook
+from openllm.llm.loader import Loader
+from openllm.llm.pipeline import Pipeline, encode_text, read_token_ids
+from openllm.llm.request import GenerationRequest, Keywords, Prompt
+from openllm.llm.settings import LLMSettings
+from openllm.llm.streams import ChatStream, GenerationStream
 from openllm.text.templates.chat_format import Conversation
 from openllm.text.templates.messages import Message
-from openllm.text.templates.tools import Tool, ToolChoice, ToolUse, plan_tool_use
+from openllm.text.templates.tools import Tool
+from openllm_core.backend import BackendStats
 from openllm_core.configuration import LLMConfig
-from openllm_core.exceptions import ValidationError
+from openllm_core.exceptions import ForbiddenAttributeError, ValidationError
 from openllm_core.schemas import ChatOutput, EmbeddingsOutput, GenerationOutput, RerankOutput
 
 T = TypeVar("T")
 Messages = str | Sequence[Message]
 
+_CONVERSATION_KEYWORDS = frozenset(
+    [
+        "tools",
+        "tool_choice",
+        "parallel_tool_calls",
+        "add_generation_prompt",
+        "continue_final_message",
+        "chat_template_kwargs",
+    ]
+)
+_HOOK_FOR = {
+    "model": "override load_model",
+    "tokenizer": "override load_tokenizer",
+    "config_class": "set it",
+    "import_kwargs": "set it",
+}
 
-class LLM(LoadableModel):
+
+class LLM:
     """A language model, whose weights load on first use. It may be shared among threads and event loops.
 
     `model_id` is a hub id, `id:revision`, a folder or a family's name. `settings` are the model and engine flags of
@@ -35,11 +55,19 @@ class LLM(LoadableModel):
     `response_format`, `adapter_name` and `request_id`. An unknown keyword is an error in both places.
     """
 
+    config_class: ClassVar[type[LLMConfig] | None] = None
+    """The family. Unset, it follows the model's id."""
+    import_kwargs: ClassVar[Mapping[str, Any]] = {}
+    """Keywords for the model's loader, and with the prefix `_tokenizer_` for the tokenizer's."""
+
     def __init__(
         self, model_id: str | os.PathLike[str] | None = None, llm_config: LLMConfig | None = None, **settings: Any
     ) -> None:
-        super().__init__(llm_config, {"model_id": model_id and os.fspath(model_id), **settings})
-        engine = self._parts.engine
+        keywords = {"model_id": model_id and os.fspath(model_id), **settings}
+        hooks = [_override(self, name) for name in ("import_model", "load_model", "load_tokenizer")]
+        read = LLMSettings.read(keywords, llm_config, self.config_class, self.import_kwargs, hooks[1] is not None)
+        self._loader = Loader(read, *hooks, variant=type(self).__name__)
+        engine = read.engine
         self._places_in_hooks = threading.Semaphore(engine.max_num_seqs + engine.max_queue)
         self.llm_post_init()
 
@@ -58,13 +86,141 @@ class LLM(LoadableModel):
     def to_runner(self, *, max_batch_size: int | None = None) -> "ModelRunner":
         """A handle for a BentoML service or LangChain. `max_batch_size` caps the requests that run at once."""
         if max_batch_size is not None:
-            self._parts.limit_batch_size(max_batch_size)
+            self._loader.limit_batch_size(max_batch_size)
         return ModelRunner(self)
+
+    def load(self) -> None:
+        """Load now what would otherwise load on first use."""
+        self._loader.load()
+
+    def close(self) -> None:
+        """Fail what still runs, and free the models."""
+        self._loader.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.model_id!r})"
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in _HOOK_FOR:
+            raise ForbiddenAttributeError(f"{name} cannot be assigned: {_HOOK_FOR[name]} in a subclass.")
+        super().__setattr__(name, value)
+
+    @property
+    def model_id(self) -> str:
+        return self._loader.settings.model_id
+
+    @property
+    def llm_type(self) -> str:
+        """The id as one word, `org--name`."""
+        return self.model_id.replace("\\", "/").strip("./").replace("/", "--")
+
+    @property
+    def config(self) -> LLMConfig:
+        """It holds the checkpoint's own defaults from when the files have been found."""
+        return self._loader.config()
+
+    @property
+    def backend(self) -> str:
+        return self._loader.backend_name()
+
+    @property
+    def runner_name(self) -> str:
+        """How the `pt` backend computes a step, once it is loaded: fused, paged or plain. Otherwise it is empty."""
+        pipeline = self._loader.loaded_pipeline.value
+        return getattr(pipeline.backend, "runner_name", "") if pipeline else ""
+
+    @property
+    def model(self) -> Any:
+        """The transformers model on `pt`, and the native engine elsewhere."""
+        return self._loader.pipeline().backend.model
+
+    @property
+    def tokenizer(self) -> Any:
+        """The transformers tokenizer."""
+        return self._loader.transformers_tokenizer()
+
+    @property
+    def tag(self) -> str:
+        return self.make_tag()
+
+    @property
+    def identifying_params(self) -> dict[str, str]:
+        config = self.config
+        return {"configuration": config.model_dump_json(), "model_ids": json.dumps(config.family.model_ids)}
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        """Each adapter's type, by its name."""
+        return self._loader.adapter_types()
+
+    @property
+    def context_length(self) -> int:
+        return self._loader.context_length()
+
+    @property
+    def supports_generation(self) -> bool:
+        """False for an embedding model or a cross-encoder."""
+        return self._loader.generates()
+
+    @property
+    def embedding_model_id(self) -> str:
+        return self._loader.embedding_model_id()
+
+    @property
+    def rerank_model_id(self) -> str | None:
+        return self._loader.rerank_model_id()
+
+    def stats(self) -> BackendStats:
+        pipeline = self._loader.loaded_pipeline.value
+        return pipeline.backend.stats() if pipeline else BackendStats()
+
+    def make_tag(self) -> str:
+        """The tag that the model has in the store, or would get. No weights are downloaded."""
+        return self._loader.tag()
+
+    def ensure_pretrained_exists(self) -> store.StoredModel:
+        """The model's entry in the store, downloaded if need be."""
+        return self._loader.stored()
+
+    def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """The ids that `generate` would give the model."""
+        return encode_text(self._loader.tokenizer(), text, add_special_tokens=add_special_tokens)
+
+    def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        token_ids = read_token_ids(token_ids, self._loader.vocab_size(), param="tokens")
+        return self._loader.tokenizer().decode(token_ids, skip_special_tokens=skip_special_tokens)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What one token adds to a text, which may be part of a character."""
+        [token_id] = read_token_ids([token_id], self._loader.vocab_size(), param="token_id")
+        return self._loader.tokenizer().token_bytes(token_id)
+
+    def prepare_for_training(self, adapter_type: str = "lora", **peft_kwargs: Any) -> tuple[Any, Any]:
+        """A PEFT model and its tokenizer. They are copies, so this `LLM` goes on answering as before."""
+        return self._loader.for_training(adapter_type, peft_kwargs)
 
     # Hooks
 
     def llm_post_init(self) -> None:
         """Hook: finish setting up, before any weights load."""
+
+    def import_model(self, model_id: str, tag: str, **kwargs: Any) -> Any:
+        """Hook: put the model in the store under `tag` and return the entry. It runs while that tag is missing."""
+        return self._loader.store_as(model_id, tag)
+
+    def load_model(self, **kwargs: Any) -> Any:
+        """Hook: return the transformers model. `kwargs` are those for its `from_pretrained`."""
+        return self._loader.load_transformers_model(kwargs)
+
+    def load_tokenizer(self, **kwargs: Any) -> Any:
+        """Hook: return the transformers tokenizer. `kwargs` are those for its `from_pretrained`."""
+        return self._loader.load_transformers_tokenizer(**kwargs)
 
     def sanitize_parameters(self, prompt: str, **kwargs: Any) -> tuple[str, dict[str, Any], dict[str, Any]]:
         """Hook: give the prompt, the keywords for `generate`, and those for `postprocess_generate`."""
@@ -94,8 +250,7 @@ class LLM(LoadableModel):
         return blocking.run(self.agenerate(prompt, **kwargs))
 
     async def agenerate(self, prompt: Prompt, **kwargs: Any) -> GenerationOutput:
-        stream = await self._requests("generate").open_generation(prompt, kwargs)
-        return await stream.collect()
+        return await (await self._open_generation(prompt, kwargs, ["generate"])).collect()
 
     def generate_iterator(self, prompt: Prompt, **kwargs: Any) -> Generator[GenerationOutput, None, None]:
         """Yield what is new. Closing or dropping the iterator aborts the work."""
@@ -103,7 +258,7 @@ class LLM(LoadableModel):
         return blocking.iterate(self.agenerate_iterator(prompt, **kwargs))
 
     async def agenerate_iterator(self, prompt: Prompt, **kwargs: Any) -> AsyncGenerator[GenerationOutput, None]:
-        async with aclosing(await self._requests("generate").open_generation(prompt, kwargs)) as stream:
+        async with aclosing(await self._open_generation(prompt, kwargs, ["generate"])) as stream:
             async for delta in stream:
                 yield delta
 
@@ -113,7 +268,15 @@ class LLM(LoadableModel):
         return blocking.run(self.agenerate_batch(prompts, **kwargs))
 
     async def agenerate_batch(self, prompts: Sequence[Prompt], **kwargs: Any) -> list[GenerationOutput]:
-        return await self._requests("generate").batch(prompts, kwargs)
+        if not isinstance(prompts, list | tuple):
+            raise ValidationError(f"prompts must be a list, not {type(prompts).__name__}.", param="prompts")
+        pipeline = await pipeline_of(self, ["generate"])
+        shared: GenerationRequest[Prompt] = pipeline.read("", kwargs)
+        requests = [
+            attrs.evolve(shared, prompt=prompt, id=shared.id and f"{shared.id}-{position}")
+            for position, prompt in enumerate(prompts)
+        ]
+        return await pipeline.batch(requests) if requests else []
 
     def generate_one(self, prompt: str, stop: Sequence[str] | None = None, **kwargs: Any) -> list[dict[str, str]]:
         """The answer in the shape of a transformers pipeline's."""
@@ -128,7 +291,7 @@ class LLM(LoadableModel):
 
     async def open_generation(self, prompt: Prompt, **kwargs: Any) -> GenerationStream:
         """Check and queue a request as the server does, through every hook. A refusal comes before any delta."""
-        return await self._requests(*REQUEST_HOOKS).open_generation(prompt, kwargs)
+        return await self._open_generation(prompt, kwargs, REQUEST_HOOKS)
 
     # Chat
 
@@ -138,10 +301,10 @@ class LLM(LoadableModel):
         return blocking.run(self.achat(messages, **kwargs))
 
     async def achat(self, messages: Messages, **kwargs: Any) -> ChatOutput:
-        if self.config.generation_config.updated(n=kwargs.get("num_return_sequences") or kwargs.get("n")).n > 1:
+        pipeline, request = await self._read_chat(messages, kwargs)
+        if request.config.n > 1:
             raise ValidationError("chat gives one choice. For several, use chat_iterator or open_chat.", param="n")
-        stream = await self.open_chat(messages, **kwargs)
-        return (await stream.collect())[0]
+        return (await (await pipeline.chat(request)).collect())[0]
 
     def chat_iterator(self, messages: Messages, **kwargs: Any) -> Generator[ChatOutput, None, None]:
         self._load_here()
@@ -152,28 +315,13 @@ class LLM(LoadableModel):
             async for delta in stream:
                 yield delta
 
-    async def open_chat(
-        self,
-        messages: Messages,
-        *,
-        tools: Sequence[Tool] | None = None,
-        tool_choice: ToolChoice | None = None,
-        parallel_tool_calls: bool | None = None,
-        add_generation_prompt: bool | None = None,
-        continue_final_message: bool | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        **kwargs: Any,
-    ) -> ChatStream:
-        """Like `open_generation`. Messages, tools, `tool_choice` and `response_format` have OpenAI's shapes."""
+    async def open_chat(self, messages: Messages, **kwargs: Any) -> ChatStream:
+        """Like `open_generation`. Messages, tools, `tool_choice` and `response_format` have OpenAI's shapes.
 
-        def read() -> tuple[Conversation, ToolUse]:
-            conversation = read_conversation(
-                messages, tools, add_generation_prompt, continue_final_message, chat_template_kwargs
-            )
-            return conversation, plan_tool_use(tools, tool_choice, parallel_tool_calls)
-
-        conversation, use = await in_lane(size_of(messages, tools, chat_template_kwargs), read)
-        return await self._requests(*REQUEST_HOOKS).open_chat(conversation, use, kwargs)
+        It also takes the keywords of `render_chat`, `tool_choice` and `parallel_tool_calls`.
+        """
+        pipeline, request = await self._read_chat(messages, kwargs)
+        return await pipeline.chat(request)
 
     def render_chat(
         self,
@@ -186,9 +334,14 @@ class LLM(LoadableModel):
         adapter_name: str | None = None,
     ) -> str:
         """The prompt that `chat` would give the model."""
-        return self._parts.chat_format(adapter_name).render(
-            read_conversation(messages, tools, add_generation_prompt, continue_final_message, chat_template_kwargs)
+        conversation = Conversation.read(
+            messages,
+            tools=tools,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            chat_template_kwargs=chat_template_kwargs,
         )
+        return self._loader.chat_format(adapter_name).render(conversation)
 
     def tokenize_chat(self, messages: Messages, **kwargs: Any) -> list[int]:
         """The token ids of `render_chat`."""
@@ -198,7 +351,7 @@ class LLM(LoadableModel):
 
     def embeddings(self, texts: str | Sequence[str] | Sequence[Sequence[int]], **kwargs: Any) -> EmbeddingsOutput:
         """A vector for each text. The keywords are those of `aembeddings`."""
-        self._parts.embedder()
+        self._loader.embedder()
         return blocking.run(self.aembeddings(texts, **kwargs))
 
     async def aembeddings(
@@ -209,29 +362,46 @@ class LLM(LoadableModel):
         truncate: bool = False,
         dimensions: int | None = None,
     ) -> EmbeddingsOutput:
-        embedder = await self._parts.loaded_embedder.without_blocking(self._parts.embedder)
+        embedder = await self._loader.loaded_embedder.without_blocking(self._loader.embedder)
         inputs = [texts] if isinstance(texts, str) else texts
         return await embedder.embed(inputs, prompt_name=prompt_name, truncate=truncate, dimensions=dimensions)
 
     def rerank(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> RerankOutput:
         """How well each document answers the query, the best first."""
-        self._parts.reranker()
+        self._loader.reranker()
         return blocking.run(self.arerank(query, documents, truncate=truncate))
 
     async def arerank(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> RerankOutput:
-        reranker = await self._parts.loaded_reranker.without_blocking(self._parts.reranker)
+        reranker = await self._loader.loaded_reranker.without_blocking(self._loader.reranker)
         return await reranker.rerank(query, documents, truncate=truncate)
 
     def _load_here(self) -> None:
         """In the caller's thread, where Ctrl-C can end a download."""
-        self._parts.pipeline()
+        self._loader.pipeline()
 
-    def _requests(self, *hook_names: str) -> Requests:
-        applied = () if is_in_hook(self) else hook_names
-        sanitize, generate, postprocess = (
-            self._override(name, LLM) if name in applied else None for name in REQUEST_HOOKS
-        )
-        return Requests(self._parts, RequestHooks(sanitize, generate, postprocess, self._places_in_hooks))
+    async def _open_generation(self, prompt: Prompt, keywords: Keywords, hook_names: Sequence[str]) -> GenerationStream:
+        pipeline = await pipeline_of(self, hook_names)
+        return await pipeline.generate(pipeline.read(prompt, keywords))
+
+    async def _read_chat(
+        self, messages: Messages, keywords: dict[str, Any]
+    ) -> tuple[Pipeline | HookedPipeline, GenerationRequest[Conversation]]:
+        own = {name: keywords.pop(name) for name in _CONVERSATION_KEYWORDS & keywords.keys()}
+        conversation = await in_lane(size_of(messages, own), lambda: Conversation.read(messages, **own))
+        pipeline = await pipeline_of(self)
+        return pipeline, pipeline.read(conversation, keywords)
+
+
+async def pipeline_of(llm: LLM, hook_names: Sequence[str] = REQUEST_HOOKS) -> Pipeline | HookedPipeline:
+    """What answers its requests, loaded if need be. Those of the named hooks that its class overrides wrap it."""
+    pipeline = await llm._loader.loaded_pipeline.without_blocking(llm._loader.pipeline)
+    hooks = [_override(llm, name) if name in hook_names else None for name in REQUEST_HOOKS]
+    return HookedPipeline(pipeline, llm._places_in_hooks, *hooks) if any(hooks) and not is_in_hook(llm) else pipeline
+
+
+def _override(llm: LLM, name: str) -> Callable[..., Any] | None:
+    """A subclass's own version of a hook, if it has one."""
+    return None if getattr(type(llm), name) is getattr(LLM, name) else getattr(llm, name)
 
 
 @attrs.frozen

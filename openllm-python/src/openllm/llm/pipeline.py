@@ -1,46 +1,43 @@
-"""A request's way: settings and a prompt, to a checked request of token ids, to the backend, to text."""
+"""A request's way through a loaded model: to token ids that fit it, to the backend, and back to text."""
 
 import asyncio
+import contextlib
+import copy
 import itertools
+import numbers
 import uuid
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar, cast
 
 import attrs
 
 from openllm.forks import Owner, finalize
-from openllm.lanes import in_lane
-from openllm.llm.adapter_names import check_adapter
-from openllm.llm.prompts import check_range, encode_text, read_token_ids, refuse_huge_text
-from openllm.llm.salts import salted
-from openllm.llm.streams import GenerationStream, LiveStream, RevisedStream
-from openllm.text.replies.choice import ChoiceText
-from openllm.text.replies.detokenizer import Detokenizer
-from openllm.text.response_format import read_response_format
-from openllm.text.templates.chat_format import ChatPrompt
-from openllm.text.tokenizers.tokenizer import Tokenizer
+from openllm.lanes import in_lane, size_of
+from openllm.llm.request import GenerationRequest, Keywords, P, Prompt, read_request
+from openllm.llm.streams import ChatStream, GenerationStream, LiveStream, RevisedStream
+from openllm.text.replies.choice import ChoiceText, Detokenizer
+from openllm.text.response_format import Structure
+from openllm.text.templates.chat_format import ChatFormat, ChatPlan, ChatPrompt, Conversation
+from openllm.text.tokenizers.tokenizer import Tokenizer, encode_with_one_bos
 from openllm_core.backend import Backend, Request
 from openllm_core.configuration import LLMConfig
-from openllm_core.exceptions import (
-    ContextLengthError,
-    OverloadedError,
-    UnsupportedError,
-    ValidationError,
-)
+from openllm_core.engine_config import EngineConfig
+from openllm_core.exceptions import ContextLengthError, OverloadedError, UnsupportedError, ValidationError
 from openllm_core.generation import GenerationConfig
 from openllm_core.schemas import GenerationOutput
 
-Prompt = str | Sequence[int]
+T = TypeVar("T")
 
 _SHORT_PROMPT_LENGTH = 1024
 """Up to here, tokenizing takes about as long as handing it to a thread would."""
-
+_SLICE_LENGTH = 65536
+_NUM_TOKENS_AT_A_CUT = 32
+"""More than cutting a text in two can add to its count."""
 _RETRY_SECONDS = 0.05
 
 _FIELDS_OF_EVERY_BACKEND = frozenset(
     ["max_new_tokens", "best_of", "stop", "skip_special_tokens", "pad_token_id", "bos_token_id", "eos_token_id"]
 )
-_SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
 
 
 class LimitTooHighError(ContextLengthError):
@@ -51,138 +48,162 @@ class LimitTooHighError(ContextLengthError):
         self.room = room
 
 
-class Job(NamedTuple):
-    prompt: str
+class _Prepared(NamedTuple):
+    text: str
     request: Request
     asked: GenerationConfig
-    """The caller's settings. For `best_of` the request has others."""
+    """The caller's settings. For `best_of` the backend's request has others."""
 
 
 class Pipeline:
+    """A backend trusts what it is given, so token ids and lengths are checked here and nowhere else."""
+
     def __init__(
         self,
         backend: Backend,
         tokenizer: Tokenizer,
         config: LLMConfig,
+        engine: EngineConfig,
         *,
-        end_ids: Mapping[str | None, Sequence[int]],
+        chat_formats: Mapping[str | None, ChatFormat | ValidationError],
+        end_ids: Sequence[int],
         is_encoder_decoder: bool,
     ) -> None:
-        """`end_ids` end the turn of each adapter, and under None that of the model itself."""
+        """`chat_formats` are by adapter, with the model's under None. A bad template stops only chats."""
         self.backend = backend
         self.tokenizer = tokenizer
-        self._adapters = [name for name in end_ids if name is not None]
-        self._end_ids = {
-            name: tuple(token_id for token_id in dict.fromkeys(token_ids) if token_id < backend.vocab_size)
-            for name, token_ids in end_ids.items()
-        }
+        self.engine = engine
+        self._config = config
+        self._chat_formats = chat_formats
+        self._adapters = [name for name in chat_formats if name is not None]
+        self._end_ids: dict[str | None, tuple[int, ...]] = {}
+        for name, chat_format in chat_formats.items():
+            turn_ends = chat_format.turn_end.token_ids if isinstance(chat_format, ChatFormat) else ()
+            self._end_ids[name] = tuple(
+                id_ for id_ in dict.fromkeys([*end_ids, *turn_ends]) if id_ < backend.vocab_size
+            )
         self._is_encoder_decoder = is_encoder_decoder
-        self._family_fields = frozenset(config.own_fields)
-        self._defaults = config.generation_config
         # Also runs when the last `LLM` and stream have let go, and at the interpreter's exit.
         self.close = finalize(self, backend.close)
         self._owner = Owner()
 
-    async def open(self, prompt: Prompt, options: Mapping[str, Any]) -> GenerationStream:
-        if isinstance(prompt, Sequence) and len(prompt) > _SHORT_PROMPT_LENGTH:
-            return await self.submit(await in_lane(len(prompt), lambda: self.prepare(prompt, options)))
-        return await self.submit(self.prepare(prompt, options))
+    def read(self, prompt: P, keywords: Keywords, salts: Sequence[object] = ()) -> GenerationRequest[P]:
+        return read_request(prompt, keywords, self._config, self._adapters, salts)
 
-    def prepare(self, prompt: Prompt, options: Mapping[str, Any]) -> Job:
-        """Check everything that can be checked without the backend's queue."""
+    async def generate(self, request: GenerationRequest[Prompt]) -> GenerationStream:
+        """Queue it. Any refusal is raised here, before the first delta."""
+        prompt = request.prompt
+        if isinstance(prompt, Sequence) and len(prompt) > _SHORT_PROMPT_LENGTH:
+            return await self._submit(await in_lane(len(prompt), lambda: self._prepare(request)))
+        return await self._submit(self._prepare(request))
+
+    async def chat(self, request: GenerationRequest[Conversation]) -> ChatStream:
+        plan = await self.plan(request.prompt, request.structure, request.adapter)
+        rendered = cast("GenerationRequest[Prompt]", request)
+        with blaming_tools(request.prompt):
+            stream = await self.generate(
+                attrs.evolve(rendered, prompt=plan.prompt, structure=Structure(plan.constraint))
+            )
+        return ChatStream(stream, plan.reply_format, plan.parse)
+
+    async def batch(self, requests: Sequence[GenerationRequest[Prompt]]) -> list[GenerationOutput]:
+        # Every prompt is checked first, so that a bad one does not waste the work on the others.
+        size = size_of([request.prompt for request in requests])
+        prepared = await in_lane(size, lambda: [self._prepare(request) for request in requests])
+        # As many wait as run: a place that comes free is then filled in the same step, and other callers have room.
+        num_places = self.engine.max_num_seqs + min(self.engine.max_num_seqs, self.engine.max_queue // 2)
+        return await run_batch(prepared, self._submit_when_there_is_room, window=num_places // requests[0].width)
+
+    async def plan(self, conversation: Conversation, structure: Structure, adapter: str | None) -> ChatPlan:
+        """Render the conversation, and learn what its reply will look like."""
+        chat_format = self._chat_formats[adapter]
+        if isinstance(chat_format, ValidationError):
+            raise copy.copy(chat_format)
+        source = structure.constraint and structure.constraint.source
+        size = size_of(conversation.messages, conversation.tools, conversation.variables, source)
+        return await in_lane(size, lambda: chat_format.plan(conversation, structure))
+
+    def text_of(self, prompt: Prompt) -> str:
+        if isinstance(prompt, str):
+            return prompt
+        token_ids = read_token_ids(prompt, self.backend.vocab_size, param="prompt")
+        return self.tokenizer.decode(token_ids, skip_special_tokens=False)
+
+    def _prepare(self, request: GenerationRequest[Prompt]) -> _Prepared:
+        """Check all that depends on the model and its backend, but for the room in its queue."""
         self._owner.check()
-        fields = {name: value for name, value in options.items() if name not in self._family_fields}
-        request_id = fields.pop("request_id", None) or uuid.uuid4().hex
-        adapter = self._checked_adapter(fields.pop("adapter_name", None))
-        cache_salt = salted(fields.pop("cache_salt", None))
-        constraint = read_response_format(fields.pop("response_format", None)).constraint
-        given = GenerationConfig.checked(fields)
-        self._check_token_ids(given)
+        prompt, asked, constraint = request.prompt, request.config, request.structure.constraint
+        final: dict[str, object] = {}
+        if request.adapter is not None:
+            self._require("adapter", param="adapter_name")
         if constraint:
             self._require("constraint", param="response_format")
-            given = {"stop": (), **given}  # A default stop string would cut an answer that must be whole.
-        if given.get("eos_token_id", ()) in ((), self._defaults.eos_token_id):  # Clients send a whole config back.
-            given["eos_token_id"] = self._end_ids[adapter]
-        if fields.get("do_sample") is True and not self._defaults.temperature:
-            given.setdefault("temperature", 1.0)
-        asked = self._defaults.updated(**given)
-        self._refuse_sampled_beams(asked)
+            if "stop" not in request.given:  # A default stop string would cut an answer that must be whole.
+                final["stop"] = ()
+        # Clients send a whole config back.
+        if asked.eos_token_id in ((), self._config.generation_config.eos_token_id):
+            final["eos_token_id"] = self._end_ids[request.adapter]
+        if (asked.best_of or 0) > asked.n:
+            final |= {"n": asked.best_of, "logprobs": asked.logprobs or 0}
 
         param = "messages" if isinstance(prompt, ChatPrompt) else "prompt"
         token_ids = self._encode(prompt, asked, param=param)
-        changes = {"max_new_tokens": self._room(len(token_ids), asked, "max_new_tokens" in given, param=param)}
+        config = asked.updated(**final, max_new_tokens=self._room(len(token_ids), request, param=param))
         token_ids = read_token_ids(token_ids, self.backend.vocab_size, param=param)
-        if (asked.best_of or 0) > asked.n:
-            changes |= {"n": asked.best_of or 0, "logprobs": asked.logprobs or 0}
-        config = asked.updated(**changes)
+        self._check_token_ids(config)
         for name in sorted(config.changed_fields() - _FIELDS_OF_EVERY_BACKEND):
             self._require(name, param=name if name in asked.changed_fields() else "best_of")
 
         text = prompt if isinstance(prompt, str) else self.tokenizer.decode(token_ids, skip_special_tokens=False)
-        request = Request(
-            id=request_id,
+        for_backend = Request(
+            id=request.id or uuid.uuid4().hex,
             token_ids=token_ids,
             config=config,
-            adapter=adapter,
+            adapter=request.adapter,
             constraint=constraint,
-            cache_salt=cache_salt,
+            cache_salt=request.cache_salt,
         )
-        return Job(text, request, asked)
+        return _Prepared(text, for_backend, asked)
 
-    async def submit(self, job: Job) -> GenerationStream:
-        events = await self.backend.submit(job.request)
-        stream = LiveStream(events, job.request, str(job.prompt), lambda: self._new_choice(job))
-        if job.request.config.n == job.asked.n:
+    async def _submit(self, prepared: _Prepared) -> GenerationStream:
+        text, request, asked = prepared
+        events = await self.backend.submit(request)
+        stream = LiveStream(events, request, str(text), lambda: self._new_choice(text, request))
+        if request.config.n == asked.n:
             return stream
-        return RevisedStream(stream, lambda output: _likeliest(output, job.asked))
+        return RevisedStream(stream, lambda output: _likeliest(output, asked))
 
-    async def submit_when_there_is_room(self, job: Job) -> GenerationStream:
+    async def _submit_when_there_is_room(self, prepared: _Prepared) -> GenerationStream:
         while True:
             try:
-                return await self.submit(job)
+                return await self._submit(prepared)
             except OverloadedError:
                 await asyncio.sleep(_RETRY_SECONDS)
 
-    def _new_choice(self, job: Job) -> ChoiceText:
-        chat = job.prompt if isinstance(job.prompt, ChatPrompt) else None
-        hidden_ids = self.tokenizer.special_ids if job.asked.skip_special_tokens else frozenset()
+    def _new_choice(self, prompt: str, request: Request) -> ChoiceText:
+        chat = prompt if isinstance(prompt, ChatPrompt) else None
+        hidden_ids = self.tokenizer.special_ids if request.config.skip_special_tokens else frozenset()
         if chat and chat.markers:
             hidden_ids = hidden_ids.difference(map(self.tokenizer.token_id, chat.markers))
         is_new_text = self._is_encoder_decoder or (chat is not None and not chat.is_unfinished)
         # A constraint has judged the first space too, so it stays.
-        begins_text = is_new_text and job.request.constraint is None
+        begins_text = is_new_text and request.constraint is None
         detokenizer = Detokenizer(self.tokenizer, hidden_ids=hidden_ids, begins_text=begins_text)
-        return ChoiceText(detokenizer, job.asked, chat.turn_ends if chat else ())
-
-    def _checked_adapter(self, name: str | None) -> str | None:
-        if name is None:
-            return None
-        check_adapter(name, self._adapters)
-        self._require("adapter", param="adapter_name")
-        return name
+        return ChoiceText(detokenizer, request.config, chat.turn_ends if chat else ())
 
     def _require(self, capability: str, *, param: str) -> None:
         if capability not in self.backend.capabilities:
             raise UnsupportedError(f"{param} is not supported with this model and backend: leave it out.", param=param)
 
-    def _refuse_sampled_beams(self, asked: GenerationConfig) -> None:
-        """Defaults pass, since most checkpoints have some, and clients send a whole config back."""
-        if asked.num_beams == 1 or not asked.temperature:
-            return
-        for name, value in asked.changed_values().items():
-            if name in _SAMPLING_FIELDS and value != getattr(self._defaults, name):
-                message = f"A beam search does not sample, so {name} cannot apply: leave it out, or set num_beams to 1."
-                raise UnsupportedError(message, param=name)
-
-    def _check_token_ids(self, given: Mapping[str, Any]) -> None:
+    def _check_token_ids(self, config: GenerationConfig) -> None:
         vocab_size = self.backend.vocab_size
         for name in ("logit_bias", "suppress_tokens", "stop_token_ids", "eos_token_id"):
-            check_range(given.get(name, ()), vocab_size, param=name)
-        check_range(itertools.chain.from_iterable(given.get("bad_words_ids", ())), vocab_size, param="bad_words_ids")
+            _check_range(getattr(config, name), vocab_size, param=name)
+        _check_range(itertools.chain.from_iterable(config.bad_words_ids), vocab_size, param="bad_words_ids")
 
     def _encode(self, prompt: Prompt, config: GenerationConfig, *, param: str) -> Sequence[int]:
         if isinstance(prompt, str):
-            refuse_huge_text(self.tokenizer, prompt, self.backend.context_length, param=param)
+            _refuse_huge_text(self.tokenizer, prompt, self.backend.context_length, param=param)
             prompt = encode_text(self.tokenizer, prompt, add_special_tokens=True)
             if not prompt and config.bos_token_id is not None:
                 prompt = [config.bos_token_id]
@@ -193,11 +214,12 @@ class Pipeline:
             raise ValidationError("The prompt is empty: give at least one token.", param=param)
         return prompt
 
-    def _room(self, num_prompt_tokens: int, config: GenerationConfig, is_limit_given: bool, *, param: str) -> int:
+    def _room(self, num_prompt_tokens: int, request: GenerationRequest[Prompt], *, param: str) -> int:
         """The most tokens to generate. A default limit shrinks to the room left; a request's own must fit."""
-        context_length = self.backend.context_length
+        config, context_length = request.config, self.backend.context_length
+        must_fit = "max_new_tokens" in request.given and not request.is_limit_a_ceiling
         room = context_length if self._is_encoder_decoder else context_length - num_prompt_tokens
-        needed = max(config.min_new_tokens, config.max_new_tokens or 0 if is_limit_given else 0)
+        needed = max(config.min_new_tokens, config.max_new_tokens or 0 if must_fit else 0)
         start = f"The model's maximum context length is {context_length} tokens, but the prompt has {num_prompt_tokens}"
         if num_prompt_tokens > context_length or room < 1:
             raise ContextLengthError(f"{start}, which leaves no room for a reply. Shorten it.", param=param)
@@ -215,3 +237,85 @@ async def _likeliest(output: GenerationOutput, asked: GenerationConfig) -> Gener
         for index, chunk in enumerate(ranked[: asked.n])
     ]
     return attrs.evolve(output, outputs=chosen)
+
+
+@contextlib.contextmanager
+def blaming_tools(conversation: Conversation) -> Iterator[None]:
+    """The constraint of a forced call is made from the tools, so its refusal names them."""
+    try:
+        yield
+    except ValidationError as error:
+        if conversation.tool_use.mode == "forced" and error.param == "response_format":
+            raise type(error)(f"A call of these tools cannot be forced. {error}", param="tools") from error
+        raise
+
+
+async def run_batch(
+    requests: Sequence[T], submit: Callable[[T], Awaitable[GenerationStream]], *, window: int
+) -> list[GenerationOutput]:
+    """At most `window` are open at once, and at least one. If one fails, the others are aborted."""
+    outputs: dict[int, GenerationOutput] = {}
+    unstarted = enumerate(requests)
+
+    async def work() -> None:
+        for position, request in unstarted:
+            outputs[position] = await (await submit(request)).collect()
+
+    workers = [asyncio.ensure_future(work()) for _ in range(min(max(1, window), len(requests)))]
+    try:
+        await asyncio.gather(*workers)
+    finally:
+        for worker in workers:
+            worker.cancel()
+        await asyncio.gather(*workers, return_exceptions=True)
+    return [outputs[position] for position in range(len(requests))]
+
+
+def encode_text(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool) -> list[int]:
+    _check_text(text)
+    if add_special_tokens and not (isinstance(text, ChatPrompt) and text.has_special_tokens):
+        return encode_with_one_bos(tokenizer, text)
+    return tokenizer.encode(text, add_special_tokens=False)
+
+
+def _refuse_huge_text(tokenizer: Tokenizer, text: str, context_length: int, *, param: str) -> None:
+    """Refuse a text that is far too long, at a cost that follows the context's length and not the text's."""
+    if len(text) <= _SLICE_LENGTH:
+        return
+    num_tokens = 0
+    for start in range(0, len(text), _SLICE_LENGTH):
+        piece = text[start : start + _SLICE_LENGTH]
+        num_tokens += len(encode_text(tokenizer, piece, add_special_tokens=False)) - _NUM_TOKENS_AT_A_CUT
+        if num_tokens > context_length and start + len(piece) < len(text):
+            raise ContextLengthError(
+                f"The model's maximum context length is {context_length} tokens, but the prompt has {len(text)} "
+                f"characters and more than {num_tokens} tokens. Shorten it.",
+                param=param,
+            )
+
+
+def read_token_ids(token_ids: Sequence[int], vocab_size: int, *, param: str) -> list[int]:
+    if not isinstance(token_ids, list | tuple):
+        raise ValidationError(f"{param} must be a list of token ids, not {type(token_ids).__name__}.", param=param)
+    kinds: set[type] = set(map(type, token_ids))
+    if bool in kinds or not all(issubclass(kind, numbers.Integral) for kind in kinds):
+        raise ValidationError(f"{param} holds something that is not a token id.", param=param)
+    _check_range(token_ids, vocab_size, param=param)
+    return list(map(int, token_ids))
+
+
+def _check_range(token_ids: Iterable[int], vocab_size: int, *, param: str) -> None:
+    for token_id in token_ids:
+        if not 0 <= token_id < vocab_size:
+            message = f"{param} holds the token id {token_id}, but the model's ids are 0 to {vocab_size - 1}."
+            raise ValidationError(message, param=param)
+
+
+def _check_text(text: object) -> None:
+    if not isinstance(text, str):
+        raise ValidationError(f"The prompt must be a string, not {type(text).__name__}.", param="prompt")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        message = f"The prompt is not valid Unicode: it holds the lone surrogate {text[error.start]!a}."
+        raise ValidationError(message, param="prompt") from error

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from openllm.server import metrics
 from openllm.server.errors import Failure
-from openllm.server.job import Job
+from openllm.server.exchange import Exchange
 from openllm.server.keys import ANYONE
 from openllm_core.schemas import Usage
 
@@ -29,10 +29,10 @@ class Record:
     caller: str = ANYONE
     """Stands for the API key that it carried."""
     status: int = 500
-    job: Job | None = None
+    exchange: Exchange | None = None
     failure: Failure | None = None
     relayed_usage: Usage | None = None
-    """That of a job in another process."""
+    """That of an exchange in another process."""
 
 
 def new_record(scope: Scope, request_id: str) -> Record:
@@ -75,7 +75,7 @@ def report(record: Record, method: str, path: str, route: str, seconds: float) -
     status = record.status if record.failure is None else record.failure.status
     metrics.count_request(route, status, seconds)
     details = f"id={record.id}"
-    usage = record.relayed_usage if record.job is None else record.job.usage
+    usage = record.relayed_usage if record.exchange is None else record.exchange.usage
     if usage is not None and usage.prompt_tokens:
         details += f" prompt_tokens={usage.prompt_tokens} cached_tokens={usage.cached_tokens}"
         details += f" completion_tokens={usage.completion_tokens}"

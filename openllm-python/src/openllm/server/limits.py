@@ -7,7 +7,6 @@ from pydantic_core import to_json
 
 from openllm_core.backend import Constraint
 from openllm_core.exceptions import ValidationError
-from openllm_core.generation import GenerationConfig
 
 MAX_CONNECTIONS = 4096
 """For each worker, or fewer if its limit on open files is lower."""
@@ -62,8 +61,6 @@ def check_cap(param: str, size: int, cap: int, unit: str = "") -> None:
 def check_options(options: Mapping[str, Any]) -> None:
     """Refuse options that are too large. Whether they are well formed is for the library to say."""
     for name, value in options.items():
-        if name in ("logprobs", "prompt_logprobs"):
-            check_cap(name, GenerationConfig.checked({name: value}).get(name, 0), MAX_LOGPROBS)
         if name in _TOKEN_LISTS:  # By its commas, since one item may be a list, or a string of many ids.
             check_cap(name, to_json(value).count(b",") + 1, MAX_TOKEN_LIST, " items")
         if name == "tools" and isinstance(value, Sized):

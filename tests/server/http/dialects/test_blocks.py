@@ -4,7 +4,7 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from openllm.llm.chat_stream import ChatStream
+from openllm.llm.streams import ChatStream
 from openllm.server.http.dialects.blocks import BlockReader
 from openllm.text.replies.reply import THINKING_TAGS, ReplyFormat
 from openllm.text.replies.tool_formats import TAGGED

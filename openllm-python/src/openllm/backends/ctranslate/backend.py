@@ -5,7 +5,6 @@ from typing import Any
 
 import attrs
 
-from openllm.backends.checks import check_length, check_token_ids
 from openllm.backends.ctranslate.choice import Choice
 from openllm.backends.ctranslate.conversion import converted
 from openllm.backends.ctranslate.lanes import Lanes
@@ -79,7 +78,5 @@ class CTranslateBackend:
 
     def _check(self, request: Request) -> None:
         is_encoder_decoder = bool(self._facts.decoder_opening)
-        check_length(request, self.context_length, is_encoder_decoder=is_encoder_decoder)
-        check_token_ids(request, self.vocab_size)
         if is_encoder_decoder and set(request.token_ids) <= set(self._facts.frame_ids):
             raise ValidationError("The prompt is empty: give at least one token of text.", param="prompt")

@@ -1,4 +1,4 @@
-"""Starts the host process, checks a request, and queues it."""
+"""Starts the host process, and queues requests for it."""
 
 import asyncio
 import logging
@@ -6,7 +6,6 @@ from typing import Any
 
 import attrs
 
-from openllm.backends.checks import check_length, check_token_ids
 from openllm.backends.vllm.dispatcher import Dispatcher
 from openllm.backends.vllm.messages import Load
 from openllm.backends.vllm.process import HostProcess, host_environment
@@ -43,8 +42,6 @@ class VllmBackend:
         raise UnsupportedError(message, param="model")
 
     async def submit(self, request: Request) -> TokenStream:
-        check_length(request, self.context_length)
-        check_token_ids(request, self.vocab_size)
         self._dispatcher.check_room(request.config.n)  # so that a refusal costs no compiling
         grammar = await compile_constraint(self._grammars, request.constraint, request.cache_salt)
         stream, verdict = self._dispatcher.submit(request, grammar, keep_alive=self)

@@ -15,7 +15,7 @@ from llama_index.core.base.llms.types import (
     ToolCallBlock,
 )
 
-from openllm.llm.chat_stream import join_deltas
+from openllm.llm.streams import join_deltas
 from openllm_core.exceptions import UnsupportedError
 from openllm_core.schemas import ChatOutput
 

@@ -14,13 +14,13 @@ from google.protobuf.message import Message
 
 from openllm.server.access import Record
 from openllm.server.errors import Failure
+from openllm.server.exchange import Exchange
 from openllm.server.grpc.gate import CALLER
 from openllm.server.grpc.health import Health
 from openllm.server.grpc.methods import METHODS
 from openllm.server.grpc.parsing import parse
 from openllm.server.grpc.status import Context, conclude
 from openllm.server.http import body, watch
-from openllm.server.job import Job
 from openllm.server.served import ServedModel
 from openllm_client.proto import SERVICE
 from openllm_core.exceptions import ValidationError
@@ -66,9 +66,9 @@ class Calls:
     async def _run(self, method: MethodDescriptor, context: Context, record: Record) -> None:
         request = await _read(method, context)
         timeout = self._served.timeout
-        job = Job(self._served, record.id, record.caller)
-        async with job as record.job, _within(timeout, watch.timed_out(timeout)):
-            reply = await METHODS[method.name](record.job, request)
+        exchange = Exchange(self._served, record.id, record.caller)
+        async with exchange as record.exchange, _within(timeout, watch.timed_out(timeout)):
+            reply = await METHODS[method.name](record.exchange, request)
             if isinstance(reply, AsyncGenerator):
                 async with contextlib.aclosing(reply):
                     async for message in reply:

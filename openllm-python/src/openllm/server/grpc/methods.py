@@ -1,4 +1,4 @@
-"""The service's methods. Like the HTTP dialects, they only translate: a `Job` does the work, within the caps."""
+"""The service's methods. Like the HTTP dialects, they only translate: an `Exchange` does the work, within the caps."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
@@ -6,75 +6,75 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from openllm.llm.chat_stream import ChatStream
-from openllm.llm.streams import GenerationStream
+from openllm.llm.streams import ChatStream, GenerationStream
 from openllm.server import limits, metrics
+from openllm.server.exchange import Exchange
 from openllm.server.grpc import replies
 from openllm.server.grpc.requests import read_conversation, read_fields, read_json
 from openllm.server.http.dialects.native import generation_options
-from openllm.server.job import Job
 from openllm_client.proto import messages as pb
 from openllm_core.exceptions import ValidationError
 
 Deltas = AsyncGenerator[Message, None]
 
 
-async def generate(job: Job, request: pb.GenerateRequest) -> Message:
-    return await replies.generation(await (await _open_generation(job, request)).collect())
+async def generate(exchange: Exchange, request: pb.GenerateRequest) -> Message:
+    return await replies.generation(await (await _open_generation(exchange, request)).collect())
 
 
-async def generate_stream(job: Job, request: pb.GenerateRequest) -> Deltas:
-    return _generation_deltas(await _open_generation(job, request))
+async def generate_stream(exchange: Exchange, request: pb.GenerateRequest) -> Deltas:
+    return _generation_deltas(await _open_generation(exchange, request))
 
 
-async def chat(job: Job, request: pb.ChatRequest) -> Message:
-    return await replies.chat(job.id, await (await _open_chat(job, request)).collect(), set())
+async def chat(exchange: Exchange, request: pb.ChatRequest) -> Message:
+    return await replies.chat(exchange.id, await (await _open_chat(exchange, request)).collect(), set())
 
 
-async def chat_stream(job: Job, request: pb.ChatRequest) -> Deltas:
-    return _chat_deltas(job.id, await _open_chat(job, request))
+async def chat_stream(exchange: Exchange, request: pb.ChatRequest) -> Deltas:
+    return _chat_deltas(exchange.id, await _open_chat(exchange, request))
 
 
-async def render_chat(job: Job, request: pb.Conversation) -> Message:
+async def render_chat(exchange: Exchange, request: pb.Conversation) -> Message:
     conversation = read_conversation(request)
-    messages, options = conversation.message_dicts(), conversation.template_options()
-    prompt = await job.read_chat(job.llm.render_chat, messages, request.adapter_name or None, options)
+    messages, options = conversation.message_dicts(), conversation.conversation_options()
+    prompt = await exchange.render_chat(exchange.llm.render_chat, messages, request.adapter_name or None, options)
     return pb.RenderChatResponse(prompt=prompt)
 
 
-async def embed(job: Job, request: pb.EmbedRequest) -> Message:
+async def embed(exchange: Exchange, request: pb.EmbedRequest) -> Message:
     limits.check_cap("texts", len(request.texts), limits.MAX_INPUTS, " items")
     options = read_fields(request)
     if "texts" not in options:
         raise ValidationError("There is nothing to embed: give one text or more.", param="texts")
-    output = await job.embed(options.pop("texts"), **options)
+    output = await exchange.embed(options.pop("texts"), **options)
     return await asyncio.to_thread(replies.embeddings, output)
 
 
-async def rerank(job: Job, request: pb.RerankRequest) -> Message:
-    output = await job.rerank(request.query, list(request.documents), truncate=request.truncate)
+async def rerank(exchange: Exchange, request: pb.RerankRequest) -> Message:
+    output = await exchange.rerank(request.query, list(request.documents), truncate=request.truncate)
     return pb.RerankResponse(results=[result.model_dump() for result in output.results], num_tokens=output.num_tokens)
 
 
-async def metadata(job: Job, request: pb.MetadataRequest) -> Message:
-    fields = job.served.metadata().model_dump()
+async def metadata(exchange: Exchange, request: pb.MetadataRequest) -> Message:
+    fields = exchange.served.metadata().model_dump()
     fields["configuration_json"] = fields.pop("configuration")
-    return pb.MetadataResponse(**fields, adapters=job.served.adapters)
+    return pb.MetadataResponse(**fields, adapters=exchange.served.adapters)
 
 
-async def scrape(job: Job, request: pb.MetricsRequest) -> Message:
-    job.served.sampler.sample()
+async def scrape(exchange: Exchange, request: pb.MetricsRequest) -> Message:
+    exchange.served.sampler.sample()
     return pb.MetricsResponse(text=(await asyncio.to_thread(metrics.render)).decode())
 
 
-async def _open_generation(job: Job, request: pb.GenerateRequest) -> GenerationStream:
-    options = generation_options(job, read_fields(request.config))
-    return await job.generate(request.prompt, request.adapter_name or None, options)
+async def _open_generation(exchange: Exchange, request: pb.GenerateRequest) -> GenerationStream:
+    options = generation_options(exchange, read_fields(request.config))
+    [stream] = await exchange.generate([request.prompt], request.adapter_name or None, options)
+    return stream
 
 
-async def _open_chat(job: Job, request: pb.ChatRequest) -> ChatStream:
-    conversation = read_conversation(request.conversation)
-    options = generation_options(job, read_fields(request.config)) | conversation.template_options()
+async def _open_chat(exchange: Exchange, request: pb.ChatRequest) -> ChatStream:
+    body = read_conversation(request.conversation)
+    options = body.conversation_options()
     if request.tool_choice:
         options["tool_choice"] = request.tool_choice
     if request.tool_choice_json:
@@ -82,7 +82,8 @@ async def _open_chat(job: Job, request: pb.ChatRequest) -> ChatStream:
     if request.HasField("parallel_tool_calls"):
         options["parallel_tool_calls"] = request.parallel_tool_calls
     adapter = request.adapter_name or request.conversation.adapter_name or None
-    return await job.chat(conversation.message_dicts(), adapter, options)
+    conversation = await exchange.read_conversation(body.message_dicts(), options)
+    return await exchange.chat(conversation, adapter, generation_options(exchange, read_fields(request.config)))
 
 
 async def _generation_deltas(stream: GenerationStream) -> Deltas:
@@ -98,7 +99,7 @@ async def _chat_deltas(request_id: str, stream: ChatStream) -> Deltas:
         yield await replies.chat(request_id, [delta], calls_begun)
 
 
-METHODS: Mapping[str, Callable[[Job, Any], Awaitable[Message | Deltas]]] = {
+METHODS: Mapping[str, Callable[[Exchange, Any], Awaitable[Message | Deltas]]] = {
     "Generate": generate,
     "GenerateStream": generate_stream,
     "Chat": chat,

@@ -7,11 +7,11 @@ from pydantic import TypeAdapter
 
 from openllm.server import limits
 from openllm.server.http.body import has_too_many_nodes, parse_json, validate
-from openllm.server.http.dialects.conversation import Conversation
+from openllm.server.http.dialects.conversation import ConversationBody
 from openllm_client.proto import messages as pb
 from openllm_core.exceptions import ValidationError
 
-_CONVERSATION = TypeAdapter(Conversation)
+_CONVERSATION = TypeAdapter(ConversationBody)
 
 
 def read_fields(message: Message) -> dict[str, Any]:
@@ -25,7 +25,7 @@ def read_fields(message: Message) -> dict[str, Any]:
     return fields | extra
 
 
-def read_conversation(conversation: pb.Conversation) -> Conversation:
+def read_conversation(conversation: pb.Conversation) -> ConversationBody:
     limits.check_cap("messages", len(conversation.messages), limits.MAX_MESSAGES, " items")
     _check_nodes("messages", "".join(message.extra_json for message in conversation.messages))
     return validate(_CONVERSATION, read_fields(conversation))

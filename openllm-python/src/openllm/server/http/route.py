@@ -15,10 +15,10 @@ from starlette.types import Receive, Scope, Send
 
 from openllm.server.access import record_of
 from openllm.server.errors import OPENAI_ERRORS, ErrorStyle, Failure
+from openllm.server.exchange import Exchange
 from openllm.server.http.body import read_json, validate
 from openllm.server.http.sse import EventWriter
 from openllm.server.http.watch import STALL_SECONDS, watch
-from openllm.server.job import Job
 from openllm.server.served import ServedModel
 
 GET = ("GET",)
@@ -27,13 +27,13 @@ LAST_WORDS_SECONDS = 1.0
 
 @attrs.frozen
 class Route:
-    """A handler takes a `Job` and the checked body. It returns JSON data, `sse.Events` or a `Response`.
+    """A handler takes an `Exchange` and the checked body. It returns JSON data, `sse.Events` or a `Response`.
 
     Its docstring describes it in /docs.json.
     """
 
     path: str
-    handler: Callable[[Job, Any], Awaitable[object]]
+    handler: Callable[[Exchange, Any], Awaitable[object]]
     methods: tuple[str, ...] = ("POST",)
     body: Any = None
     """The type of the JSON body or, for a GET, of the path's parameters."""
@@ -54,7 +54,7 @@ def error_style(routes: Sequence[Route], path: str) -> ErrorStyle:
 
 
 class Endpoint:
-    """Reads, runs the handler under watch, and answers. However that ends, the job's work ends with it."""
+    """Reads, runs the handler under watch, and answers. However that ends, the exchange's work ends with it."""
 
     def __init__(self, route: Route, served: Callable[[], ServedModel]) -> None:
         self._route = route
@@ -70,16 +70,16 @@ class Endpoint:
         try:
             body = await self._read(Request(scope, receive))
             served = self._served()
-            job = Job(served, record.id, record.caller, getattr(body, "cache_salt", None))
-            async with job as record.job, watch(receive, writer, served.timeout):
-                reply = await self._route.handler(record.job, body)
+            exchange = Exchange(served, record.id, record.caller, getattr(body, "cache_salt", None))
+            async with exchange as record.exchange, watch(receive, writer, served.timeout):
+                reply = await self._route.handler(record.exchange, body)
                 if isinstance(reply, AsyncGenerator):
                     await _stream(reply, writer)
         except Exception as error:
             record.failure = self._served().describe(error, record.id)
             reply = self._route.errors.response(record.failure)
         if writer.started:
-            await self._end_stream(writer, record.job, record.failure)
+            await self._end_stream(writer, record.exchange, record.failure)
         elif isinstance(reply, Response):
             await reply(scope, receive, send)
         else:
@@ -91,8 +91,8 @@ class Endpoint:
             return await read_json(request, adapter)
         return None if adapter is None else validate(adapter, request.path_params)
 
-    async def _end_stream(self, writer: EventWriter, job: Job | None, failure: Failure | None) -> None:
-        tell = job.failure_events if job and job.failure_events else self._route.errors.event
+    async def _end_stream(self, writer: EventWriter, exchange: Exchange | None, failure: Failure | None) -> None:
+        tell = exchange.failure_events if exchange and exchange.failure_events else self._route.errors.event
         last = b"" if failure is None else tell(failure)
         # If the client does not read, the response is left unfinished, and the server drops the connection.
         with contextlib.suppress(TimeoutError):

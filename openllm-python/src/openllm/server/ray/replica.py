@@ -96,7 +96,7 @@ class Replica:
             headers=exchange.headers,
             body=exchange.take_output(),
             failure=None if failure is None else (failure.status, failure.code, failure.message),
-            usage=None if record.job is None else record.job.usage,
+            usage=None if record.exchange is None else record.exchange.usage,
             report=await self.report(),
         )
 

@@ -1,6 +1,6 @@
 """How one model chats: the prompt that a conversation becomes, and what its replies look like."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -9,9 +9,23 @@ import attrs
 from openllm.text.replies.reply import THINKING_TAGS, ReplyFormat
 from openllm.text.replies.tool_formats import MISTRAL, TAGGED, detect_tool_format, read_bare_calls, read_forced_calls
 from openllm.text.response_format import Structure, schema_constraint, schema_of
-from openllm.text.templates.messages import Message, with_short_call_ids, without_system_role
+from openllm.text.templates.messages import (
+    Message,
+    check_input,
+    read_messages,
+    with_short_call_ids,
+    without_system_role,
+)
 from openllm.text.templates.template import FAMILY_TEMPLATE, PLAIN_STOPS, PLAIN_TEMPLATE, ChatTemplate
-from openllm.text.templates.tools import Tool, ToolUse, calls_schema, spell_out_tools
+from openllm.text.templates.tools import (
+    NO_TOOL_USE,
+    Tool,
+    ToolChoice,
+    ToolUse,
+    calls_schema,
+    plan_tool_use,
+    spell_out_tools,
+)
 from openllm.text.templates.turn_end import TurnEnd, find_turn_end
 from openllm.text.tokenizers.tokenizer import Tokenizer
 from openllm_core.backend import Constraint
@@ -23,13 +37,38 @@ _MARK = "\ue000mark\ue000"
 
 @attrs.frozen(kw_only=True)
 class Conversation:
-    """Checked messages, and all else that goes into the prompt."""
+    """Checked messages, all else that goes into the prompt, and the tools that the reply may call."""
 
     messages: Sequence[Message]
     tools: Sequence[Tool] = ()
+    tool_use: ToolUse = NO_TOOL_USE
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     variables: Mapping[str, Any] = attrs.Factory(dict)
+
+    @classmethod
+    def read(
+        cls,
+        messages: str | Sequence[Message],
+        *,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice | None = None,
+        parallel_tool_calls: bool | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """From OpenAI's shapes. The cost follows their size."""
+        check_input(tools, "tools")
+        check_input(chat_template_kwargs, "chat_template_kwargs")
+        return cls(
+            tool_use=plan_tool_use(tools, tool_choice, parallel_tool_calls),
+            tools=tools or (),
+            messages=read_messages(messages),
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            variables=chat_template_kwargs or {},
+        )
 
     def __attrs_post_init__(self) -> None:
         if self.add_generation_prompt and self.continue_final_message:
@@ -55,6 +94,8 @@ class ChatPlan(NamedTuple):
     prompt: ChatPrompt
     constraint: Constraint | None
     reply_format: ReplyFormat
+    parse: Callable[[str], Any] | None = None
+    """Makes the `parsed` of a whole answer."""
 
 
 class ChatFormat:
@@ -115,11 +156,12 @@ class ChatFormat:
         opens_reply = conversation.add_generation_prompt is not False
         return template.render({**variables, "messages": messages, "add_generation_prompt": opens_reply})
 
-    def plan(self, conversation: Conversation, use: ToolUse, structure: Structure) -> ChatPlan:
+    def plan(self, conversation: Conversation, structure: Structure) -> ChatPlan:
+        use = conversation.tool_use
         if use.mode == "none":
             conversation = attrs.evolve(conversation, tools=())
         if use.mode == "forced" or structure.constraint:
-            return self._plan_constrained(conversation, use, structure.constraint)
+            return self._plan_constrained(conversation, structure)
         prompt = self.render(conversation)
         prompt.markers, prompt.turn_ends = tuple(self._thinking or ()), self.turn_end.stops
         prompt.is_unfinished = bool(conversation.continue_final_message and conversation.messages[-1]["content"])
@@ -130,7 +172,8 @@ class ChatFormat:
             prompt.markers += tool_format.markers
         return ChatPlan(prompt, None, reply)
 
-    def _plan_constrained(self, conversation: Conversation, use: ToolUse, constraint: Constraint | None) -> ChatPlan:
+    def _plan_constrained(self, conversation: Conversation, structure: Structure) -> ChatPlan:
+        use, constraint = conversation.tool_use, structure.constraint
         # A constraint holds from the first token, so the prompt must not lead the model to expect thinking.
         text = self._render(attrs.evolve(conversation, variables={**conversation.variables, "enable_thinking": False}))
         if self._thinking and self._is_thinking(text):
@@ -141,8 +184,8 @@ class ChatFormat:
             return ChatPlan(prompt, schema_constraint(calls_schema(use)), reply)
         if use.mode == "auto" and constraint and constraint.kind == "json_schema":
             either = schema_constraint(calls_schema(use, or_answer=schema_of(constraint)))
-            return ChatPlan(prompt, either, ReplyFormat(read_bare_calls, use.callable, use.parallel))
-        return ChatPlan(prompt, constraint, ReplyFormat())
+            return ChatPlan(prompt, either, ReplyFormat(read_bare_calls, use.callable, use.parallel), structure.parse)
+        return ChatPlan(prompt, constraint, ReplyFormat(), structure.parse)
 
     def _is_thinking(self, prompt: str) -> bool:
         return self._thinking is not None and prompt.rstrip().endswith(self._thinking.open)

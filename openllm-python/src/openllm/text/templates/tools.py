@@ -32,6 +32,9 @@ class ToolUse(NamedTuple):
     parallel: bool
 
 
+NO_TOOL_USE = ToolUse("none", {}, parallel=True)
+
+
 def plan_tool_use(tools: Sequence[Tool] | None, choice: ToolChoice | None, parallel: bool | None) -> ToolUse:
     schemas = read_tools(tools)
     parallel = parallel is not False

@@ -20,6 +20,16 @@ _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _END_OF_TEXT = "<|endoftext|>"
+_AS_DECLARED = "the class that the checkpoint names"
+_CLASS_BY_MODEL_TYPE = {
+    "llama": _AS_DECLARED,
+    "mistral": "TokenizersBackend",
+    "phi3": "TokenizersBackend",
+    "qwen2": "Qwen2Tokenizer",
+    "qwen3": _AS_DECLARED,
+    "smollm3": _AS_DECLARED,
+}
+"""What `AutoTokenizer` picks. A type that is not listed is left to transformers, which only costs its import."""
 
 
 class LightTokenizer:
@@ -83,16 +93,12 @@ def read_backend(file: Path) -> tokenizers.Tokenizer:
 
 def _class_name(model_config: Settings, settings: Settings, backend: tokenizers.Tokenizer) -> str:
     """The class that `AutoTokenizer` picks, or an empty string where we cannot tell."""
+    chosen = _CLASS_BY_MODEL_TYPE.get(str(model_config.get("model_type")), "")
+    if chosen != _AS_DECLARED:
+        return chosen
     declared = (settings.get("tokenizer_class") or model_config.get("tokenizer_class") or "").removesuffix("Fast")
-    match model_config.get("model_type"):
-        case "mistral" | "phi3":
-            return "TokenizersBackend"
-        case "qwen2":
-            return "Qwen2Tokenizer"
-        case "llama" | "qwen3" | "smollm3":
-            is_misnamed = declared == "LlamaTokenizer" and isinstance(backend.decoder, decoders.ByteLevel)
-            return "TokenizersBackend" if is_misnamed or declared == "PreTrainedTokenizer" else declared
-    return ""
+    is_misnamed = declared == "LlamaTokenizer" and isinstance(backend.decoder, decoders.ByteLevel)
+    return "TokenizersBackend" if is_misnamed or declared == "PreTrainedTokenizer" else declared
 
 
 def _add_tokens(backend: tokenizers.Tokenizer, settings: Settings) -> dict[str, str]:

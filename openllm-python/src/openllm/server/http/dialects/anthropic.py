@@ -5,16 +5,14 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from openllm.llm.chat_stream import ChatStream
-from openllm.llm.pipeline import LimitTooHighError
 from openllm.server.errors import ErrorStyle, Failure
+from openllm.server.exchange import Exchange
 from openllm.server.http import sse
 from openllm.server.http.dialects import anthropic_replies as replies
 from openllm.server.http.dialects.anthropic_request import MessagesPrompt, MessagesRequest
 from openllm.server.http.dialects.blocks import Block, BlockReader, Change
 from openllm.server.http.dialects.translation import renaming
 from openllm.server.http.route import Route
-from openllm.server.job import Job
 
 SIGNATURE = "unsigned"
 """Nothing checks it, but a client may drop thinking that has none."""
@@ -35,40 +33,33 @@ _ERROR_TYPES = {
 }
 
 
-async def create_message(job: Job, body: MessagesRequest) -> replies.AnthropicMessage | sse.Events:
+async def create_message(exchange: Exchange, body: MessagesRequest) -> replies.AnthropicMessage | sse.Events:
     """Answer a conversation, or continue its last message if that is the assistant's."""
+    adapter = exchange.served.find_adapter(body.model)
     with renaming(_FIELD_NAMES):
-        reader = BlockReader(await _open(job, body))
-    writer = _MessageWriter(job, body, reader)
+        messages, options = body.conversation()
+        conversation = await exchange.read_conversation(messages, options | body.tool_choice.options())
+        # Clients must give max_tokens and give a large one, so here it need not fit.
+        reader = BlockReader(await exchange.chat(conversation, adapter, body.options(), is_limit_a_ceiling=True))
+    writer = _MessageWriter(exchange, body, reader)
     if body.stream:
         return writer.events()
     await reader.read_all()
     return writer.finished()
 
 
-async def count_tokens(job: Job, body: MessagesPrompt) -> replies.TokenCount:
+async def count_tokens(exchange: Exchange, body: MessagesPrompt) -> replies.TokenCount:
     """How many tokens the model would read for this request."""
     messages, options = body.conversation()
-    tokens = await job.read_chat(job.llm.tokenize_chat, messages, job.served.find_adapter(body.model), options)
+    tokens = await exchange.render_chat(
+        exchange.llm.tokenize_chat, messages, exchange.served.find_adapter(body.model), options
+    )
     return {"input_tokens": len(tokens)}
 
 
-async def _open(job: Job, body: MessagesRequest) -> ChatStream:
-    adapter = job.served.find_adapter(body.model)
-    messages, options = body.conversation()
-    options |= body.options()
-    try:
-        return await job.chat(messages, adapter, options)
-    except LimitTooHighError as error:
-        # Clients must give max_tokens and give a large one, so here it is a ceiling and need not fit.
-        if not body.max_tokens:
-            raise
-        return await job.chat(messages, adapter, options | {"max_tokens": error.room})
-
-
 class _MessageWriter:
-    def __init__(self, job: Job, body: MessagesRequest, reader: BlockReader) -> None:
-        self._job = job
+    def __init__(self, exchange: Exchange, body: MessagesRequest, reader: BlockReader) -> None:
+        self._exchange = exchange
         self._body = body
         self._reader = reader
         self._has_reply = body.max_tokens != 0
@@ -107,10 +98,10 @@ class _MessageWriter:
 
     def _empty_message(self) -> replies.AnthropicMessage:
         return {
-            "id": f"msg_{self._job.id}",
+            "id": f"msg_{self._exchange.id}",
             "type": "message",
             "role": "assistant",
-            "model": self._body.model or self._job.served.names[0],
+            "model": self._body.model or self._exchange.served.names[0],
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,
@@ -124,7 +115,7 @@ class _MessageWriter:
             reason = "max_tokens"
         elif last.finish_reason == "length":
             usage = self._reader.usage
-            is_full = usage.total_tokens == self._job.llm.context_length
+            is_full = usage.total_tokens == self._exchange.llm.context_length
             was_allowed_more = usage.completion_tokens != self._body.max_tokens
             reason = "model_context_window_exceeded" if is_full and was_allowed_more else "max_tokens"
         # A default stop string may cut a call too. After `tool_use`, a client would run it on half of its input.

@@ -91,7 +91,10 @@ class ToolChoiceParam(Body):
     name: str | None = None
     disable_parallel_tool_use: bool = False
 
-    def chat_tool_choice(self) -> str | JsonObject:
+    def options(self) -> dict[str, Any]:
+        return {"tool_choice": self._chat_tool_choice(), "parallel_tool_calls": not self.disable_parallel_tool_use}
+
+    def _chat_tool_choice(self) -> str | JsonObject:
         if self.type != "tool":
             return "required" if self.type == "any" else self.type
         if not self.name:
@@ -185,10 +188,7 @@ class MessagesRequest(OneReplyRequest, MessagesPrompt):
             options["max_tokens"] = 1  # The prompt is read by the step that makes one token, which is dropped.
         if self.stop_sequences:
             options["stop"] = self.stop_sequences
-        return options | {
-            "tool_choice": self.tool_choice.chat_tool_choice(),
-            "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
-        }
+        return options
 
 
 def _text_of(content: str | Sequence[BlockParam]) -> str:

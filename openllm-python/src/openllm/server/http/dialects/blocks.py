@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import attrs
 
-from openllm.llm.chat_stream import ChatStream
+from openllm.llm.streams import ChatStream
 from openllm_core.backend import Logprobs
 from openllm_core.schemas import ChatOutput
 

@@ -6,12 +6,13 @@ from typing import Annotated, Any, Literal, cast
 from pydantic import Field
 from starlette.responses import Response
 
-from openllm.llm.chat_stream import ChatStream
 from openllm.llm.llm import LLM
+from openllm.llm.streams import ChatStream
+from openllm.server.exchange import Exchange
 from openllm.server.http import sse
 from openllm.server.http.body import Integer
 from openllm.server.http.dialects import chat_replies as replies
-from openllm.server.http.dialects.conversation import Conversation, JsonObject
+from openllm.server.http.dialects.conversation import ConversationBody, JsonObject
 from openllm.server.http.dialects.sampling import (
     LEAST_LOGPROB,
     Head,
@@ -22,17 +23,16 @@ from openllm.server.http.dialects.sampling import (
 )
 from openllm.server.http.encoding import has_many_rows, json_response, lazily
 from openllm.server.http.route import Route
-from openllm.server.job import Job
 from openllm.server.limits import MAX_LOGPROBS
 from openllm_core.backend import Logprobs
 from openllm_core.exceptions import ValidationError
 from openllm_core.schemas import ChatOutput, ToolCall
 
 
-class ChatRequest(SamplingRequest, Conversation):
+class ChatRequest(SamplingRequest, ConversationBody):
     refused = (
         *SamplingRequest.refused,
-        *Conversation.refused,
+        *ConversationBody.refused,
         ("add_special_tokens", (False,)),
         ("audio", ()),
         ("echo", (False,)),
@@ -56,23 +56,28 @@ class ChatRequest(SamplingRequest, Conversation):
     def options(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise ValidationError("top_logprobs needs logprobs to be true.", param="top_logprobs")
-        options = self.sampling_options() | self.template_options() | self.given("tool_choice", "parallel_tool_calls")
-        options["logprobs"] = self.top_logprobs if self.logprobs else None
-        options["max_tokens"] = self.max_completion_tokens or self.max_tokens
+        return self.sampling_options() | {
+            "logprobs": self.top_logprobs if self.logprobs else None,
+            "max_tokens": self.max_completion_tokens or self.max_tokens,
+        }
+
+    def conversation_options(self) -> dict[str, Any]:
+        options = super().conversation_options() | self.given("tool_choice", "parallel_tool_calls")
         if self.reasoning_effort is not None:
             effort = {"reasoning_effort": self.reasoning_effort, "enable_thinking": self.reasoning_effort != "none"}
             options["chat_template_kwargs"] = effort | (self.chat_template_kwargs or {})
         return options
 
 
-async def complete_chat(job: Job, body: ChatRequest) -> replies.ChatCompletion | Response | sse.Events:
+async def complete_chat(exchange: Exchange, body: ChatRequest) -> replies.ChatCompletion | Response | sse.Events:
     """Answer a conversation."""
-    adapter = job.served.find_adapter(body.model)
-    stream = await job.chat(body.message_dicts(), adapter, body.options())
-    head = reply_head("chatcmpl", job, body.model)
+    adapter = exchange.served.find_adapter(body.model)
+    conversation = await exchange.read_conversation(body.message_dicts(), body.conversation_options())
+    stream = await exchange.chat(conversation, adapter, body.options())
+    head = reply_head("chatcmpl", exchange, body.model)
     if body.stream:
-        return _events(job.llm, body, head, stream)
-    choices, usage = _choices(job.llm, body, await stream.collect()), usage_reply(stream.usage)
+        return _events(exchange.llm, body, head, stream)
+    choices, usage = _choices(exchange.llm, body, await stream.collect()), usage_reply(stream.usage)
     reply: replies.ChatCompletion = {**head, "object": "chat.completion", "choices": choices, "usage": usage}
     return await json_response(reply) if body.logprobs else reply
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import codecs
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 from typing import Annotated, Any, Literal, NotRequired, cast
 
@@ -14,6 +14,7 @@ from typing_extensions import TypedDict
 from openllm.llm.llm import LLM
 from openllm.llm.streams import GenerationStream
 from openllm.server import limits
+from openllm.server.exchange import Exchange
 from openllm.server.http import sse
 from openllm.server.http.body import Integer, Items
 from openllm.server.http.dialects.sampling import (
@@ -26,9 +27,7 @@ from openllm.server.http.dialects.sampling import (
     usage_reply,
 )
 from openllm.server.http.encoding import has_many_rows, json_response, lazily
-from openllm.server.http.interleave import interleave
 from openllm.server.http.route import Route
-from openllm.server.job import Job
 from openllm_core.backend import FinishReason, Logprobs
 from openllm_core.exceptions import ValidationError
 from openllm_core.schemas import CompletionChunk, GenerationOutput
@@ -83,32 +82,29 @@ class Completion(Head):
     usage: NotRequired[CompletionUsage]
 
 
-async def complete(job: Job, body: CompletionRequest) -> Completion | Response | sse.Events:
+async def complete(exchange: Exchange, body: CompletionRequest) -> Completion | Response | sse.Events:
     """Continue one prompt or several, given as text or as token ids."""
-    adapter, prompts, options = job.served.find_adapter(body.model), body.prompts(), body.options(job.llm)
-    num_choices = job.num_choices(options)
-    limits.check_cap("prompt", len(prompts) * num_choices, limits.MAX_SEQUENCES, " choices over all prompts")
-    job.num_prompts = len(prompts)
-    streams = [await job.generate(prompt, adapter, options) for prompt in prompts]
-    writers = [_ChoiceWriter(job.llm, body, number * num_choices) for number in range(len(prompts))]
-    reply = cast("Completion", {**reply_head("cmpl", job, body.model), "object": "text_completion", "choices": []})
+    adapter = exchange.served.find_adapter(body.model)
+    streams = await exchange.generate(body.prompts(), adapter, body.options(exchange.llm))
+    writers = [_ChoiceWriter(exchange.llm, body, number * exchange.num_choices) for number in range(len(streams))]
+    reply = cast("Completion", {**reply_head("cmpl", exchange, body.model), "object": "text_completion", "choices": []})
     if body.stream:
-        return _events(job, body, reply, streams, writers)
+        return _events(exchange, body, reply, streams, writers)
     outputs = await asyncio.gather(*(stream.collect() for stream in streams))
     for writer, output in zip(writers, outputs, strict=True):
         reply["choices"] += [writer.write(output, chunk) for chunk in output.outputs]
-    reply["usage"] = _usage(job, body)
+    reply["usage"] = _usage(exchange, body)
     return await json_response(reply) if body.echo or body.logprobs is not None else reply
 
 
 async def _events(
-    job: Job,
+    exchange: Exchange,
     body: CompletionRequest,
     chunk: Completion,
     streams: Sequence[GenerationStream],
     writers: Sequence["_ChoiceWriter"],
 ) -> sse.Events:
-    async with aclosing(interleave(streams)) as deltas:
+    async with aclosing(_interleave(streams)) as deltas:
         async for number, delta in deltas:
             for output in delta.outputs:
                 is_large = has_many_rows(output.logprobs) or writers[number].echoes(output)
@@ -117,12 +113,41 @@ async def _events(
                     chunk["choices"] = [choice]
                     yield await sse.large_event(chunk) if is_large else sse.event(chunk)
     if body.wants_usage:
-        yield sse.event({**chunk, "choices": [], "usage": _usage(job, body)})
+        yield sse.event({**chunk, "choices": [], "usage": _usage(exchange, body)})
     yield sse.DONE
 
 
-def _usage(job: Job, body: CompletionRequest) -> CompletionUsage:
-    return usage_reply(attrs.evolve(job.usage, completion_tokens=0) if body.max_tokens == 0 else job.usage)
+async def _interleave(streams: Sequence[GenerationStream]) -> AsyncGenerator[tuple[int, GenerationOutput], None]:
+    """Yield each item as it comes, with its stream's number. The first error ends all."""
+    if len(streams) == 1:  # The usual case needs no task and no queue.
+        async for item in streams[0]:
+            yield 0, item
+        return
+    ready: asyncio.Queue[tuple[int, GenerationOutput] | Exception | None] = asyncio.Queue(len(streams))
+
+    async def pump(number: int) -> None:
+        try:
+            async for item in streams[number]:
+                await ready.put((number, item))
+        except Exception as error:
+            await ready.put(error)
+        await ready.put(None)
+
+    pumps = [asyncio.create_task(pump(number)) for number in range(len(streams))]
+    try:
+        for _ in streams:
+            while (entry := await ready.get()) is not None:
+                if isinstance(entry, Exception):
+                    raise entry
+                yield entry
+    finally:
+        for task in pumps:
+            task.cancel()
+        await asyncio.wait(pumps)
+
+
+def _usage(exchange: Exchange, body: CompletionRequest) -> CompletionUsage:
+    return usage_reply(attrs.evolve(exchange.usage, completion_tokens=0) if body.max_tokens == 0 else exchange.usage)
 
 
 class _ChoiceWriter:

@@ -22,7 +22,7 @@ class Message(Body):
     tool_call_id: str | None = None
 
 
-class Conversation(Body):
+class ConversationBody(Body):
     refused: ClassVar[Refusals] = (("chat_template", ()), ("documents", ([],)))
 
     messages: Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
@@ -34,5 +34,5 @@ class Conversation(Body):
     def message_dicts(self) -> list[JsonObject]:
         return [message.model_dump(exclude_none=True) for message in self.messages]
 
-    def template_options(self) -> dict[str, Any]:
+    def conversation_options(self) -> dict[str, Any]:
         return self.given("tools", "add_generation_prompt", "continue_final_message", "chat_template_kwargs")

@@ -9,10 +9,10 @@ from pydantic import Discriminator, Field, Tag
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
+from openllm.server.exchange import Exchange
 from openllm.server.http.body import Body, Integer, Items
 from openllm.server.http.encoding import json_response, lazily
 from openllm.server.http.route import Route
-from openllm.server.job import Job
 from openllm_core.exceptions import ValidationError
 
 
@@ -60,13 +60,13 @@ class NativeEmbeddings(TypedDict):
     num_tokens: int
 
 
-async def embed(job: Job, body: EmbeddingRequest | list[str]) -> Response:
+async def embed(exchange: Exchange, body: EmbeddingRequest | list[str]) -> Response:
     """Turn texts, or lists of token ids, into vectors."""
     if isinstance(body, list):
-        output = await job.embed(_as_batch(body))
+        output = await exchange.embed(_as_batch(body))
         return await json_response(NativeEmbeddings(embeddings=lazily(output.embeddings), num_tokens=output.num_tokens))
-    model = job.served.name_side_model(body.model, job.llm.embedding_model_id)
-    output = await job.embed(
+    model = exchange.served.name_side_model(body.model, exchange.llm.embedding_model_id)
+    output = await exchange.embed(
         _as_batch(body.input),
         prompt_name=body.prompt_name,
         truncate=body.truncate or body.truncate_prompt_tokens is not None,

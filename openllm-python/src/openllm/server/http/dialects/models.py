@@ -4,9 +4,9 @@ from typing import Literal
 
 from typing_extensions import TypedDict
 
+from openllm.server.exchange import Exchange
 from openllm.server.http.body import Body
 from openllm.server.http.route import GET, Route
-from openllm.server.job import Job
 from openllm.server.served import ServedModel
 
 
@@ -28,15 +28,15 @@ class ModelList(TypedDict):
     data: list[Model]
 
 
-async def list_models(job: Job, body: None) -> ModelList:
+async def list_models(exchange: Exchange, body: None) -> ModelList:
     """The names that a request's `model` may have."""
-    served = job.served
+    served = exchange.served
     return {"object": "list", "data": [_describe(served, name) for name in (*served.names, *served.adapters)]}
 
 
-async def show_model(job: Job, body: ModelPath) -> Model:
+async def show_model(exchange: Exchange, body: ModelPath) -> Model:
     """One of those."""
-    return _describe(job.served, body.model or job.served.names[0])
+    return _describe(exchange.served, body.model or exchange.served.names[0])
 
 
 def _describe(served: ServedModel, name: str) -> Model:

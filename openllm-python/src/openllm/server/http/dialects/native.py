@@ -8,12 +8,12 @@ from starlette.responses import PlainTextResponse, Response
 from typing_extensions import TypedDict
 
 from openllm.llm.streams import GenerationStream
+from openllm.server.exchange import Exchange
 from openllm.server.http import sse
 from openllm.server.http.body import Body, Items
-from openllm.server.http.dialects.conversation import Conversation
+from openllm.server.http.dialects.conversation import ConversationBody
 from openllm.server.http.encoding import has_many_logprobs, json_response, lazily
 from openllm.server.http.route import GET, Route
-from openllm.server.job import Job
 from openllm_core.backend import Logprobs
 from openllm_core.exceptions import NotFoundError, ValidationError
 from openllm_core.generation import GenerationConfig
@@ -38,7 +38,7 @@ class GenerationInput(Body):
         return self
 
 
-class MessagesInput(Conversation):
+class MessagesInput(ConversationBody):
     adapter_name: str | None = None
     model: str | None = None
     """It names an adapter as on OpenAI's routes, so that a chat's body may be sent as it is."""
@@ -89,58 +89,61 @@ class AgentOutput(TypedDict):
     generated_text: str
 
 
-async def generate(job: Job, body: GenerationInput) -> object:
+async def generate(exchange: Exchange, body: GenerationInput) -> object:
     """Continue a prompt."""
-    output = await (await _open(job, body)).collect()
+    output = await (await _open(exchange, body)).collect()
     return await json_response(_dump_lazily(output)) if has_many_logprobs(output) else output.model_dump()
 
 
-async def generate_stream(job: Job, body: GenerationInput) -> sse.Events:
+async def generate_stream(exchange: Exchange, body: GenerationInput) -> sse.Events:
     """Continue a prompt, as a stream of deltas."""
-    return _events(await _open(job, body))
+    return _events(await _open(exchange, body))
 
 
-async def metadata(job: Job, body: None) -> object:
+async def metadata(exchange: Exchange, body: None) -> object:
     """What is served, and with which defaults."""
-    return job.served.metadata().model_dump()
+    return exchange.served.metadata().model_dump()
 
 
-async def render_messages(job: Job, body: MessagesInput) -> Response:
+async def render_messages(exchange: Exchange, body: MessagesInput) -> Response:
     """The prompt that the chat template makes of a conversation."""
-    adapter = body.adapter_name or job.served.find_adapter(body.model)
-    prompt = await job.read_chat(job.llm.render_chat, body.message_dicts(), adapter, body.template_options())
+    adapter = body.adapter_name or exchange.served.find_adapter(body.model)
+    prompt = await exchange.render_chat(
+        exchange.llm.render_chat, body.message_dicts(), adapter, body.conversation_options()
+    )
     return PlainTextResponse(prompt)
 
 
-async def adapters(job: Job, body: None) -> list[Adapter]:
+async def adapters(exchange: Exchange, body: None) -> list[Adapter]:
     """The adapters that requests may name."""
-    return [{"name": name, "type": kind} for name, kind in job.served.adapters.items()]
+    return [{"name": name, "type": kind} for name, kind in exchange.served.adapters.items()]
 
 
-async def agent(job: Job, body: AgentInput) -> list[AgentOutput]:
+async def agent(exchange: Exchange, body: AgentInput) -> list[AgentOutput]:
     """Continue a prompt, in the shape of Hugging Face's inference API."""
     parameters = dict(body.parameters)
     prefix = body.inputs if parameters.pop("return_full_text", False) else ""
-    stream = await job.generate(body.inputs, None, generation_options(job, parameters))
+    [stream] = await exchange.generate([body.inputs], None, generation_options(exchange, parameters))
     return [{"generated_text": prefix + chunk.text} for chunk in (await stream.collect()).outputs]
 
 
-async def _open(job: Job, body: GenerationInput) -> GenerationStream:
-    if body.adapter_name is not None and body.adapter_name not in job.served.adapters:
+async def _open(exchange: Exchange, body: GenerationInput) -> GenerationStream:
+    if body.adapter_name is not None and body.adapter_name not in exchange.served.adapters:
         raise NotFoundError(f"No adapter is named {body.adapter_name[:200]!r}: /v1/adapters lists them.")
-    options = generation_options(job, body.llm_config)
+    options = generation_options(exchange, body.llm_config)
     if body.stop is not None:
         options["stop"] = body.stop
-    return await job.generate(body.prompt, body.adapter_name, options)
+    [stream] = await exchange.generate([body.prompt], body.adapter_name, options)
+    return stream
 
 
-def generation_options(job: Job, config: dict[str, Any]) -> dict[str, Any]:
+def generation_options(exchange: Exchange, config: dict[str, Any]) -> dict[str, Any]:
     flat = {name: value for name, value in config.items() if value is not None}
     nested = flat.pop("generation_config", {})
     if not isinstance(nested, dict):
         raise ValidationError("generation_config must be an object.", param="generation_config")
     options = nested | flat
-    known = GenerationConfig.keywords() | {"response_format", "cache_salt", *job.llm.config.own_fields}
+    known = GenerationConfig.keywords() | {"response_format", "cache_salt", *exchange.llm.config.own_fields}
     for name in options:
         if name not in known:
             name = name[:100]

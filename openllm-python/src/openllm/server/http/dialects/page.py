@@ -5,9 +5,9 @@ from pathlib import Path
 from starlette.responses import RedirectResponse, Response
 
 from openllm.server.errors import Failure
+from openllm.server.exchange import Exchange
 from openllm.server.http.body import Body
 from openllm.server.http.route import GET, Route
-from openllm.server.job import Job
 
 _FOLDER = Path(__file__).parents[1] / "chat_page"
 # Not from `mimetypes`, which believes a Windows registry that calls scripts plain text.
@@ -39,17 +39,17 @@ class AssetPath(Body):
     file: str
 
 
-async def index(job: Job, body: None) -> Response:
+async def index(exchange: Exchange, body: None) -> Response:
     """Redirect to the chat page."""
     return RedirectResponse("chat")  # Relative, so that it keeps a proxy's path prefix.
 
 
-async def page(job: Job, body: None) -> Response:
+async def page(exchange: Exchange, body: None) -> Response:
     """The chat page."""
     return Response((_FOLDER / "index.html").read_bytes(), headers=_HEADERS, media_type="text/html")
 
 
-async def asset(job: Job, body: AssetPath) -> Response:
+async def asset(exchange: Exchange, body: AssetPath) -> Response:
     """One of the chat page's scripts, styles and images."""
     if not body.file:
         return RedirectResponse("../chat")

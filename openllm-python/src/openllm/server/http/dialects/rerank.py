@@ -5,9 +5,9 @@ from typing import Annotated, NotRequired
 from pydantic import Field
 from typing_extensions import TypedDict
 
+from openllm.server.exchange import Exchange
 from openllm.server.http.body import Body, Integer, Items
 from openllm.server.http.route import Route
-from openllm.server.job import Job
 from openllm.server.limits import MAX_INPUTS
 
 
@@ -44,18 +44,23 @@ class Ranking(TypedDict):
     usage: RerankUsage
 
 
-async def rerank(job: Job, body: RerankRequest) -> Ranking:
+async def rerank(exchange: Exchange, body: RerankRequest) -> Ranking:
     """Order documents by how well each answers a query."""
-    model = job.served.name_side_model(body.model, job.llm.rerank_model_id)
+    model = exchange.served.name_side_model(body.model, exchange.llm.rerank_model_id)
     texts = [document if isinstance(document, str) else document["text"] for document in body.documents]
-    output = await job.rerank(body.query, texts, truncate=body.truncate)
+    output = await exchange.rerank(body.query, texts, truncate=body.truncate)
     results: list[Ranked] = [
         {"index": result.index, "relevance_score": result.relevance_score} for result in output.results[: body.top_n]
     ]
     if body.return_documents:
         for result in results:
             result["document"] = {"text": texts[result["index"]]}
-    return {"id": f"rerank-{job.id}", "model": model, "results": results, "usage": {"total_tokens": output.num_tokens}}
+    return {
+        "id": f"rerank-{exchange.id}",
+        "model": model,
+        "results": results,
+        "usage": {"total_tokens": output.num_tokens},
+    }
 
 
 ROUTES = (Route("/v1/rerank", rerank, body=RerankRequest, reply=Ranking),)

@@ -8,6 +8,7 @@ from typing import Any
 from starlette.responses import Response
 
 from openllm.server.errors import Failure, openai_body
+from openllm.server.exchange import Exchange
 from openllm.server.http import sse
 from openllm.server.http.dialects import responses_replies as replies
 from openllm.server.http.dialects.blocks import Block, BlockReader, Change, ScoredToken
@@ -18,7 +19,6 @@ from openllm.server.http.dialects.responses_request import ResponseRequest
 from openllm.server.http.dialects.translation import renaming
 from openllm.server.http.encoding import has_many_rows, json_response, lazily
 from openllm.server.http.route import Route
-from openllm.server.job import Job
 
 _FIELD_NAMES = {"messages": "input", "response_format": "text.format"}
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
@@ -27,16 +27,17 @@ _EVENT_NAMES = {"reasoning": "reasoning_text", "text": "output_text", "call": "f
 _Event = dict[str, Any]
 
 
-async def respond(job: Job, body: ResponseRequest) -> replies.Response | Response | sse.Events:
+async def respond(exchange: Exchange, body: ResponseRequest) -> replies.Response | Response | sse.Events:
     """Answer a text or a conversation. Nothing is stored."""
-    adapter = job.served.find_adapter(body.model)
+    adapter = exchange.served.find_adapter(body.model)
     with renaming(_FIELD_NAMES):
-        stream = await job.chat(body.messages(), adapter, body.options())
+        conversation = await exchange.read_conversation(body.messages(), body.conversation_options())
+        stream = await exchange.chat(conversation, adapter, body.options())
     reader = BlockReader(stream)
-    writer = _ResponseWriter(job, body, reader)
+    writer = _ResponseWriter(exchange, body, reader)
     if body.stream:
         events = _EventWriter(writer)
-        job.failure_events = events.failed
+        exchange.failure_events = events.failed
         return events.tell(reader)
     await reader.read_all()
     return await json_response(writer.finished()) if writer.has_logprobs else writer.finished()
@@ -45,11 +46,11 @@ async def respond(job: Job, body: ResponseRequest) -> replies.Response | Respons
 class _ResponseWriter:
     """Writes the response and its parts, as far as the reader has got."""
 
-    def __init__(self, job: Job, body: ResponseRequest, reader: BlockReader) -> None:
-        self._job = job
+    def __init__(self, exchange: Exchange, body: ResponseRequest, reader: BlockReader) -> None:
+        self._exchange = exchange
         self._reader = reader
         self._num_top = body.top_logprobs
-        self.begun = _empty_response(job, body)
+        self.begun = _empty_response(exchange, body)
 
     @property
     def has_logprobs(self) -> bool:
@@ -60,7 +61,7 @@ class _ResponseWriter:
             block.logprobs.clear()
 
     def spell(self, tokens: Sequence[ScoredToken]) -> list[TokenLogprob]:
-        return lazily(spell_logprobs(self._job.llm, self._num_top, tokens)) if tokens else []
+        return lazily(spell_logprobs(self._exchange.llm, self._num_top, tokens)) if tokens else []
 
     def text(self, block: Block) -> replies.OutputText:
         return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": self.spell(block.logprobs)}
@@ -85,7 +86,7 @@ class _ResponseWriter:
         return {**self.so_far(), "status": "completed", "completed_at": int(time.time())}
 
     def item_id(self, block: Block) -> str:
-        return f"{_ID_PREFIXES[block.kind]}_{self._job.id}{block.index}"
+        return f"{_ID_PREFIXES[block.kind]}_{self._exchange.id}{block.index}"
 
     def item(self, block: Block) -> replies.OutputItem:
         head: replies.ItemHead = {"id": self.item_id(block), "status": block.status}
@@ -183,15 +184,15 @@ def _thought(block: Block) -> replies.ReasoningText:
     return {"type": "reasoning_text", "text": block.text}
 
 
-def _empty_response(job: Job, body: ResponseRequest) -> replies.Response:
-    defaults = job.llm.config.generation_config
+def _empty_response(exchange: Exchange, body: ResponseRequest) -> replies.Response:
+    defaults = exchange.llm.config.generation_config
     asked: JsonObject = body.model_dump(include={"tools", "tool_choice", "text"}, by_alias=True, exclude_none=True)
     return {
-        "id": f"resp_{job.id}",
+        "id": f"resp_{exchange.id}",
         "object": "response",
         "created_at": int(time.time()),
         "completed_at": None,
-        "model": body.model or job.served.names[0],
+        "model": body.model or exchange.served.names[0],
         "status": "in_progress",
         "error": None,
         "incomplete_details": None,

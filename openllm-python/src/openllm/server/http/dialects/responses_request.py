@@ -184,9 +184,12 @@ class ResponseRequest(OneReplyRequest):
             options["max_tokens"] = self.max_output_tokens
         if self.top_logprobs or "message.output_text.logprobs" in self.include:
             options["logprobs"] = self.top_logprobs
+        return options
+
+    def conversation_options(self) -> dict[str, Any]:
         effort = self.reasoning.effort
         thinking = {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-        return options | {
+        return {
             "tools": [function_tool(tool.name, tool.description, tool.parameters) for tool in self.tools],
             "tool_choice": self._chat_tool_choice(),
             "parallel_tool_calls": self.parallel_tool_calls,

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 from pydantic import Field
 from typing_extensions import TypedDict
 
+from openllm.server.exchange import Exchange
 from openllm.server.http.body import Body, Integer, Items
-from openllm.server.job import Job
 from openllm_core.backend import Constraint
 from openllm_core.exceptions import ValidationError
 from openllm_core.generation import GenerationConfig
@@ -109,8 +109,8 @@ class Head(TypedDict):
     model: str
 
 
-def reply_head(prefix: str, job: Job, model: str | None) -> Head:
-    return {"id": f"{prefix}-{job.id}", "created": int(time.time()), "model": model or job.served.names[0]}
+def reply_head(prefix: str, exchange: Exchange, model: str | None) -> Head:
+    return {"id": f"{prefix}-{exchange.id}", "created": int(time.time()), "model": model or exchange.served.names[0]}
 
 
 class PromptTokensDetails(TypedDict):

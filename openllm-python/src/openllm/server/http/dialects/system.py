@@ -9,26 +9,26 @@ from starlette.responses import PlainTextResponse, Response
 
 from openllm.server import metrics
 from openllm.server.errors import Failure
+from openllm.server.exchange import Exchange
 from openllm.server.http.openapi import openapi_document
 from openllm.server.http.route import GET, Route
-from openllm.server.job import Job
 
 
-async def live(job: Job, body: None) -> Response:
+async def live(exchange: Exchange, body: None) -> Response:
     """Answer while the process runs."""
     return PlainTextResponse("\n")
 
 
-async def ready(job: Job, body: None) -> Response:
+async def ready(exchange: Exchange, body: None) -> Response:
     """Answer while the model can take requests."""
-    if not job.llm.stats().healthy:
+    if not exchange.llm.stats().healthy:
         raise Failure(503, "not_ready", "The engine has failed: restart the server.")
     return PlainTextResponse("\n")
 
 
-async def scrape(job: Job, body: None) -> Response:
+async def scrape(exchange: Exchange, body: None) -> Response:
     """Prometheus metrics, summed over the workers."""
-    job.served.sampler.sample()
+    exchange.served.sampler.sample()
     return Response(await asyncio.to_thread(metrics.render), media_type=metrics.CONTENT_TYPE)
 
 
@@ -37,7 +37,7 @@ def system_routes(others: Sequence[Route]) -> Sequence[Route]:
     def document() -> dict[str, Any]:
         return openapi_document([*others, *routes])
 
-    async def describe(job: Job, body: None) -> dict[str, Any]:
+    async def describe(exchange: Exchange, body: None) -> dict[str, Any]:
         """This OpenAPI document."""
         return await asyncio.to_thread(document)
 

@@ -7,12 +7,12 @@ from starlette.responses import Response
 from typing_extensions import TypedDict
 
 from openllm.lanes import in_lane
+from openllm.server.exchange import Exchange
 from openllm.server.http.body import Body, Items
-from openllm.server.http.dialects.conversation import Conversation
+from openllm.server.http.dialects.conversation import ConversationBody
 from openllm.server.http.dialects.sampling import token_text
 from openllm.server.http.encoding import json_response, lazily
 from openllm.server.http.route import Route
-from openllm.server.job import Job
 from openllm.server.limits import MAX_INPUT_CHARS
 
 
@@ -26,8 +26,8 @@ class TokenizeText(TokenizeOptions):
     add_special_tokens: bool = True
 
 
-class TokenizeChat(TokenizeOptions, Conversation):
-    refused = (*Conversation.refused, ("add_special_tokens", (False,)))
+class TokenizeChat(TokenizeOptions, ConversationBody):
+    refused = (*ConversationBody.refused, ("add_special_tokens", (False,)))
 
 
 TokenizeRequest = Annotated[
@@ -52,23 +52,25 @@ class Text(TypedDict):
     prompt: str
 
 
-async def tokenize(job: Job, body: TokenizeText | TokenizeChat) -> Response:
+async def tokenize(exchange: Exchange, body: TokenizeText | TokenizeChat) -> Response:
     """The token ids that the model would be given for a prompt or a conversation."""
-    llm, adapter = job.llm, job.served.find_adapter(body.model)
+    llm, adapter = exchange.llm, exchange.served.find_adapter(body.model)
     if isinstance(body, TokenizeText):
-        job.check_prompt(body.prompt)
+        exchange.check_prompt(body.prompt)
         tokens = await in_lane(len(body.prompt), lambda: llm.tokenize(body.prompt, body.add_special_tokens))
     else:
-        tokens = await job.read_chat(llm.tokenize_chat, body.message_dicts(), adapter, body.template_options())
+        tokens = await exchange.render_chat(
+            llm.tokenize_chat, body.message_dicts(), adapter, body.conversation_options()
+        )
     texts = lazily(token_text(llm.token_bytes(token)) for token in tokens) if body.return_token_strs else None
     reply: Tokens = {"count": len(tokens), "max_model_len": llm.context_length, "tokens": tokens, "token_strs": texts}
     return await json_response(reply)
 
 
-async def detokenize(job: Job, body: DetokenizeRequest) -> Text:
+async def detokenize(exchange: Exchange, body: DetokenizeRequest) -> Text:
     """The text of token ids."""
-    job.served.find_adapter(body.model)
-    return {"prompt": await in_lane(len(body.tokens), lambda: job.llm.detokenize(body.tokens))}
+    exchange.served.find_adapter(body.model)
+    return {"prompt": await in_lane(len(body.tokens), lambda: exchange.llm.detokenize(body.tokens))}
 
 
 ROUTES = (

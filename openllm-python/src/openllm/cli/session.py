@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from openllm import LLM
 
 
-class Conversation:
+class ChatSession:
     def __init__(self, llm: "LLM", system: str | None) -> None:
         self.llm = llm
         self.system = system

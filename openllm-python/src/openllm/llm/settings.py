@@ -1,15 +1,21 @@
-"""The keywords of `LLM`, shared out among the settings that they belong to."""
+"""The keywords of `LLM`, shared out among the groups that they belong to, and the backend that they choose."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Self
 
 import attrs
 
+from openllm import store
+from openllm.backends import default_backend, require_backend
+from openllm.backends.gpu_support import usable_machine
+from openllm.backends.preflight import preflight
+from openllm.machine.devices import detect_machine
 from openllm.settings import ModelSettings
 from openllm_core.auto import AutoConfig
 from openllm_core.configuration import LLMConfig
 from openllm_core.engine_config import EngineConfig
-from openllm_core.exceptions import ValidationError
+from openllm_core.exceptions import UnsupportedError, ValidationError
 from openllm_core.generation import GenerationConfig
 from openllm_core.suggestions import did_you_mean
 
@@ -17,7 +23,7 @@ _FOR_TOKENIZER = "_tokenizer_"
 
 
 @attrs.frozen
-class Setup:
+class LLMSettings:
     model_id: str
     model: ModelSettings
     engine: EngineConfig
@@ -25,6 +31,8 @@ class Setup:
     """Without the checkpoint's defaults."""
     loader_kwargs: Mapping[str, Any]
     tokenizer_kwargs: Mapping[str, Any]
+    has_own_loader: bool
+    """Whether a subclass overrides `load_model`."""
 
     @classmethod
     def read(
@@ -33,6 +41,7 @@ class Setup:
         llm_config: LLMConfig | None,
         config_class: type[LLMConfig] | None,
         import_kwargs: Mapping[str, Any],
+        has_own_loader: bool,
     ) -> Self:
         rest = dict(keywords)
         model = ModelSettings.from_env(**_take(rest, ModelSettings.keywords()))
@@ -50,7 +59,42 @@ class Setup:
         if type(config) is not config_class:  # A subclass that names its family means it, whatever the checkpoint.
             config = config.for_model_id(model_id)
         tokenizer = {name.removeprefix(_FOR_TOKENIZER): value for name, value in tokenizer.items()}
-        return cls(model_id, model, engine, config, loader, tokenizer)
+        return cls(model_id, model, engine, config, loader, tokenizer, has_own_loader)
+
+    def backend_name(self, path: Path | None) -> str:
+        """`path` is the model's, if that is known yet."""
+        if self.model.backend:
+            return self.model.backend
+        if path is None and store.names_gguf(self.model_id):
+            return "ggml"
+        name = default_backend(path, "pt" if self.has_own_loader else self.config.default_implementation())
+        return "pt" if name == "vllm" and not self._suits_vllm(path) else name
+
+    def check_backend(self, path: Path | None = None) -> None:
+        """Refuse what the backend cannot do, before any weights are downloaded."""
+        self._preflight(self.backend_name(path), path)
+
+    def _suits_vllm(self, path: Path | None) -> bool:
+        """Keywords for a loader are meant for transformers', unless vllm was asked for by name."""
+        try:
+            self._preflight("vllm", path)
+        except UnsupportedError:
+            return False
+        if self.loader_kwargs or self.engine.device == ("cpu",) or self.engine.quantize == "int4":
+            return False
+        machine = detect_machine()
+        return not machine.gpus or bool(usable_machine("vllm", machine, ()).gpus)
+
+    def _preflight(self, name: str, path: Path | None) -> None:
+        others = {
+            "draft_model": self.model.draft_model,
+            "adapter_map": self.model.adapter_map,
+            "load_model": self.has_own_loader,
+            "device_map" if "device_map" in self.loader_kwargs else "import_kwargs": self.loader_kwargs,
+        }
+        given = [option for option, value in others.items() if value]
+        preflight(name, self.engine, path, given, trust_remote_code=self.model.trust_remote_code)
+        require_backend(name)  # Last: nobody should compile a package only to hear that it will not do.
 
 
 def _is_for_tokenizer(name: str) -> bool:
