@@ -83,6 +83,15 @@ def test_a_hook_may_call_the_other_methods_and_return_its_own_type(tiny, tiny_fo
         assert (llm.generate("Hi"), llm("Hi")) == (pieces, "|".join(pieces))
 
 
+def test_a_hook_may_mend_a_value_and_take_a_keyword_of_its_own(tiny, tiny_folder):
+    class Mending(LLM):
+        def sanitize_parameters(self, prompt, temperature, times, **kwargs):
+            return prompt * times, {**kwargs, "temperature": max(temperature, 0)}, {}
+
+    with Mending(tiny_folder) as llm:
+        assert llm("Hi", temperature=-1, times=2, max_new_tokens=4) == tiny("HiHi", **SETTINGS)
+
+
 def test_a_hook_that_forgets_to_return_is_named(tiny_folder):
     class Forgetful(LLM):
         def postprocess_generate(self, prompt, result, **kwargs):

@@ -37,7 +37,13 @@ def test_a_reply_over_the_cap_is_refused_with_the_length_that_fits(server, path,
     assert f"Keep {param} to {4096 if body.get('max_tokens') == 4097 else 390} tokens" in error.message
 
 
-def test_a_default_limit_shrinks_to_the_cap_or_to_the_context(tiny, monkeypatch):
+class PassingOn(openllm.LLM):
+    def generate(self, prompt, **kwargs):
+        return super().generate(prompt, **kwargs)
+
+
+@pytest.mark.parametrize("llm_class", [openllm.LLM, PassingOn])
+def test_a_default_limit_shrinks_to_the_cap_or_to_the_context(tiny, monkeypatch, llm_class):
     monkeypatch.setattr(limits, "MAX_REPLY_ENTRIES", 60)
 
     async def lengths(llm):
@@ -51,5 +57,5 @@ def test_a_default_limit_shrinks_to_the_cap_or_to_the_context(tiny, monkeypatch)
     async def collect(llm):
         return [each async for each in lengths(llm)]
 
-    with openllm.LLM(tiny, max_model_len=64, threads=1) as llm:
+    with llm_class(tiny, max_model_len=64, threads=1) as llm:
         assert asyncio.run(collect(llm)) == [[10, 10], [60], [14]]
