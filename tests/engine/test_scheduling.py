@@ -8,10 +8,11 @@ from collections import Counter, defaultdict
 import pytest
 
 from openllm.engine.cache.blocks import BlockPool
+from openllm.engine.cache.windows import blocks_needed, tokens_that_fit, with_draft
 from openllm.engine.pacing import Pacer, token_cost
 from openllm.engine.sampling.sampler import logprobs_at
 from openllm.engine.scheduler import MAX_SCORED_ROWS, Scheduler, cost_of
-from openllm.engine.sequence import Sequence
+from openllm.engine.sequence import FREED, Sequence
 from openllm.runners.step import BLOCK_SIZE
 from tests.support.backends import outputs_of
 from tests.support.toy_engine import (
@@ -38,14 +39,17 @@ def random_job(rng):
 
 
 def check_accounting(scheduler, max_num_seqs):
-    holders = Counter(block for sequence in scheduler.running for block in sequence.blocks)
+    holders = Counter(block for sequence in scheduler.running for table in sequence.tables for block in table)
+    del holders[FREED]
     pool = scheduler.pool
     assert {block for block in range(pool.num_touched) if pool.is_used(block)} == holders.keys()
     assert pool.num_used == len(holders)
     assert pool.num_touched <= pool.num_blocks
     assert len(scheduler.running) <= max_num_seqs
     for sequence in scheduler.running:
-        assert all(holders[block] == 1 for block in sequence.blocks[sequence.num_computed // BLOCK_SIZE :])
+        for window, table in zip(pool.windows, sequence.tables, strict=True):
+            assert all(holders[block] == 1 for block in table[sequence.num_computed // BLOCK_SIZE :])
+            assert set(table[: max(0, sequence.num_computed - window + 1) // BLOCK_SIZE] if window else ()) <= {FREED}
 
 
 def check_result(job, events, stopped):
@@ -64,14 +68,17 @@ def check_result(job, events, stopped):
             assert [event.prompt_logprobs for event in own] == [[None, *scores]] + [None] * (len(own) - 1)
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(240))
 def test_every_request_gets_its_own_tokens_whatever_happens_around_it(seed):
     rng = random.Random(seed)
-    runner, max_num_seqs = ToyRunner(), rng.choice([1, 2, 5, 64])
-    draft = rng.choice([None, ToyRunner(strict=False)])
+    windows = rng.choice([(None,), (None,), (None, 2), (None, 17, 17), (33,), (40, 5)])
+    runner = ToyRunner(windows=windows, rope_switch=rng.choice([None, None, 48, 70]))
+    max_num_seqs = rng.choice([1, 2, 5, 64])
+    draft = rng.choice([None, ToyRunner(strict=False, windows=rng.choice([(None,), windows, (None, 3)]))])
+    one_sequence = blocks_needed(with_draft(windows, draft.cache_needs.windows) if draft else windows, 8)
     engine = toy_engine(
         runner,
-        num_blocks=rng.choice([8, 9, 12, 20, 200]),
+        num_blocks=one_sequence + rng.choice([0, 1, 4, 12, 200]),
         max_cached=rng.choice([None, 0, 3]),
         max_num_seqs=max_num_seqs,
         prompt_lookup=rng.random() < 0.7,
@@ -107,6 +114,33 @@ def test_a_full_pool_preempts_and_every_request_still_ends_rightly():
     assert engine.scheduler.num_preemptions > 0
     assert [outputs_of(events) for events in results] == [[sample_without_engine(job.request, 0)] for job in jobs]
     assert {event.num_cached_tokens for events in results for event in events} == {0}
+
+
+def test_a_window_holds_only_its_blocks_however_long_the_sequence():
+    windows = (None, 32, 32)
+    length = tokens_that_fit(windows, 106, most=10_000)
+    assert length == 100 * BLOCK_SIZE
+    engine = toy_engine(ToyRunner(windows=windows), num_blocks=106)
+    job = toy_job(text(length - 100), max_new_tokens=100)
+    assert outputs_of(*run_to_end(engine, job)) == [sample_without_engine(job.request, 0)]
+    assert engine.scheduler.num_preemptions == 0
+
+
+def test_a_prefix_is_shared_only_as_far_as_its_last_window_is_still_cached():
+    engine = toy_engine(ToyRunner(windows=(None, 32)), num_blocks=30)
+    run_to_end(engine, toy_job(text(321), max_new_tokens=1))
+    (whole,) = run_to_end(engine, toy_job(text(321), max_new_tokens=1))
+    (early,) = run_to_end(engine, toy_job(text(65), max_new_tokens=1))
+    assert (whole[0].num_cached_tokens, early[0].num_cached_tokens) == (320, 0)
+
+
+def test_a_sequence_that_crosses_the_rope_switch_is_computed_again_and_shares_only_with_long_ones():
+    runner = ToyRunner(rope_switch=64)
+    engine = toy_engine(runner)
+    run_to_end(engine, toy_job(text(60), max_new_tokens=10))
+    assert runner.num_computed == 64 + 69
+    results = [run_to_end(engine, toy_job(text(48) + text(more, 1), max_new_tokens=1))[0] for more in (5, 50)]
+    assert [events[0].num_cached_tokens for events in results] == [48, 48]
 
 
 def test_requests_that_arrive_together_compute_their_prefix_once():

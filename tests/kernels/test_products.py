@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from ml_dtypes import bfloat16
+from ml_dtypes import bfloat16, float4_e2m1fn, float8_e4m3fn
 
-from openllm.kernels.matrix import SPAN, Matrix, as_panels, pack_codes, pack_floats, padded
-from openllm.kernels.products import SPARE_ROWS, multiply
+from openllm.kernels.matrix import SPAN, Matrix, as_panels, pack_codes, pack_floats, pack_fp8, pack_mxfp4, padded
+from openllm.kernels.products import SPARE_ROWS, multiply, record_of
 from openllm.kernels.quantize import pack_quantized
 from openllm.kernels.team import Team
 
@@ -21,7 +21,7 @@ def team():
 def product(team, matrix, x):
     rows = np.pad(np.ascontiguousarray(x, np.float32), [(0, SPARE_ROWS), (0, matrix.depth - x.shape[1])])
     out = np.full((len(x), matrix.width), np.nan, np.float32)
-    team.run(multiply, matrix.record(), rows, out, np.empty((len(rows), 2 * matrix.depth), np.float32))
+    team.run(multiply, record_of(matrix), rows, out, np.empty((len(rows), 2 * matrix.depth), np.float32))
     return out
 
 
@@ -57,6 +57,41 @@ def test_integer_products_with_zero_points_and_reordered_columns(team, bits, gro
     shuffled = x[:, order[:depth].argsort()]
     for matrix, inputs in ((packed, x), (Matrix(packed.panels, packed.format, group_size, order=order), shuffled)):
         np.testing.assert_allclose(product(team, matrix, inputs)[:, :width], x @ weights.T, atol=2e-6 * depth)
+
+
+@pytest.mark.parametrize(("num_rows", "width", "depth"), SIZES)
+def test_mxfp4_products_keep_the_exact_values(team, num_rows, width, depth):
+    rng, depth = np.random.default_rng(depth), -(-depth // SPAN) * SPAN
+    codes = rng.integers(16, size=(width, depth), dtype=np.uint8)
+    exponents = rng.integers(-3, 1, (width, depth // SPAN)) + rng.integers(20, 200, (width, 1))
+    weights = np.ldexp(codes.view(float4_e2m1fn).astype(np.float64), exponents.repeat(SPAN, axis=1) - 127)
+    x, sizes = on_the_byte_grid(rng, num_rows, depth), np.abs(weights).max(axis=1)
+    out = product(team, pack_mxfp4(codes, exponents.astype(np.uint8)), x)
+    np.testing.assert_allclose(out[:, :width] / sizes, x @ weights.T / sizes, atol=1e-6 * depth)
+
+
+@pytest.mark.parametrize(("code", "value"), [(7, 6), (15, -6)])
+def test_the_largest_mxfp4_values_do_not_saturate(team, code, value):
+    matrix = pack_mxfp4(np.full((16, 64), code, np.uint8), np.full((16, 2), 127, np.uint8))
+    np.testing.assert_allclose(product(team, matrix, np.ones((5, 64))), 64 * value, rtol=0.01)
+
+
+@pytest.mark.parametrize("group_size", [1, 16, 128])
+@pytest.mark.parametrize(("num_rows", "width", "depth"), SIZES)
+def test_fp8_products(team, group_size, num_rows, width, depth):
+    rng, groups = np.random.default_rng(depth), np.arange(depth) // group_size
+    codes, x = rng.integers(256, size=(width, depth), dtype=np.uint8), rng.normal(size=(num_rows, depth))
+    codes[codes & 0x7F == 0x7F] = 1
+    scales = rng.uniform(0.001, 0.002, (width, groups[-1] + 1)).astype(np.float32)
+    weights = codes.view(float8_e4m3fn).astype(np.float64) * scales[:, groups]
+    out = product(team, pack_fp8(codes, scales, group_size), x)
+    np.testing.assert_allclose(out[:, :width], x @ weights.T, atol=1e-6 * depth)
+
+
+def test_every_fp8_code_is_read_exactly(team):
+    codes = np.arange(256, dtype=np.uint8)[:, None]
+    out = product(team, pack_fp8(codes, np.ones((256, 1), np.float32), 1), np.ones((1, 1)))
+    np.testing.assert_array_equal(out[0], codes[:, 0].view(float8_e4m3fn).astype(np.float32))
 
 
 @pytest.mark.parametrize("bits", [8, 4])

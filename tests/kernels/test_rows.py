@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 
+from openllm.kernels.feed_forward.dense import ACTIVATION, gate_row
 from openllm.kernels.jit import entry_point, kernel
 from openllm.kernels.memory import FLOAT16, FLOAT32, load, store
 from openllm.kernels.mixers.attention import Pages, Queries, attend, page_bytes, scratch_size, write_token
 from openllm.kernels.pointers import pointer
 from openllm.kernels.products import SPARE_ROWS
-from openllm.kernels.rows import exp, rms_norm, rotate, swiglu
+from openllm.kernels.rows import exp, rms_norm, rotate
 from openllm.kernels.select import log_sum_exp, top_indices
 
 
@@ -22,9 +23,9 @@ def at(array):
 
 
 @entry_point
-def row_operations(x, y, size, out):
+def row_operations(x, y, size, activation, out):
     rms_norm(at(x), at(y), size, 1e-5, at(out[0]))
-    swiglu(at(x), at(y), len(x), at(out[1]))
+    gate_row(activation[0], at(x), at(y), len(x), at(out[1]))
     for i in range(0, len(x), 16):
         store(at(out[2]) + i, exp(load(at(x) + i)))
     rotate(at(out[3]), at(x), at(y), size // 2)
@@ -34,7 +35,7 @@ def row_operations(x, y, size, out):
 def test_row_operations(size):
     x, y, out = 20 * floats(0, 576), floats(1, 576), floats(2, 4, 576)
     half, before = size // 2, out.copy()
-    row_operations(x, y, size, out)
+    row_operations(x, y, size, np.array([(1, 0, np.inf, 0)], ACTIVATION), out)
     np.testing.assert_allclose(out[0, :size], (x * y)[:size] / np.sqrt(np.mean(x[:size] ** 2) + 1e-5), rtol=1e-6)
     np.testing.assert_array_equal(out[0, size:], before[0, size:])
     np.testing.assert_allclose(out[1], x * y / (1 + np.exp(-x.astype(np.float64))), rtol=1e-6)
@@ -44,13 +45,16 @@ def test_row_operations(size):
 
 
 @entry_point
-def cache_and_attend(cache, format, blocks, keys, values, queries, window, scratch, out):
+def cache_and_attend(cache, format, blocks, keys, values, queries, window, sinks, scratch, out):
     num_tokens, group_size, size = out.shape
-    pages = Pages(pointer(cache, np.uint8), cache.shape[1], size, format, pointer(blocks, np.int64))
+    pages = Pages(pointer(cache, np.uint8), cache.shape[1], cache.shape[1], size, format, pointer(blocks, np.int64))
     for position in range(len(keys)):
         write_token(pages, position, at(keys[position]), at(values[position]), at(scratch))
-    asking = Queries(at(queries), num_tokens, group_size, len(keys) - num_tokens, window)
-    attend(asking, pages, at(scratch), at(out), group_size * size)
+    asking = Queries(at(queries), num_tokens, group_size, len(keys) - num_tokens, window, 0.0, at(sinks))
+    if format == FLOAT32:
+        attend(asking, pages, FLOAT32, at(scratch), at(out), group_size * size)
+    else:
+        attend(asking, pages, FLOAT16, at(scratch), at(out), group_size * size)
 
 
 @pytest.mark.parametrize(("format", "dtype"), [(FLOAT32, np.float32), (FLOAT16, np.float16)])
@@ -76,10 +80,11 @@ def test_attention(format, dtype, length, num_tokens, group_size, size, window):
         np.empty((num_tokens, group_size, size), np.float32),
         np.empty(scratch_size(size, group_size), np.float32),
     )
+    sinks = np.full(group_size, -np.inf, np.float32)
     # An earlier owner of the blocks left what no product may pick up.
     stale = np.resize(np.array([np.nan, np.inf], np.float32), (900, size + 16))
-    cache_and_attend(cache, format, blocks, stale, stale, queries, window, scratch, out)
-    cache_and_attend(cache, format, blocks, keys, values, queries, window, scratch, out)
+    cache_and_attend(cache, format, blocks, stale, stale, queries, window, sinks, scratch, out)
+    cache_and_attend(cache, format, blocks, keys, values, queries, window, sinks, scratch, out)
 
     age = np.arange(length - num_tokens, length)[:, None, None] - np.arange(length)
     scores = queries[:num_tokens] @ keys[:, :size].astype(dtype).astype(np.float64).T

@@ -3,11 +3,12 @@
 import itertools
 import json
 import shutil
+from contextlib import closing
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from openllm.runners.fused import load_fused
 from openllm.runners.step import Chunk
@@ -15,42 +16,11 @@ from openllm.weights.adapters import read_adapter
 from openllm_core.backend import ModelFiles
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import ModelLoadError, UnsupportedError
-from tests.support.exactness import SCENARIOS, Harness, mixed_adapters, reference_model
+from tests.support.backends import complete, open_backend
+from tests.support.exactness import SCENARIOS, Harness, mixed_adapters, reference_logits, reference_model
+from tests.support.families import MODELS, family_checkpoint
 from tests.support.models import SMOLLM, checkpoint
 from tests.support.tiny import tiny_adapter, tiny_checkpoint
-
-ODD = {"hidden_size": 54, "intermediate_size": 77, "num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 6}
-SLIDING = {"use_sliding_window": True, "sliding_window": 9}
-SHORT = {"original_max_position_embeddings": 64}
-LONGROPE = {
-    "rope_type": "longrope",
-    "short_factor": [1, 1.5, 2, 3],
-    "long_factor": [4.0] * 4,
-    "partial_rotary_factor": 0.5,
-}
-
-
-def rope(kind, **parameters):
-    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, "factor": 8.0, **parameters}}
-
-
-MODELS = {
-    "llama": ("llama", {}),
-    "llama, odd sizes and biases": ("llama", {**ODD, "attention_bias": True, "mlp_bias": True, "dtype": "bfloat16"}),
-    "llama, tied, one KV head": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 1, "dtype": "float16"}),
-    "llama, no shared heads": ("llama", {"num_key_value_heads": 4, "head_dim": 40}),
-    "llama3 rope": ("llama", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **SHORT)),
-    "linear rope": ("llama", rope("linear")),
-    "dynamic rope": ("llama", rope("dynamic")),
-    "yarn rope": ("qwen2", rope("yarn", **SHORT)),
-    "yarn rope with mscale": ("llama", rope("yarn", mscale=3.0, mscale_all_dim=0.5, **SHORT)),
-    "mistral": ("mistral", {"sliding_window": 20}),
-    "qwen2": ("qwen2", {**SLIDING, "max_window_layers": 1, "dtype": "bfloat16"}),
-    "qwen3": ("qwen3", {"head_dim": 24}),
-    "smollm3": ("smollm3", {**SLIDING, "no_rope_layer_interval": 2}),
-    "phi3": ("phi3", {"sliding_window": 33, "intermediate_size": 77}),
-    "phi3, longrope": ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 256}),
-}
 
 
 @pytest.fixture
@@ -74,17 +44,21 @@ def edit_config(path, **changes):
 
 def logits_of(runner, tokens, cuts=(), company=()):
     """Every position's logits, with the tokens cut into chunks, and other tokens in the same steps."""
-    runner.allocate(64)
-    others = [Chunk(1, company, 0, [62, 63], 0, len(company))] if company else []
-    edges = [0, *cuts, len(tokens)]
-    chunks = [Chunk(0, tokens[a:b], a, range(62), b - a, len(tokens)) for a, b in itertools.pairwise(edges)]
-    return np.concatenate([runner.run([*others, chunk]).copy() for chunk in chunks])
+    num_tables = len(runner.cache_needs.windows)
+    runner.allocate(64 * num_tables)
+
+    def chunk(token_ids, start, num_logits, first_block, end_block):
+        blocks, *more = (range(64 * table + first_block, 64 * table + end_block) for table in range(num_tables))
+        return Chunk(first_block, token_ids, start, blocks, num_logits, len(tokens), more_blocks=more)
+
+    others = [chunk(company, 0, 0, 62, 64)] if company else []
+    chunks = [chunk(tokens[a:b], a, b - a, 0, 62) for a, b in itertools.pairwise([0, *cuts, len(tokens)])]
+    return np.concatenate([runner.run([*others, each]).copy() for each in chunks])
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_tiny_checkpoints_match_transformers(name, tmp_path, load):
-    architecture, options = MODELS[name]
-    path = tiny_checkpoint(tmp_path / "model", architecture, **options)
+    path = family_checkpoint(tmp_path / "model", name)
     harness = Harness(load(path, kv_cache_dtype="float32"), path, tolerance=1e-5)
     for scenario in SCENARIOS:
         scenario(harness)
@@ -108,11 +82,46 @@ def test_contexts_of_several_stretches(window, tmp_path, load):
 
 
 @pytest.mark.parametrize("quantize", [None, "int8", "int4"])
-def test_logits_do_not_depend_on_chunks_company_or_threads(quantize, llama, load):
-    tokens = np.random.default_rng(0).integers(259, size=300).tolist()
-    whole = logits_of(load(llama, quantize=quantize, threads=1), tokens)
-    pieces = logits_of(load(llama, quantize=quantize, threads=3), tokens, (1, 2, 5, 250, 259, 299), company=[7] * 20)
+@pytest.mark.parametrize("name", ["llama", "granitemoe", "gpt_oss", "gemma4, small", "gemma4, experts"])
+def test_logits_do_not_depend_on_chunks_company_or_threads(name, quantize, tmp_path, load):
+    path = family_checkpoint(tmp_path / "model", name)
+    tokens = np.random.default_rng(0).integers(259, size=600).tolist()
+    whole = logits_of(load(path, quantize=quantize, threads=1), tokens)
+    pieces = logits_of(load(path, quantize=quantize, threads=3), tokens, (1, 2, 5, 250, 259, 599), company=[7] * 20)
+    assert np.isfinite(whole).all()
     np.testing.assert_array_equal(pieces, whole)
+
+
+@pytest.mark.parametrize("name", ["granitemoe", "mixtral", "gpt_oss", "gemma3", "gemma4, small", "gemma4, experts"])
+def test_int8_stays_near_the_original(name, tmp_path, load):
+    """A rounding may tip the choice of an expert, so the median counts."""
+    path, tokens = family_checkpoint(tmp_path / "model", name), list(range(5, 65))
+    original, rounded = (logits_of(load(path, quantize=quantize), tokens) for quantize in (None, "int8"))
+    assert 0 < np.median(np.abs(rounded - original).max(axis=1) / np.ptp(original, axis=1)) < 0.04
+
+
+def test_experts_that_are_not_chosen_take_no_part(tmp_path, load):
+    path = family_checkpoint(tmp_path / "model", "gpt_oss")
+    tensors = load_file(path / "model.safetensors")
+    tensors["model.layers.0.mlp.router.bias"][2] = -1e4
+    save_file(tensors, path / "model.safetensors")
+    expected = logits_of(load(path), list(range(5, 65)))
+    shutil.rmtree(tmp_path / "cache")
+    tensors["model.layers.0.mlp.experts.gate_up_proj"][2] = torch.nan
+    save_file(tensors, path / "model.safetensors")
+    assert np.isfinite(expected).all()
+    np.testing.assert_array_equal(logits_of(load(path), list(range(5, 65))), expected)
+
+
+def test_experts_need_not_all_fit_in_memory_if_the_chosen_ones_do(tmp_path, load, monkeypatch, caplog):
+    path = tiny_checkpoint(tmp_path / "model", "mixtral", num_local_experts=16, dtype="bfloat16")
+    size = (path / "model.safetensors").stat().st_size
+    monkeypatch.setattr("openllm.machine.memory.memory_room", lambda: size // 2)
+    load(path)
+    assert "experts are read from disk" in caplog.text
+    monkeypatch.setattr("openllm.machine.memory.memory_room", lambda: size // 16)
+    with pytest.raises(ModelLoadError, match="GiB of memory"):
+        load(path)
 
 
 @pytest.mark.parametrize(("quantize", "most_divergence"), [("int8", 0.01), ("int4", 0.4)])
@@ -130,14 +139,21 @@ def test_quantised_smollm_stays_near_the_original(quantize, most_divergence, loa
     assert 0 < (original.exp() * (original - rounded)).sum(-1).mean() < most_divergence
 
 
-@pytest.mark.parametrize(("architecture", "options"), [("llama", ODD), ("phi3", {"intermediate_size": 77})])
-def test_loras_mixed_in_a_batch_match_peft(architecture, options, tmp_path, load):
-    path = tiny_checkpoint(tmp_path / "model", architecture, **options)
+@pytest.mark.parametrize("name", ["llama, odd sizes and biases", "phi3", "granite", "gemma4, small", "gemma4, experts"])
+def test_loras_mixed_in_a_batch_match_peft(name, tmp_path, load):
+    path = family_checkpoint(tmp_path / "model", name)
     adapters = {
         "all": tiny_adapter(tmp_path / "all", path),
         "wide": tiny_adapter(tmp_path / "wide", path, seed=1, r=35, use_rslora=True),
         "few": tiny_adapter(tmp_path / "few", path, seed=2, target_modules=["o_proj"], layers_to_transform=[1]),
     }
+    mixed_adapters(Harness(load(path, adapters, dtype="float32"), path, adapters=adapters, tolerance=1e-5))
+
+
+@pytest.mark.parametrize("name", ["granitemoe", "qwen3_moe", "gpt_oss", "gemma3, multimodal"])
+def test_loras_on_attention_match_peft(name, tmp_path, load):
+    path = family_checkpoint(tmp_path / "model", name)
+    adapters = {"some": tiny_adapter(tmp_path / "some", path, target_modules=["q_proj", "v_proj", "o_proj"])}
     mixed_adapters(Harness(load(path, adapters, dtype="float32"), path, adapters=adapters, tolerance=1e-5))
 
 
@@ -177,7 +193,7 @@ def test_a_second_load_needs_only_the_packed_file(llama, load):
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"model_type": "gemma2"}, "gemma2"),
+        ({"model_type": "olmo2"}, "olmo2"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"is_causal": False}, "is_causal"),
         ({"rope_parameters": {"rope_type": "spiral"}}, "spiral"),
@@ -192,11 +208,15 @@ def test_what_is_not_understood_is_left_to_another_runner(changes, reason, llama
     assert not list(tmp_path.glob("cache/*.pa*"))
 
 
-def test_longrope_is_served_only_as_far_as_its_frequencies_hold(tmp_path, load):
-    path = tiny_checkpoint(tmp_path / "model", "phi3", **MODELS["phi3, longrope"][1])
-    assert load(path).context_length == 256
-    with pytest.raises(UnsupportedError, match="past 256 tokens"):
-        load(path, max_model_len=257)
+def test_longrope_changes_its_frequencies_as_a_reply_crosses_the_original_length(tmp_path):
+    path = family_checkpoint(tmp_path / "model", "phi3, longrope")
+    reference, prompt = reference_model(path), list(range(5, 45))
+    with closing(open_backend(path, tmp_path, runner="fused", kv_cache_dtype="float32", threads=1)) as backend:
+        assert backend.context_length == 512
+        reply = complete(backend, prompt, max_new_tokens=20, ignore_eos=True)
+    assert len(reply) == 20
+    for count, token_id in enumerate(reply):
+        assert token_id == reference_logits(reference, prompt + reply[:count], 0)[-1].argmax()
 
 
 @pytest.mark.parametrize(

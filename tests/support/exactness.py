@@ -15,6 +15,8 @@ import numpy as np
 import torch
 import transformers
 
+from openllm.engine.cache.windows import first_place
+from openllm.engine.sequence import FREED
 from openllm.runners.step import BLOCK_SIZE, Chunk
 from tests.support.tiny import auto_class_for
 
@@ -23,8 +25,9 @@ NUM_BLOCKS = 96
 
 def reference_model(path, adapter=None, *, trust_remote_code=False):
     config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
+    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
     model = auto_class_for(config).from_pretrained(
-        path, dtype=torch.float32, attn_implementation="eager", trust_remote_code=trust_remote_code
+        path, dtype=torch.float32, trust_remote_code=trust_remote_code, **eager
     )
     if adapter is not None:
         import peft
@@ -56,6 +59,7 @@ class Sequence:
     num_prompt_tokens: int
     adapter: str | None
     blocks: list = attrs.Factory(list)
+    """Each stands for one block in each of the runner's tables."""
     num_computed: int = 0
 
 
@@ -74,7 +78,7 @@ class Harness:
         self._random = random.Random(0)
         # Out of order and reused, so that a runner can rely neither on neighbouring blocks nor on clean ones.
         self._free = self._random.sample(range(NUM_BLOCKS), NUM_BLOCKS)
-        runner.allocate(NUM_BLOCKS)
+        runner.allocate(NUM_BLOCKS * len(runner.cache_needs.windows))
 
     def reference(self, adapter=None):
         if adapter not in self._references:
@@ -130,8 +134,18 @@ class Harness:
             sequence.blocks.append(self._free.pop())
         if self.reference(sequence.adapter).config.is_encoder_decoder:
             num_logits = min(num_logits, max(0, end - sequence.num_prompt_tokens + 1))
-        tokens, blocks = sequence.tokens[start:end], list(sequence.blocks)
-        return Chunk(sequence.id, tokens, start, blocks, num_logits, sequence.num_prompt_tokens, sequence.adapter)
+        windows, switch = self.runner.cache_needs
+        first, *others = (
+            [
+                FREED if place < first_place(window, start) else block + index * NUM_BLOCKS
+                for place, block in enumerate(sequence.blocks)
+            ]
+            for index, window in enumerate(windows)
+        )
+        chunk = Chunk(sequence.id, sequence.tokens[start:end], start, first, num_logits, sequence.num_prompt_tokens)
+        return chunk._replace(
+            adapter=sequence.adapter, more_blocks=others, is_long=len(sequence.tokens) > (switch or np.inf)
+        )
 
 
 def alone(harness, adapter=None):

@@ -49,7 +49,7 @@ def tiny_config(architecture, **overrides):
 
 
 def tiny_checkpoint(path, architecture, *, dtype="float32", tokenizer=None, seed=0, auto_class=None, **overrides):
-    """Save a random model in `path`, and return the path. Keywords go to the config.
+    """Save a random model in `path`, and return the path. Keywords go to the config, unless that is given whole.
 
     `tokenizer` is the id of a real model, whose tokenizer is saved too and sets the vocabulary.
     """
@@ -58,7 +58,8 @@ def tiny_checkpoint(path, architecture, *, dtype="float32", tokenizer=None, seed
         real.save_pretrained(path)
         special = {name: getattr(real, name) for name in ("pad_token_id", "bos_token_id", "eos_token_id")}
         overrides = {"vocab_size": len(real), **special, **overrides}
-    config = tiny_config(architecture, **overrides)
+    is_config = isinstance(architecture, transformers.PreTrainedConfig)
+    config = architecture if is_config else tiny_config(architecture, **overrides)
     torch.manual_seed(seed)
     model = (auto_class or auto_class_for(config)).from_config(config)
     _randomise(model)
@@ -73,7 +74,8 @@ def auto_class_for(config):
 @torch.no_grad()
 def _randomise(model):
     # A fresh model's norms are 1, its biases 0 and its attention nearly uniform, which would hide most mistakes.
-    for name, weight in model.named_parameters():
+    scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+    for name, weight in (*model.named_parameters(), *scalars):
         if weight.ndim == 1 or "A_log" in name:
             weight.add_(0.2 * torch.randn_like(weight))
         else:

@@ -6,13 +6,14 @@ from collections import defaultdict
 import numpy as np
 
 from openllm.engine.cache.blocks import BlockPool
+from openllm.engine.cache.windows import with_draft
 from openllm.engine.engine import Engine
 from openllm.engine.job import Job
 from openllm.engine.sampling.continuation import Continuation
 from openllm.engine.sampling.sampler import Sampler
 from openllm.engine.speculation.draft import Drafter
 from openllm.engine.speculation.speculator import Speculator
-from openllm.runners.step import BLOCK_SIZE
+from openllm.runners.step import BLOCK_SIZE, CacheNeeds
 from openllm_core.backend import Request
 from openllm_core.generation import GenerationConfig
 
@@ -49,7 +50,8 @@ class ToyRunner:
     context_length = 100_000
     block_bytes = 1
 
-    def __init__(self, pull=2.0, strict=True):
+    def __init__(self, pull=2.0, strict=True, windows=(None,), rope_switch=None):
+        self.cache_needs = CacheNeeds(windows, rope_switch)
         self.pull, self.strict = pull, strict
         self.slots = defaultdict(lambda: (0, 0))
         self.steps = []
@@ -67,21 +69,32 @@ class ToyRunner:
         rows, written = [], set()
         for chunk in chunks:
             self.live.add(chunk.sequence_id)
-            end = chunk.start + len(chunk.token_ids)
-            places = [(chunk.blocks[position // BLOCK_SIZE], position % BLOCK_SIZE) for position in range(end)]
-            state = _root(chunk.adapter)
-            for place in places[: chunk.start]:
-                token_id, stored = self.slots[place]
-                assert not self.strict or stored == _fold(state, token_id), "a slot holds another prefix"
-                state = stored
-            for position, token_id in enumerate(chunk.token_ids, chunk.start):
-                assert not self.strict or places[position] not in written, "two sequences write one slot"
-                written.add(places[position])
-                state = _fold(state, token_id)
-                self.slots[places[position]] = token_id, state
-                if position >= end - chunk.num_logits:
-                    rows.append(_logits(state, token_id, self.pull))
+            tables = zip(self.cache_needs.windows, (chunk.blocks, *chunk.more_blocks), strict=False)
+            by_table = [self._run_table(chunk, index, *table, written) for index, table in enumerate(tables)]
+            assert not self.strict or by_table.count(by_table[0]) == len(by_table), "the tables hold different prefixes"
+            wanted = list(zip(by_table[0], chunk.token_ids, strict=True))[len(chunk.token_ids) - chunk.num_logits :]
+            rows += [_logits(state, token_id, self.pull) for state, token_id in wanted]
         return np.array(rows, np.float32).reshape(-1, VOCAB_SIZE)
+
+    def _run_table(self, chunk, table, window, blocks, written):
+        """The state after each of the chunk's tokens. A window reaches back one token at least, to its state."""
+        oldest, end = max(0, chunk.start - window + 1) if window else 0, chunk.start + len(chunk.token_ids)
+        places = {position: (blocks[position // BLOCK_SIZE], position % BLOCK_SIZE) for position in range(oldest, end)}
+        assert min(places.values())[0] >= 0, "a block within the window was freed"
+        state, states = _root(chunk.adapter), []
+        for position in range(oldest, chunk.start):
+            token_id, stored, *kind = self.slots[places[position]]
+            assert not self.strict or kind == [table, chunk.is_long], "a slot is of another table or another RoPE"
+            is_first_seen = position == oldest > 0
+            assert not self.strict or is_first_seen or stored == _fold(state, token_id), "a slot holds another prefix"
+            state = stored
+        for position, token_id in enumerate(chunk.token_ids, chunk.start):
+            assert not self.strict or places[position] not in written, "two sequences write one slot"
+            assert not self.strict or chunk.is_long or position < (self.cache_needs.rope_switch or np.inf)
+            written.add(places[position])
+            states.append(state := _fold(state, token_id))
+            self.slots[places[position]] = token_id, state, table, chunk.is_long
+        return states
 
     def release(self, sequence_id):
         self.live.discard(sequence_id)
@@ -94,7 +107,9 @@ def toy_engine(runner=None, *, num_blocks=1000, max_cached=None, max_num_seqs=64
     drafter = draft and Drafter(draft, VOCAB_SIZE, cost=0.05)
     speculator = Speculator(prompt_lookup=prompt_lookup, drafter=drafter)
     speculator.pricing.observe = lambda *args: None  # or the clock would decide what a test covers
-    return Engine(runner or ToyRunner(), BlockPool(num_blocks, max_cached), max_num_seqs, speculator)
+    runner = runner or ToyRunner()
+    windows = with_draft(runner.cache_needs.windows, draft.cache_needs.windows) if draft else runner.cache_needs.windows
+    return Engine(runner, BlockPool(num_blocks, max_cached, windows), max_num_seqs, speculator)
 
 
 def toy_job(prompt, adapter=None, *, paged=True, **fields):

@@ -6,7 +6,18 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
+
+
+def numba_callback(function: Callable[..., None], parameters: tuple[Any, ...], cache: object) -> Any:
+    """`numba.cfunc` compiles at once, before it can be given a cache."""
+    from numba import types
+    from numba.core.ccallback import CFunc
+
+    callback: Any = cast(Any, CFunc)(function, (parameters, types.void), locals={}, options={"error_model": "numpy"})
+    set_numba_cache(callback, cache)
+    callback.compile()
+    return callback
 
 
 def set_numba_cache(dispatcher: Any, cache: object) -> None:

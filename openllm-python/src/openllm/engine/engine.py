@@ -36,7 +36,7 @@ class Engine:
         self._pacer = Pacer()
         self._backlog = Backlog()
         self._jobs: dict[int, Job] = {}
-        self.scheduler = Scheduler(pool, max_num_seqs, self._pacer, self._release)
+        self.scheduler = Scheduler(pool, max_num_seqs, self._pacer, self._release, runner.cache_needs.rope_switch)
 
     @property
     def is_idle(self) -> bool:

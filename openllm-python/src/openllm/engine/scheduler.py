@@ -5,8 +5,9 @@ from collections.abc import Callable
 import attrs
 
 from openllm.engine.cache.blocks import BlockPool
+from openllm.engine.cache.windows import blocks_for, blocks_needed, first_place
 from openllm.engine.pacing import Pacer, token_cost
-from openllm.engine.sequence import Sequence, blocks_for
+from openllm.engine.sequence import FREED, Sequence
 from openllm.engine.waiting import WaitingQueue
 from openllm.runners.step import BLOCK_SIZE, Chunk
 
@@ -27,14 +28,13 @@ class Work:
         sequence = self.sequence
         token_ids = sequence.token_ids[self.start : self.end] + self.guesses
         num_logits = max(0, self.end - max(self.start, sequence.first_wanted)) + len(self.guesses)
+        return self.chunk_of(token_ids, self.start, num_logits, sequence.adapter)
+
+    def chunk_of(self, token_ids: list[int], start: int, num_logits: int, adapter: str | None = None) -> Chunk:
+        sequence, (blocks, *more_blocks) = self.sequence, self.sequence.tables
+        num_prompt_tokens, is_long = sequence.num_prompt_tokens, sequence.is_long
         return Chunk(
-            sequence.id,
-            token_ids,
-            self.start,
-            sequence.blocks,
-            num_logits,
-            sequence.num_prompt_tokens,
-            sequence.adapter,
+            sequence.id, token_ids, start, blocks, num_logits, num_prompt_tokens, adapter, more_blocks, is_long
         )
 
 
@@ -45,10 +45,18 @@ def cost_of(plan: list[Work]) -> float:
 class Scheduler:
     """Continuous batching. Any one sequence must fit the pool by itself.
 
-    `on_release` hears the id of each sequence that loses its blocks, by ending or by preemption.
+    `on_release` hears the id of each sequence that loses its blocks, by ending or by preemption. `rope_switch` is the
+    runner's.
     """
 
-    def __init__(self, pool: BlockPool, max_num_seqs: int, pacer: Pacer, on_release: Callable[[int], None]) -> None:
+    def __init__(
+        self,
+        pool: BlockPool,
+        max_num_seqs: int,
+        pacer: Pacer,
+        on_release: Callable[[int], None],
+        rope_switch: int | None = None,
+    ) -> None:
         self.pool = pool
         self.waiting = WaitingQueue()
         self.running: list[Sequence] = []  # oldest first
@@ -56,10 +64,13 @@ class Scheduler:
         self._max_num_seqs = max_num_seqs
         self._pacer = pacer
         self._on_release = on_release
+        self._rope_switch = rope_switch
         self._shortest_first = False
 
     def schedule(self) -> list[Work]:
         """Plan a step: a token for each running stream, then as much of the prompts as the pacer allows."""
+        if self._rope_switch:
+            self._restart_long()
         self._admit()
         plan = self._plan_decodes()
         if len(plan) < len(self.running):
@@ -68,18 +79,22 @@ class Scheduler:
 
     def reserve(self, sequence: Sequence, end: int) -> int:
         """Give a sequence free blocks for the positions below `end`. Return the end that they reach."""
-        while len(sequence.blocks) * BLOCK_SIZE < end:
-            if not self.pool.num_free:
-                return len(sequence.blocks) * BLOCK_SIZE
-            sequence.blocks.append(self.pool.take())
+        if self._rope_switch and not sequence.is_long:
+            end = min(end, self._rope_switch)  # Only a guess could lie beyond it.
+        while sequence.num_places * BLOCK_SIZE < end:
+            if self.pool.num_free < len(sequence.tables):
+                return sequence.num_places * BLOCK_SIZE
+            for table in sequence.tables:
+                table.append(self.pool.take())
         return end
 
     def advance(self, sequence: Sequence, num_computed: int) -> None:
-        """Record that positions were written, and publish the blocks that this fills."""
+        """Record that positions were written, publish the blocks that this fills, and free those left behind."""
         if sequence.salt is not None:
-            for index in range(sequence.num_computed // BLOCK_SIZE, num_computed // BLOCK_SIZE):
-                self.pool.publish(sequence.blocks[index], sequence.block_hash(index))
-        sequence.num_computed = num_computed
+            for place in range(sequence.num_computed // BLOCK_SIZE, num_computed // BLOCK_SIZE):
+                for index, table in enumerate(sequence.tables):
+                    self.pool.publish(table[place], sequence.block_hash(place, index))
+        self._move_to(sequence, num_computed)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:
@@ -88,19 +103,48 @@ class Scheduler:
         else:
             self.waiting.remove(sequence)
 
+    def _move_to(self, sequence: Sequence, num_computed: int) -> None:
+        for window, table in zip(self.pool.windows, sequence.tables, strict=True):
+            if window:
+                left = slice(first_place(window, sequence.num_computed), first_place(window, num_computed))
+                self.pool.release([block for block in table[left] if block != FREED])
+                table[left] = [FREED] * len(table[left])
+        sequence.num_computed = num_computed
+
+    def _is_newly_long(self, sequence: Sequence) -> bool:
+        return self._rope_switch is not None and not sequence.is_long and len(sequence.token_ids) > self._rope_switch
+
+    def _restart_long(self) -> None:
+        for sequence in [each for each in self.running if self._is_newly_long(each) and not each.is_held]:
+            self.remove(sequence)
+            self.waiting.add(sequence, first=True)
+
     def _admit(self) -> None:
         if not self.waiting or len(self.running) >= self._max_num_seqs:
             return
-        # Each running sequence is owed the rest of its prompt and a block to grow into, or it would soon be preempted.
-        num_owed = sum(sequence.num_missing_blocks + 1 for sequence in self.running)
+        # Each running sequence is owed the rest of its prompt and a place to grow into, or it would soon be preempted.
+        num_tables = len(self.pool.windows)
+        num_owed = sum(self._num_missing(sequence) + num_tables for sequence in self.running)
         while self.waiting and len(self.running) < self._max_num_seqs:
             sequence = self.waiting.peek()
-            num_shared = sum(map(self.pool.is_used, self._find_cached(sequence)))
-            if sequence.num_missing_blocks - num_shared > self.pool.num_free - num_owed:
+            if self._is_newly_long(sequence):
+                sequence.become_long()
+            # A shared block within a window saves nothing: the sequence needs one of its own once the window moves on.
+            whole = [
+                table
+                for window, table in zip(self.pool.windows, self._find_cached(sequence), strict=True)
+                if not window
+            ]
+            num_shared = sum(self.pool.is_used(block) for table in whole for block in table)
+            if self._num_missing(sequence) - num_shared > self.pool.num_free - num_owed:
                 return
             self.running.append(self.waiting.pop())
+            sequence.tables = [[] for _ in range(num_tables)]
             self._reuse_cached(sequence)
-            num_owed += sequence.num_missing_blocks + 1
+            num_owed += self._num_missing(sequence) + num_tables
+
+    def _num_missing(self, sequence: Sequence) -> int:
+        return blocks_needed(self.pool.windows, max(0, blocks_for(len(sequence.token_ids)) - sequence.num_places))
 
     def _plan_decodes(self) -> list[Work]:
         plan = []
@@ -154,24 +198,44 @@ class Scheduler:
         self._shortest_first = not self._shortest_first
         return prefills
 
-    def _find_cached(self, sequence: Sequence) -> list[int]:
-        return self.pool.find(map(sequence.block_hash, sequence.reusable_blocks))
+    def _find_cached(self, sequence: Sequence) -> list[list[int]]:
+        """For each table, the blocks of the longest run of next places after which the sequence could go on."""
+        windows, places = self.pool.windows, sequence.reusable_blocks
+        found: list[list[int]] = [[] for _ in windows]
+        last_gaps, end = [FREED for _ in windows], places.start
+        for place in places:
+            for index, table in enumerate(found):
+                block = self.pool.find(sequence.block_hash(place, index))
+                table.append(FREED if block is None else block)
+                if block is None:
+                    last_gaps[index] = place
+            gaps = list(zip(windows, last_gaps, strict=True))
+            if all(gap < first_place(window, (place + 1) * BLOCK_SIZE) for window, gap in gaps):
+                end = place + 1
+            elif any(not window and gap == place for window, gap in gaps):
+                break
+        firsts = [first_place(window, end * BLOCK_SIZE) for window in windows]
+        return [
+            [block if place >= first else FREED for place, block in zip(range(places.start, end), table, strict=False)]
+            for first, table in zip(firsts, found, strict=True)
+        ]
 
     def _reuse_cached(self, sequence: Sequence) -> None:
-        if not (found := self._find_cached(sequence)):
+        found, first = self._find_cached(sequence), sequence.num_computed // BLOCK_SIZE
+        if not found[0]:
             return
-        first = sequence.num_computed // BLOCK_SIZE
-        self.pool.share(found)
-        self.pool.release(sequence.blocks[first:])  # its own part-written copy of the first of them
-        sequence.blocks[first:] = found
-        end = len(sequence.blocks) * BLOCK_SIZE
+        for table, blocks in zip(sequence.tables, found, strict=True):
+            self.pool.share([block for block in blocks if block != FREED])
+            self.pool.release(table[first:])  # its own part-written copy of the first of them
+            table[first:] = blocks
+        end = sequence.num_places * BLOCK_SIZE
         if len(sequence.token_ids) == sequence.num_prompt_tokens:
             sequence.num_cached_tokens += end - sequence.num_computed
-        sequence.num_computed = end
+        self._move_to(sequence, end)
 
     def _release(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.blocks)
-        sequence.blocks = []
+        self.pool.release([block for place in zip(*sequence.tables, strict=True) for block in place if block != FREED])
+        sequence.tables = [[]]
         sequence.num_computed = 0
         sequence.is_held = False
         if len(sequence.token_ids) == sequence.num_prompt_tokens:

@@ -10,9 +10,8 @@ from openllm.runners.step import BLOCK_SIZE
 
 _ids = itertools.count()
 
-
-def blocks_for(num_tokens: int) -> int:
-    return -(-num_tokens // BLOCK_SIZE)
+FREED = -1
+"""Stands in a block table at each place that the table's window has left."""
 
 
 @attrs.define(eq=False, kw_only=True)
@@ -32,12 +31,15 @@ class Sequence:
     """Guessed tokens may stand at the positions below this."""
 
     id: int = attrs.field(init=False, factory=_ids.__next__)
-    blocks: list[int] = attrs.field(init=False, factory=list)
+    tables: list[list[int]] = attrs.field(init=False, factory=lambda: [[]])
+    """Its blocks, in one table for each of the pool's windows. All have the same number of places."""
     num_computed: int = attrs.field(init=False, default=0)
     num_cached_tokens: int = attrs.field(init=False, default=0)
     """How many prompt tokens came from the cache."""
     is_held: bool = attrs.field(init=False, default=False)
     """Its last logits have yet to be used, so there is nothing to compute."""
+    is_long: bool = attrs.field(init=False, default=False)
+    """It is past the length at which the model switches its RoPE."""
     _hashes: list[bytes] = attrs.field(init=False, factory=list)
 
     @property
@@ -54,8 +56,8 @@ class Sequence:
         return len(self.token_ids) - 1 if self.num_scored is None else self.num_scored
 
     @property
-    def num_missing_blocks(self) -> int:
-        return max(0, blocks_for(len(self.token_ids)) - len(self.blocks))
+    def num_places(self) -> int:
+        return len(self.tables[0])
 
     @property
     def reusable_blocks(self) -> range:
@@ -64,12 +66,16 @@ class Sequence:
             return range(0)
         return range(self.num_computed // BLOCK_SIZE, self.first_wanted // BLOCK_SIZE)
 
-    def block_hash(self, index: int) -> bytes:
-        """Identify a full block by the weights, its own tokens and all those before it."""
+    def become_long(self) -> None:
+        self.is_long = True
+        self._hashes.clear()
+
+    def block_hash(self, index: int, table: int = 0) -> bytes:
+        """Identify a full block by the weights, their RoPE, its own tokens and all those before it."""
         hashes = self._hashes
         while len(hashes) <= index:
             start = len(hashes) * BLOCK_SIZE
-            parent = hashes[-1] if hashes else self.salt or b""
+            parent = hashes[-1] if hashes else (self.salt or b"") + bytes([self.is_long])
             tokens = array("i", self.token_ids[start : start + BLOCK_SIZE])
             hashes.append(blake2b(parent + tokens.tobytes(), digest_size=16).digest())
-        return hashes[index]
+        return hashes[index] + bytes(table)

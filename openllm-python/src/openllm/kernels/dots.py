@@ -10,7 +10,7 @@ from typing import Any
 from llvmlite import ir
 
 from openllm.kernels.jit import call_llvm, intrinsic
-from openllm.kernels.processor import CPU_FEATURES, allow_cpu_features
+from openllm.kernels.processor import CPU_FEATURES, IS_ARM, allow_cpu_features
 from openllm.kernels.tiles import INTS, LANES, elementwise, pick
 
 
@@ -113,10 +113,47 @@ def byte_dot(_: Any, sums: Any, codes: Any, activations: Any) -> Any:
 
 @intrinsic
 def nibble_dot(_: Any, sums: Any, codes: Any, activations: Any) -> Any:
-    """For codes below 16. AVX2 keeps these sums in 16 bits: call `finish_nibble_dot` within 16 steps."""
+    """For codes up to 24. AVX2 keeps these sums in 16 bits: call `finish_nibble_dot` within 8 steps."""
     return elementwise(_avx2_nibble_dot if HOST_DOT is avx2_dot else HOST_DOT, sums, codes, activations)
 
 
 @intrinsic
 def finish_nibble_dot(_: Any, sums: Any) -> Any:
     return elementwise(_avx2_join_pairs if HOST_DOT is avx2_dot else lambda builder, row: row, sums)
+
+
+FP4_ZERO = 12
+_FP4_CODES = [FP4_ZERO + sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12)]
+"""Twice each E2M1 value is a whole number, and with this zero point an unsigned code."""
+
+
+def portable_fp4(builder: Any, nibbles: Any) -> Any:
+    kind, indices = _vector(8, 4 * LANES), _as(builder, 8, nibbles)
+    codes = kind(_FP4_CODES[0])
+    for index, code in enumerate(_FP4_CODES):
+        codes = builder.select(builder.icmp_unsigned("==", indices, kind(index)), kind(code), codes)
+    return builder.bitcast(codes, INTS)
+
+
+def _fp4_by_table(name: str, bits: int) -> Callable[..., Any]:
+    def emit(builder: Any, nibbles: Any) -> Any:
+        table = _vector(8, bits // 8)(_FP4_CODES * (bits // 128))
+        return _by_register(
+            builder, bits, lambda part: call_llvm(builder, name, table.type, table, _as(builder, 8, part)), nibbles
+        )
+
+    return emit
+
+
+_FP4_BY_FEATURE = {
+    "avx512bw": _fp4_by_table("llvm.x86.avx512.pshuf.b.512", 512),
+    "avx2": _fp4_by_table("llvm.x86.avx2.pshuf.b", 256),
+}
+_OTHER_FP4 = _fp4_by_table("llvm.aarch64.neon.tbl1.v16i8", 128) if IS_ARM else portable_fp4
+_HOST_FP4 = next((emit for feature, emit in _FP4_BY_FEATURE.items() if feature in CPU_FEATURES), _OTHER_FP4)
+
+
+@intrinsic
+def fp4_codes(_: Any, nibbles: Any) -> Any:
+    """Turn the E2M1 number in each byte into its code."""
+    return elementwise(_HOST_FP4, nibbles)

@@ -1,6 +1,7 @@
 """How kernels are compiled."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import llvmlite.ir
@@ -8,7 +9,7 @@ import numba
 import numba.extending
 
 from openllm.kernels.code_cache import CodeCache
-from openllm.patches import set_numba_cache
+from openllm.patches import numba_callback, set_numba_cache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -26,9 +27,35 @@ def entry_point(function: Function) -> Function:
     return cast(Function, dispatcher)
 
 
+class Routine:
+    """A kernel that others `call` by its address, so that it is compiled and cached only once a model needs it."""
+
+    def __init__(self, function: Callable[..., None], parameters: Sequence[Any], variant: object = "") -> None:
+        """`variant` tells the closures of one function apart, whose code is found by name."""
+        function.__qualname__ += str(variant)
+        self._function, self._parameters = function, tuple(parameters)
+
+    @functools.cached_property
+    def address(self) -> int:
+        self._compiled = numba_callback(self._function, self._parameters, CodeCache(self._function))
+        return int(self._compiled.address)
+
+
 def intrinsic(define: Callable[..., Any]) -> Callable[..., Any]:
     """An operation written in LLVM IR. `define` takes its arguments' types and returns a signature and an emitter."""
     return cast(Callable[..., Any], numba.extending.intrinsic(prefer_literal=True)(define))
+
+
+@intrinsic
+def call(_: Any, address: Any, arguments: Any) -> Any:
+    """Call a `Routine` with a tuple of just the types that it takes. A record is passed as a pointer."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        items = [builder.extract_value(values[1], index) for index in range(len(arguments))]
+        function = llvmlite.ir.FunctionType(llvmlite.ir.VoidType(), [item.type for item in items])
+        builder.call(builder.inttoptr(values[0], function.as_pointer()), items)
+
+    return numba.types.void(address, arguments), emit
 
 
 def call_llvm(builder: Any, name: str, result: Any, *arguments: Any) -> Any:

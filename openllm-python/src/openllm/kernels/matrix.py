@@ -9,6 +9,9 @@ A quantised panel is a run of groups. A weight is `scale * (code - zero)`, and a
 
 Codes lie four inputs to a 32-bit lane. At 4 bits, a span of 32 inputs has its first 16 in the low nibbles and
 the rest in the high ones, and a zero point counts in sixteenths.
+
+An MXFP4 group has 16 exponents, a byte each, and then one span's codes. An FP8 group has 16 float32 scales, and then a
+row of 16 bytes for each input.
 """
 
 from typing import Any, TypeAlias
@@ -18,24 +21,24 @@ import numpy as np
 from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
-from openllm.kernels.memory import BFLOAT16, FLOAT16, FLOAT32, INT4, INT8
+from openllm.kernels.memory import BFLOAT16, FLOAT16, FLOAT32, FP8, INT4, INT8, MXFP4
 from openllm.kernels.tiles import LANES
 
 SPAN = 32
 """Inputs that share one activation scale. A group is a whole number of spans."""
 GROUP_HEADER_BYTES = 3 * LANES
+HEADER_BYTES = {INT8: GROUP_HEADER_BYTES, INT4: GROUP_HEADER_BYTES, MXFP4: LANES, FP8: 4 * LANES}
+FORMAT_BITS = {FLOAT32: 32, FLOAT16: 16, BFLOAT16: 16, INT8: 8, FP8: 8, INT4: 4, MXFP4: 4}
+INTEGER_FORMATS = (INT8, INT4, MXFP4)
+"""Their products take activations that are rounded to bytes."""
 WIDEST_GROUP = 128
 
 FLOAT_FORMATS = {np.dtype(np.float32): FLOAT32, np.dtype(np.float16): FLOAT16, np.dtype(bfloat16): BFLOAT16}
 
-MATRIX = np.dtype(
-    [
-        (name, np.int64)
-        for name in ("panels", "num_panels", "panel_bytes", "format", "depth", "group_size", "bias", "order")
-    ]
-)
+_FIELDS = ("panels", "num_panels", "panel_bytes", "depth", "group_size", "bias", "order", "multiply", "prepare")
+MATRIX = np.dtype([(name, np.int64) for name in _FIELDS])
 MatrixRecord: TypeAlias = Any
-"""A `Matrix` as kernels see it, with addresses for arrays and 0 for None."""
+"""A `Matrix` as kernels see it, with addresses for arrays and for its format's routines, and 0 for None."""
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -60,17 +63,9 @@ class Matrix:
 
     @property
     def depth(self) -> int:
-        panel_bytes: int = self.panels.shape[1]
-        if not self.group_size:
-            return panel_bytes // (LANES * (4 if self.format == FLOAT32 else 2))
-        code_bytes = self.group_size * LANES // (2 if self.format == INT4 else 1)
-        return panel_bytes // (GROUP_HEADER_BYTES + code_bytes) * self.group_size
-
-    def record(self) -> MatrixRecord:
-        """It is valid only while this matrix lives."""
-        arrays = (address(self.bias), address(self.order))
-        fields = (address(self.panels), *self.panels.shape, self.format, self.depth, self.group_size, *arrays)
-        return np.array([fields], MATRIX)[0]
+        size = self.group_size or 1
+        group_bytes = HEADER_BYTES.get(self.format, 0) + size * LANES * FORMAT_BITS[self.format] // 8
+        return int(self.panels.shape[1]) // group_bytes * size
 
 
 def address(array: NDArray[Any] | None) -> int:
@@ -112,10 +107,31 @@ def pack_codes(
     codes: NDArray[np.uint8], scales: NDArray[Any], zeros: NDArray[Any], bits: int, group_size: int
 ) -> Matrix:
     """Pack codes [panel, input, lane] with their scales and zero points [panel, group, lane]."""
-    num_panels, num_groups, _ = scales.shape
-    quads = padded(codes, 1, group_size, 1).reshape(num_panels, num_groups, -1, SPAN // 4, 4, LANES)
+    zero_bytes = np.rint(zeros.astype(np.float32) * 2 ** (8 - bits)).astype(np.uint8)
+    groups = _in_groups(scales.astype(np.float16), zero_bytes, _lanes_of(codes, bits, group_size))
+    return Matrix(groups, INT4 if bits == 4 else INT8, group_size)
+
+
+def pack_mxfp4(codes: NDArray[np.uint8], exponents: NDArray[np.uint8]) -> Matrix:
+    """Pack E2M1 codes [output, input] with their exponents [output, span]."""
+    return Matrix(_in_groups(as_panels(exponents), _lanes_of(as_panels(codes), 4, SPAN)), MXFP4, SPAN)
+
+
+def pack_fp8(codes: NDArray[np.uint8], scales: NDArray[np.float32], group_size: int) -> Matrix:
+    """Pack E4M3 bytes [output, input] with their scales [output, group]."""
+    has_nan = (codes & 0x7F == 0x7F).any(axis=1, keepdims=True)  # The kernel would read that code as a number.
+    headers = as_panels(np.where(has_nan, np.float32(np.nan), scales * 256))
+    rows = as_panels(padded(codes, 1, group_size)).reshape(*headers.shape[:2], -1)
+    return Matrix(_in_groups(headers, rows), FP8, group_size)
+
+
+def _lanes_of(codes: NDArray[np.uint8], bits: int, group_size: int) -> NDArray[np.uint8]:
+    """Codes [panel, input, lane] in the order of a group's bytes, as [panel, group, ...]."""
+    quads = padded(codes, 1, group_size, 1).reshape(len(codes), -1, group_size // SPAN, SPAN // 4, 4, LANES)
     if bits == 4:
         quads = quads[:, :, :, : SPAN // 8] | quads[:, :, :, SPAN // 8 :] << 4
-    zero_bytes = np.rint(zeros.astype(np.float32) * 2 ** (8 - bits)).astype(np.uint8)
-    parts = [_as_bytes(part, 2) for part in (scales.astype(np.float16), zero_bytes, quads.swapaxes(-1, -2))]
-    return Matrix(_as_bytes(np.concatenate(parts, axis=2), 1), INT4 if bits == 4 else INT8, group_size)
+    return quads.swapaxes(-1, -2)
+
+
+def _in_groups(*parts: NDArray[Any]) -> NDArray[np.uint8]:
+    return _as_bytes(np.concatenate([_as_bytes(part, 2) for part in parts], axis=2), 1)

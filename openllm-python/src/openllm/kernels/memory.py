@@ -9,7 +9,7 @@ from openllm.kernels.float16 import HALF_BITS, from_float16, to_float16
 from openllm.kernels.jit import intrinsic
 from openllm.kernels.tiles import FLOATS, INTS, LANES, TileType, pick, splat, stack
 
-FLOAT32, FLOAT16, BFLOAT16, INT8, INT4 = range(5)
+FLOAT32, FLOAT16, BFLOAT16, INT8, INT4, FP8, MXFP4 = range(7)
 """Storage formats. A row of BFLOAT16 lies as 0, 8, 1, 9, ..., so that a shift and a mask widen it."""
 
 _BYTES = ir.VectorType(ir.IntType(8), LANES)
@@ -71,7 +71,10 @@ def store_rows(_: Any, target: Any, stride: Any, tile: Any, num_rows: Any, accum
 
 @intrinsic
 def widen(_: Any, source: Any, format: Any) -> Any:
-    """One row of float32, from memory in a constant format. INT8 is read as unsigned."""
+    """One row of float32, from memory in a constant format.
+
+    INT8 is read as unsigned, FP8 gives 1/256 of its values, and MXFP4 reads a block's exponents as their powers of two.
+    """
     if not isinstance(format, types.IntegerLiteral):
         return None
 
@@ -84,6 +87,11 @@ def widen(_: Any, source: Any, format: Any) -> Any:
             return builder.bitcast(pick(builder, low, high, range(LANES)), FLOATS)
         if format.literal_value == INT8:
             return builder.uitofp(_read(builder, address, _BYTES), FLOATS)
+        if format.literal_value == FP8:  # E4M3's bits, moved to their places in a float16.
+            bits = builder.shl(builder.sext(_read(builder, address, _BYTES), HALF_BITS), HALF_BITS(7))
+            return from_float16(builder, builder.and_(bits, HALF_BITS(~0x4000)))
+        if format.literal_value == MXFP4:
+            return builder.bitcast(builder.shl(builder.zext(_read(builder, address, _BYTES), INTS), INTS(23)), FLOATS)
         return _read(builder, address, FLOATS)
 
     return TileType(types.float32)(source, format), lambda context, b, signature, args: stack(b, [read_row(b, args[0])])

@@ -11,6 +11,7 @@ from openllm.kernels.jit import call_llvm, intrinsic
 
 Pointer: TypeAlias = Any
 """Indexed and advanced (`pointer + n`) by elements, as in C."""
+FLOAT_POINTER = types.CPointer(types.float32)
 
 
 @intrinsic
@@ -27,6 +28,17 @@ def pointer(_: Any, source: Any, dtype: Any) -> Any:
         return builder.bitcast(value, target)
 
     return result(source, dtype), emit
+
+
+@intrinsic
+def record_at(_: Any, address: Any, index: Any, dtype: Any) -> Any:
+    """One record of the array at an address. It is not copied, so it can be written."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        offset = builder.mul(arguments[1], arguments[1].type(dtype.dtype.size))
+        return builder.inttoptr(builder.add(arguments[0], offset), context.get_value_type(dtype.dtype))
+
+    return dtype.dtype(types.int64, types.int64, dtype), emit
 
 
 @intrinsic

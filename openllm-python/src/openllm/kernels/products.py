@@ -3,17 +3,29 @@
 An output's terms are added in one order whatever else is in the batch, so results never depend on batching.
 """
 
+import functools
 from typing import TypeAlias, cast
 
+import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from openllm.kernels.dots import CODE_OFFSET, byte_dot, finish_nibble_dot, nibble_dot
-from openllm.kernels.jit import entry_point, kernel
-from openllm.kernels.matrix import GROUP_HEADER_BYTES, SPAN, MatrixRecord
-from openllm.kernels.memory import BFLOAT16, FLOAT16, FLOAT32, INT4, INT8, column, load, store_rows, widen
-from openllm.kernels.pointers import Pointer, pointer, prefetch
+from openllm.kernels.dots import CODE_OFFSET, FP4_ZERO, byte_dot, finish_nibble_dot, fp4_codes, nibble_dot
+from openllm.kernels.jit import Routine, call, entry_point, kernel
+from openllm.kernels.matrix import (
+    FORMAT_BITS,
+    GROUP_HEADER_BYTES,
+    INTEGER_FORMATS,
+    MATRIX,
+    SPAN,
+    Matrix,
+    MatrixRecord,
+    address,
+)
+from openllm.kernels.memory import FLOAT16, FLOAT32, FP8, INT4, INT8, MXFP4, column, load, store_rows, widen
+from openllm.kernels.pointers import FLOAT_POINTER, Pointer, pointer, prefetch, record_at
 from openllm.kernels.processor import CPU_FEATURES
+from openllm.kernels.program import ADAPTED_RUN, ADDRESS, INT, ROWS, Record, operation, record_type, row_of
 from openllm.kernels.quantize import SPAN_SCALE, SPAN_SUM, SPAN_WORDS, quantize_row
 from openllm.kernels.team import Board, Seat, share, take_seat
 from openllm.kernels.tiles import LANES, Tile, fma, int_zeros, to_float, zeros
@@ -26,12 +38,15 @@ FLOAT_HEIGHT = 12 if "avx512f" in CPU_FEATURES else 6
 INT_HEIGHT = 8 if "avx512f" in CPU_FEATURES else 4
 SPARE_ROWS = FLOAT_HEIGHT
 
-# Values of `accumulate`. Python's own booleans would be constants to Numba, and compile every product twice.
+# Values of `accumulate`. Python's own booleans would be constants to Numba, and compile their callees twice.
 ADD, REPLACE = cast(bool, np.True_), cast(bool, np.False_)
 
 _ROW_BLOCK_BYTES = 256 * 1024
 """Activations that stay in a core's cache while the panels pass by."""
 _FEWEST_BLOCK_ROWS = 48
+
+LORA = record_type(a=MATRIX, b=MATRIX, column=INT)
+"""What one adapter adds to one part of a product, from `column` on. All zeros if nothing."""
 
 
 @kernel
@@ -52,127 +67,178 @@ def add_float_product(
 
 
 @kernel
-def _add_int_product(
+def _add_floats(
+    sums: Tile, x: Rows, weights: Pointer, matrix: MatrixRecord, format: int, ahead: Pointer, pace: int
+) -> Tile:
+    return add_float_product(sums, x, weights, matrix.depth, format, ahead, pace)
+
+
+@kernel
+def _add_fp8(
+    sums: Tile, x: Rows, weights: Pointer, matrix: MatrixRecord, format: int, ahead: Pointer, pace: int
+) -> Tile:
+    for start in range(0, matrix.depth, matrix.group_size):
+        scales = widen(weights, FLOAT32)
+        weights += 4 * LANES
+        for i in range(start, start + matrix.group_size):
+            prefetch(ahead + i * pace)
+            sums = fma(column(x[0] + i, x[1], sums), widen(weights, FP8) * scales, sums)
+            weights += LANES
+    return sums
+
+
+@kernel
+def _add_integers(
     sums: Tile, x: Rows, weights: Pointer, matrix: MatrixRecord, format: int, ahead: Pointer, pace: int
 ) -> Tile:
     spans, stride = x
-    quads_per_span = SPAN // (8 if format == INT4 else 4)
+    quads_per_span = SPAN // (4 if format == INT8 else 8)
     for _ in range(0, matrix.depth, matrix.group_size):
         header = weights
-        weights += GROUP_HEADER_BYTES
+        weights += LANES if format == MXFP4 else GROUP_HEADER_BYTES
         for _ in range(0, matrix.group_size, SPAN):
             dots = int_zeros(sums)
             for quad in range(quads_per_span):
                 prefetch(ahead)
                 codes, activations = load(pointer(weights, np.int32)), pointer(spans, np.int32) + quad
-                if format == INT4:
-                    dots = nibble_dot(dots, codes & 0x0F0F0F0F, column(activations, stride, sums))
-                    dots = nibble_dot(dots, (codes >> 4) & 0x0F0F0F0F, column(activations + 4, stride, sums))
-                else:
+                if format == INT8:
                     dots = byte_dot(dots, codes, column(activations, stride, sums))
+                else:
+                    low, high = codes & 0x0F0F0F0F, (codes >> 4) & 0x0F0F0F0F
+                    if format == MXFP4:
+                        low, high = fp4_codes(low), fp4_codes(high)
+                    dots = nibble_dot(dots, low, column(activations, stride, sums))
+                    dots = nibble_dot(dots, high, column(activations + 4, stride, sums))
                 weights, ahead = weights + 4 * LANES, ahead + pace
-            if format == INT4:
+            if format != INT8:
                 dots = finish_nibble_dot(dots)
-            minus_zero = fma(widen(header + 2 * LANES, INT8), -1 / 16 if format == INT4 else -1.0, CODE_OFFSET)
+            if format == MXFP4:
+                minus_zero, scale = zeros(1) + (CODE_OFFSET - FP4_ZERO), widen(header, MXFP4) * 0.5
+            else:
+                minus_zero = fma(widen(header + 2 * LANES, INT8), -1 / 16 if format == INT4 else -1.0, CODE_OFFSET)
+                scale = widen(header, FLOAT16)
             scaled = to_float(dots) * column(spans + SPAN_SCALE, stride, sums)
-            sums = fma(fma(minus_zero, column(spans + SPAN_SUM, stride, sums), scaled), widen(header, FLOAT16), sums)
+            sums = fma(fma(minus_zero, column(spans + SPAN_SUM, stride, sums), scaled), scale, sums)
             spans += SPAN_WORDS
     return sums
 
 
 @kernel
-def _float_panel(
-    matrix: MatrixRecord, panel: int, x: Rows, num_rows: int, out: Rows, accumulate: bool, format: int
-) -> None:
-    weights, bias, depth = _panel_start(matrix, panel), _bias(matrix, panel), matrix.depth
-    # Each tile fetches its part of the next panel, so that memory is read evenly and never waited for.
-    num_tiles = -(-num_rows // FLOAT_HEIGHT)
-    ahead, pace = weights + matrix.panel_bytes, -(-matrix.panel_bytes // (depth * num_tiles))
-    for row in range(0, num_rows, FLOAT_HEIGHT):
-        rows, target, left = (x[0] + row * x[1], x[1]), out[0] + (row * out[1] + panel * LANES), num_rows - row
-        if left <= 4:  # A lower tile is no faster: each of its sums waits as long for the one before.
-            few = add_float_product(zeros(4), rows, weights, depth, format, ahead, pace)
-            store_rows(target, out[1], few + bias, left, accumulate)
-        else:
-            full = add_float_product(zeros(FLOAT_HEIGHT), rows, weights, depth, format, ahead, pace)
-            store_rows(target, out[1], full + bias, left, accumulate)
-        ahead += pace * depth
-
-
-@kernel
-def _int_panel(
-    matrix: MatrixRecord, panel: int, x: Rows, num_rows: int, out: Rows, accumulate: bool, format: int
-) -> None:
-    weights, bias = _panel_start(matrix, panel), _bias(matrix, panel)
-    num_tiles, num_steps = -(-num_rows // INT_HEIGHT), matrix.depth // (8 if format == INT4 else 4)
-    ahead, pace = weights + matrix.panel_bytes, -(-matrix.panel_bytes // (num_steps * num_tiles))
-    for row in range(0, num_rows, INT_HEIGHT):
-        rows, target, left = (x[0] + row * x[1], x[1]), out[0] + (row * out[1] + panel * LANES), num_rows - row
-        if left == 1:
-            one = _add_int_product(zeros(1), rows, weights, matrix, format, ahead, pace)
-            store_rows(target, out[1], one + bias, left, accumulate)
-        elif left == 2:
-            two = _add_int_product(zeros(2), rows, weights, matrix, format, ahead, pace)
-            store_rows(target, out[1], two + bias, left, accumulate)
-        else:
-            full = _add_int_product(zeros(INT_HEIGHT), rows, weights, matrix, format, ahead, pace)
-            store_rows(target, out[1], full + bias, left, accumulate)
-        ahead += pace * num_steps
-
-
-@kernel
-def _panel_start(matrix: MatrixRecord, panel: int) -> Pointer:
+def panel_start(matrix: MatrixRecord, panel: int) -> Pointer:
     return pointer(matrix.panels, np.uint8) + panel * matrix.panel_bytes
 
 
-@kernel
-def _bias(matrix: MatrixRecord, panel: int) -> Tile:
-    return load(pointer(matrix.bias, np.float32) + panel * LANES) if matrix.bias else zeros(1)
+_MATRIX = numba.from_dtype(MATRIX)
+_ROWS = numba.types.Tuple((FLOAT_POINTER, numba.int64))
+
+
+@functools.cache
+def _panel_routine(format: int) -> Routine:
+    if format in INTEGER_FORMATS:
+        add, inputs_per_step, (lowest, lower, height) = _add_integers, 32 // FORMAT_BITS[format], (1, 2, INT_HEIGHT)
+    elif format == FP8:
+        add, inputs_per_step, (lowest, lower, height) = _add_fp8, 1, (1, 4, FLOAT_HEIGHT)
+    else:  # A lower tile is no faster: each of its sums waits as long for the one before.
+        add, inputs_per_step, (lowest, lower, height) = _add_floats, 1, (4, 4, FLOAT_HEIGHT)
+
+    def multiply_panel(
+        matrix: MatrixRecord, panel: int, x: Rows, num_rows: int, out: Rows, accumulate: bool, ahead: Pointer
+    ) -> None:
+        """Compute one panel's outputs for some rows. For an integer format, `x` holds quantised spans."""
+        weights = panel_start(matrix, panel)
+        bias = load(pointer(matrix.bias, np.float32) + panel * LANES) if matrix.bias else zeros(1)
+        # Each tile fetches its part of the panel `ahead`, so that memory is read evenly and never waited for.
+        num_tiles, num_steps = -(-num_rows // height), matrix.depth // inputs_per_step
+        pace = -(-matrix.panel_bytes // (num_steps * num_tiles))
+        for row in range(0, num_rows, height):
+            rows, target, left = (x[0] + row * x[1], x[1]), out[0] + (row * out[1] + panel * LANES), num_rows - row
+            if left <= lowest:
+                least = add(zeros(lowest), rows, weights, matrix, format, ahead, pace)
+                store_rows(target, out[1], least + bias, left, accumulate)
+            elif left <= lower:
+                few = add(zeros(lower), rows, weights, matrix, format, ahead, pace)
+                store_rows(target, out[1], few + bias, left, accumulate)
+            else:
+                full = add(zeros(height), rows, weights, matrix, format, ahead, pace)
+                store_rows(target, out[1], full + bias, left, accumulate)
+            ahead += pace * num_steps
+
+    parameters = (_MATRIX, numba.int64, _ROWS, numba.int64, _ROWS, numba.boolean, numba.types.CPointer(numba.uint8))
+    return Routine(multiply_panel, parameters, format)
+
+
+def _round_row(matrix: MatrixRecord, row: Pointer, out: Pointer, spare: Pointer) -> None:
+    """Make a row into the spans that an integer product takes. `spare` has room for a row."""
+    if matrix.order:
+        order = pointer(matrix.order, np.int32)
+        for i in range(matrix.depth):
+            spare[i] = row[order[i]]
+        row = spare
+    quantize_row(row, matrix.depth, out)
+
+
+_ROUND_ROW = Routine(_round_row, (_MATRIX, *[FLOAT_POINTER] * 3))
+
+
+def record_of(matrix: Matrix) -> MatrixRecord:
+    """It is valid only while the matrix lives."""
+    routines = _panel_routine(matrix.format).address, _ROUND_ROW.address if matrix.format in INTEGER_FORMATS else 0
+    sizes = *matrix.panels.shape, matrix.depth, matrix.group_size
+    fields = address(matrix.panels), *sizes, address(matrix.bias), address(matrix.order), *routines
+    return np.array([fields], MATRIX)[0]
+
+
+def input_words(matrix: Matrix) -> int:
+    """The length of a row as the matrix's product takes it."""
+    return matrix.depth // SPAN * SPAN_WORDS if matrix.format in INTEGER_FORMATS else matrix.depth
 
 
 @kernel
-def multiply_panel(matrix: MatrixRecord, panel: int, x: Rows, num_rows: int, out: Rows, accumulate: bool) -> None:
-    """Compute one panel's outputs for some rows. For a quantised matrix, `x` holds quantised spans."""
-    if matrix.format == BFLOAT16:
-        _float_panel(matrix, panel, x, num_rows, out, accumulate, BFLOAT16)
-    elif matrix.format == FLOAT16:
-        _float_panel(matrix, panel, x, num_rows, out, accumulate, FLOAT16)
-    elif matrix.format == FLOAT32:
-        _float_panel(matrix, panel, x, num_rows, out, accumulate, FLOAT32)
-    elif matrix.format == INT8:
-        _int_panel(matrix, panel, x, num_rows, out, accumulate, INT8)
-    else:
-        _int_panel(matrix, panel, x, num_rows, out, accumulate, INT4)
+def block_rows(stride: int) -> int:
+    return max(1, _ROW_BLOCK_BYTES // (4 * stride * _FEWEST_BLOCK_ROWS)) * _FEWEST_BLOCK_ROWS
 
 
 @kernel
-def linear(
-    seat: Seat, matrix: MatrixRecord, x: Rows, num_rows: int, out: Rows, accumulate: bool, scratch: Rows
+def _linear(
+    seat: Seat, matrix: MatrixRecord, x: Rows, num_rows: int, out: Rows, accumulate: bool, scratch: Pointer
 ) -> None:
-    """`out = x @ matrix.T + bias`, or `+=`, by the whole team. `scratch` has rows of twice the matrix's depth."""
-    if matrix.group_size:
-        spans = (scratch[0], matrix.depth // SPAN * SPAN_WORDS)
+    """`out = x @ matrix.T + bias`, or `+=`, by the whole team. `scratch` has twice the matrix's depth for each row."""
+    if matrix.prepare:
+        stride = matrix.depth // SPAN * SPAN_WORDS
         for row in share(seat, num_rows):
-            source = x[0] + row * x[1]
-            if matrix.order:
-                source = _reorder(source, matrix, scratch[0] + (num_rows * spans[1] + row * matrix.depth))
-            quantize_row(source, matrix.depth, spans[0] + row * spans[1])
-        x = spans
-    block_rows = max(1, _ROW_BLOCK_BYTES // (4 * x[1] * _FEWEST_BLOCK_ROWS)) * _FEWEST_BLOCK_ROWS
-    num_blocks = (num_rows + block_rows // 2) // block_rows or 1
+            spare = scratch + (num_rows * stride + row * matrix.depth)
+            call(matrix.prepare, (matrix, x[0] + row * x[1], scratch + row * stride, spare))
+        x = scratch, stride
+    size = block_rows(x[1])
+    num_blocks = (num_rows + size // 2) // size or 1
     for task in share(seat, num_blocks * matrix.num_panels):
         block, panel = divmod(task, matrix.num_panels)
-        first = block * block_rows
-        count = block_rows if block < num_blocks - 1 else num_rows - first
-        multiply_panel(matrix, panel, (x[0] + first * x[1], x[1]), count, (out[0] + first * out[1], out[1]), accumulate)
+        first = block * size
+        count = size if block < num_blocks - 1 else num_rows - first
+        rows, target = (x[0] + first * x[1], x[1]), (out[0] + first * out[1], out[1])
+        call(matrix.multiply, (matrix, panel, rows, count, target, accumulate, panel_start(matrix, panel + 1)))
 
 
-@kernel
-def _reorder(row: Pointer, matrix: MatrixRecord, out: Pointer) -> Pointer:
-    order = pointer(matrix.order, np.int32)
-    for i in range(matrix.depth):
-        out[i] = row[order[i]]
-    return out
+@operation(matrix=MATRIX, x=ROWS, out=ROWS, accumulate=INT, spans=ADDRESS)
+def project(seat: Seat, op: Record, batch: Record, scratch: Pointer) -> None:
+    x = pointer(op.x.address, np.float32), op.x.stride
+    out = pointer(op.out.address, np.float32), op.out.stride
+    _linear(seat, op.matrix, x, batch.num_rows, out, op.accumulate != 0, pointer(op.spans, np.float32))
+
+
+@operation(loras=ADDRESS, num_parts=INT, x=ROWS, out=ROWS)
+def adapt(seat: Seat, op: Record, batch: Record, scratch: Pointer) -> None:
+    """Add each row's adapter to a product. `loras` is LORA[adapter, part]."""
+    for task in share(seat, batch.num_adapted * op.num_parts):
+        part, index = divmod(task, batch.num_adapted)
+        run = record_at(batch.adapted, index, ADAPTED_RUN)
+        lora = record_at(op.loras, run.adapter * op.num_parts + part, LORA)
+        x, narrow = (row_of(op.x, run.first), op.x.stride), (scratch, lora.a.num_panels * LANES)
+        out = row_of(op.out, run.first) + lora.column, op.out.stride
+        for panel in range(lora.a.num_panels):
+            call(lora.a.multiply, (lora.a, panel, x, run.count, narrow, REPLACE, panel_start(lora.a, panel + 1)))
+        for panel in range(lora.b.num_panels):
+            call(lora.b.multiply, (lora.b, panel, narrow, run.count, out, ADD, panel_start(lora.b, panel + 1)))
 
 
 @entry_point
@@ -185,4 +251,4 @@ def multiply(
     scratch: NDArray[np.float32],
 ) -> None:
     """One product on its own, for `len(out)` rows. `scratch`, and `x` unless quantised, have SPARE_ROWS more."""
-    linear(take_seat(board, member), matrix, rows_of(x), len(out), rows_of(out), REPLACE, rows_of(scratch))
+    _linear(take_seat(board, member), matrix, rows_of(x), len(out), rows_of(out), REPLACE, pointer(scratch, np.float32))

@@ -4,7 +4,9 @@ import numpy as np
 
 from openllm.kernels.jit import kernel
 from openllm.kernels.memory import load, store
-from openllm.kernels.pointers import Pointer
+from openllm.kernels.pointers import Pointer, pointer
+from openllm.kernels.program import ADDRESS, FLOAT, INT, ROWS, Record, operation, row_of
+from openllm.kernels.team import Seat, share
 from openllm.kernels.tiles import (
     LANES,
     Tile,
@@ -46,15 +48,26 @@ def rms_norm(x: Pointer, gain: Pointer, size: int, epsilon: float, out: Pointer)
     for i in range(whole, size):
         total += x[i] * x[i]
     scale = np.float32(1 / np.sqrt(total / size + epsilon))
-    for i in range(size):
+    for i in range(0, whole, LANES):
+        store(out + i, load(x + i) * scale * load(gain + i))
+    for i in range(whole, size):
         out[i] = x[i] * scale * gain[i]
 
 
-@kernel
-def swiglu(gate: Pointer, up: Pointer, size: int, out: Pointer) -> None:
-    for i in range(0, size, LANES):
-        gates = load(gate + i)
-        store(out + i, gates / (1.0 + exp(0.0 - gates)) * load(up + i))
+@operation(x=ROWS, gain=ADDRESS, size=INT, epsilon=FLOAT, out=ROWS)
+def normalize(seat: Seat, op: Record, batch: Record, scratch: Pointer) -> None:
+    for row in share(seat, batch.num_rows):
+        rms_norm(row_of(op.x, row), pointer(op.gain, np.float32), op.size, op.epsilon, row_of(op.out, row))
+
+
+@operation(x=ROWS, x_scale=FLOAT, size=INT, out=ROWS, out_scale=FLOAT)
+def add(seat: Seat, op: Record, batch: Record, scratch: Pointer) -> None:
+    """`out = (out + x * x_scale) * out_scale`"""
+    x_scale, out_scale = np.float32(op.x_scale), np.float32(op.out_scale)
+    for row in share(seat, batch.num_rows):
+        x, out = row_of(op.x, row), row_of(op.out, row)
+        for i in range(op.size):
+            out[i] = (out[i] + x[i] * x_scale) * out_scale
 
 
 @kernel

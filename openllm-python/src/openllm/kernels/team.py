@@ -30,6 +30,7 @@ Board: TypeAlias = NDArray[np.int64]
 
 Seat: TypeAlias = tuple[Pointer, Pointer, int]
 """The shared counters, the number of the first task of this member's current phase, and the team's size."""
+SEAT = types.Tuple((types.CPointer(types.int64), types.CPointer(types.int64), types.int64))
 
 _ROW = 16
 # Tasks are numbered through all the phases of a run.

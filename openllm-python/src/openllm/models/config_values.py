@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from openllm_core.conversion import structure
-from openllm_core.exceptions import ValidationError
+from openllm_core.exceptions import ModelLoadError, ValidationError
 from openllm_core.model_configs import bad_config
 
 
@@ -18,6 +18,20 @@ class Kind(NamedTuple):
     is_valid: Callable[[Any], bool] = lambda value: True
     is_by_layer: bool = False
     """Whether it is a list that needs an item for each layer."""
+
+
+class Config(dict[str, Any]):
+    """A config.json whose values have their types, with the defaults filled in."""
+
+    def __init__(self, values: Mapping[str, Any], file: Path) -> None:
+        super().__init__(values)
+        self.file = file
+
+    def updated(self, changes: Mapping[str, Any]) -> "Config":
+        return Config({**self, **changes}, self.file)
+
+    def error(self, problem: str) -> ModelLoadError:
+        return bad_config(self.file, problem)
 
 
 def size_up_to(limit: int) -> Kind:
@@ -40,7 +54,7 @@ ROPE_PARAMETERS = {
     "original_max_position_embeddings": SIZE,
     "factor": Kind(float, f"a number above 0, up to {2**20}", lambda value: 0 < value <= 2**20),
     **dict.fromkeys(("low_freq_factor", "high_freq_factor", "attention_factor"), POSITIVE),
-    **dict.fromkeys(("beta_fast", "beta_slow", "mscale", "mscale_all_dim"), NOT_NEGATIVE),
+    **dict.fromkeys(("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "llama_4_scaling_beta"), NOT_NEGATIVE),
     **dict.fromkeys(("short_factor", "long_factor"), _FACTORS),
     "truncate": SWITCH,
 }

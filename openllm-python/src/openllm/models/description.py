@@ -1,73 +1,186 @@
 """A decoder as data: all that the fused runner needs to know of a model."""
 
-import itertools
-from typing import NamedTuple
+import math
+from collections.abc import Iterator
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import attrs
 
-from openllm.kernels.matrix import round_up
-from openllm.kernels.tiles import LANES
 from openllm.models.rope import Rope
+from openllm.weights.naming import Naming
+
+EMBEDDING, HEAD, LAYER_EMBEDDING = "model.embed_tokens", "lm_head", "model.embed_tokens_per_layer"
+
+
+class Vector(NamedTuple):
+    """A tensor of one axis, such as a norm's gain, as `(stored + offset) * factor`."""
+
+    tensor: str
+    size: int
+    offset: float = 0.0
+    factor: float = 1.0
 
 
 class Part(NamedTuple):
-    """Some rows of one of a layer's linear modules."""
+    """Some rows of a linear module."""
 
     module: str
     rows: range
 
 
 class Product(NamedTuple):
-    """Linear modules that read one input."""
+    """Linear modules that read one input, and are stacked into one matrix."""
 
     depth: int
     parts: tuple[Part, ...]
+    num_experts: int = 0
+    """If there is one for each expert, its number stands for `{}` in the modules' names."""
+    may_quantize: bool = True
 
     @property
-    def columns(self) -> list[int]:
-        """Where each part's outputs begin, and where the last one's end. Each is padded to whole panels."""
-        return [*itertools.accumulate((round_up(len(part.rows), LANES) for part in self.parts), initial=0)]
+    def num_weights(self) -> int:
+        return self.depth * sum(len(part.rows) for part in self.parts)
+
+    def copies(self) -> Iterator["Product"]:
+        """Each expert's, or else itself."""
+        for expert in range(self.num_experts or 1):
+            parts = tuple(Part(module.format(expert), rows) for module, rows in self.parts)
+            yield self._replace(parts=parts, num_experts=0)
+
+
+class Activation(NamedTuple):
+    """`gate * sigmoid(slope * gate + cubic * gate**3) * (up + up_offset)`, after both are clamped by `limit`."""
+
+    slope: float = 1.0
+    cubic: float = 0.0
+    limit: float = math.inf
+    up_offset: float = 0.0
+
+
+class Attention(NamedTuple):
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    qkv: Product
+    """Without a part for the values they are the keys, and without one for the keys they are `source`'s."""
+    out: Product
+    scale: float
+    rope: Rope | None
+    window: int | None = None
+    query_norm: Vector | None = None
+    key_norm: Vector | None = None
+    normalizes_values: bool = False
+    score_cap: float = 0.0
+    sinks: Vector | None = None
+    source: int | None = None
+    """The earlier layer whose keys and values it reads, if it has none of its own."""
+
+    @property
+    def group_size(self) -> int:
+        return self.num_heads // self.num_kv_heads
+
+
+class Dense(NamedTuple):
+    gate_up: Product
+    down: Product
+    activation: Activation
+
+
+class Experts(NamedTuple):
+    """Each token goes to the `top_k` experts that the router scores highest, weighted by a softmax of the scores."""
+
+    router: Product
+    each: Dense
+    top_k: int
+    renormalizes: bool = True
+    """Whether the softmax is over the chosen experts alone."""
+    router_norm: Vector | None = None
+    """The router reads the residual stream through this, and not the block's input."""
+    scales: Vector | None = None
+
+
+class LayerEmbedding(NamedTuple):
+    """Gates the token's embedding for this layer, which is the mix of a table's and a projection of its first one."""
+
+    gate: Product
+    down: Product
+    activation: Activation
+    projection: Product
+    projection_norm: Vector
+
+
+class Parallel(NamedTuple):
+    """The sum of blocks that all read the residual stream."""
+
+    blocks: tuple["Block", ...]
+
+
+Body: TypeAlias = Attention | Dense | Experts | LayerEmbedding | Parallel
+
+
+class Block(NamedTuple):
+    """Adds `scale * post_norm(body(norm(x)))` to the residual stream `x`."""
+
+    norm: Vector | None
+    body: Body
+    post_norm: Vector | None = None
+    scale: float = 1.0
+
+
+class Layer(NamedTuple):
+    blocks: tuple[Block, ...]
+    """The mixer comes first."""
+    scalar: Vector | None = None
+    """One number, by which the residual stream is multiplied at the end."""
+
+
+Node = TypeVar("Node")
 
 
 @attrs.frozen(kw_only=True, eq=False)
 class Architecture:
     vocab_size: int
     hidden_size: int
-    num_heads: int
-    num_kv_heads: int
-    head_size: int
+    context_length: int
     epsilon: float
     is_tied: bool
-    has_qk_norm: bool
-    context_length: int
-    rope: Rope
-    windows: list[int | None]
-    """By layer."""
-    rotates: list[bool]
-    """By layer."""
-    products: tuple[Product, ...]
-    """A layer's QKV, OUT, GATE_UP and DOWN."""
+    layers: tuple[Layer, ...]
+    final_norm: Vector
+    naming: Naming
+    embedding_scale: float = 1.0
+    layer_embedding_size: int = 0
+    logit_scale: float = 1.0
+    logit_cap: float = 0.0
+    unused: tuple[str, ...] = ()
+    """Modules that a checkpoint may hold, and that take no part."""
 
-    @property
-    def num_layers(self) -> int:
-        return len(self.windows)
-
-    @property
-    def group_size(self) -> int:
-        return self.num_heads // self.num_kv_heads
-
-    def num_rotary_pairs(self, layer: int) -> int:
-        return len(self.rope.frequencies) if self.rotates[layer] else 0
+    def find(self, kind: type[Node]) -> list[Node]:
+        """All the pieces of one kind, in the order of the layers."""
+        return [node for node in _walk((self.layers, self.final_norm)) if isinstance(node, kind)]
 
     def linear_shapes(self) -> dict[str, tuple[int, int]]:
-        """(outputs, inputs) of every layer's linear modules, by name."""
-        return {
-            layer_name(layer, part.module): (part.rows.stop, product.depth)
-            for layer in range(self.num_layers)
-            for product in self.products
-            for part in product.parts
-        }
+        """(outputs, inputs) of the layers' linear modules, by name. Experts are left out."""
+        products = (product for product in self.find(Product) if not product.num_experts)
+        return {part.module: (part.rows.stop, product.depth) for product in products for part in product.parts}
+
+    def tensor_shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
+        """All that a checkpoint must hold, but for the embedding and the head."""
+        yield from ((f"{module}.weight", shape) for module, shape in self.linear_shapes().items())
+        yield from ((vector.tensor, (vector.size,)) for vector in self.find(Vector))
+        for product in (copy for each in self.find(Product) if each.num_experts for copy in each.copies()):
+            yield from ((f"{module}.weight", (len(rows), product.depth)) for module, rows in product.parts)
+        if self.layer_embedding_size:
+            yield f"{LAYER_EMBEDDING}.weight", (self.vocab_size, len(self.layers) * self.layer_embedding_size)
+
+    def num_active_weights(self) -> int:
+        """Those of the layers that one token is multiplied by."""
+        chosen = sum(
+            mix.top_k * (mix.each.gate_up.num_weights + mix.each.down.num_weights) for mix in self.find(Experts)
+        )
+        return chosen + sum(product.num_weights for product in self.find(Product) if not product.num_experts)
 
 
-def layer_name(layer: int, module: str) -> str:
-    return f"model.layers.{layer}.{module}"
+def _walk(node: object) -> Iterator[object]:
+    yield node
+    for child in node if isinstance(node, tuple) else ():
+        yield from _walk(child)

@@ -1,13 +1,20 @@
 """Phi-3 and Phi-4: a Llama with joint matrices, a window in every layer, and RoPE on part of each head."""
 
-from openllm.models.config_values import COUNT
-from openllm.models.family import Family, JointModules
+from openllm.models.blocks import attention, dense, head_size, pre_norm_layer
+from openllm.models.config_values import COUNT, Config
+from openllm.models.description import Layer
+from openllm.models.family import Family
+from openllm.models.rope import read_rope
+
+
+def _layer(config: Config, index: int) -> Layer:
+    rope = read_rope(config, head_size(config), synonyms={"su": "longrope", "yarn": "longrope"}, may_be_partial=True)
+    mixer = attention(config, index, rope, has_window=True, joint="qkv_proj")
+    return pre_norm_layer(config, index, mixer, dense(config, index, joint="gate_up_proj"))
+
 
 PHI3 = Family(
+    layer=_layer,
     fields={"sliding_window": COUNT},
     defaults={"rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096},
-    slides=lambda config, layer: True,
-    joint_modules=JointModules(attention="qkv_proj", mlp="gate_up_proj"),
-    rope_synonyms={"su": "longrope", "yarn": "longrope"},
-    has_partial_rope=True,
 )

@@ -1,69 +1,111 @@
 """Rotary position embeddings, with the scalings that checkpoints use."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
+import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from openllm.models.config_values import ROPE_PARAMETERS, typed_values, yarn_length
-from openllm.models.family import Config, Family
+from openllm.models.config_values import ROPE_PARAMETERS, Config, typed_values, yarn_length
 from openllm_core.exceptions import UnsupportedError
-from openllm_core.model_configs import bad_config
 
 Frequencies: TypeAlias = NDArray[Any]
 """float32, one for each pair of a head's dimensions."""
 
 _ORIGINAL = "original_max_position_embeddings"
-_REQUIRED = {"linear": ("factor",), "llama3": ("low_freq_factor", "high_freq_factor"), "longrope": ("short_factor",)}
+_LAYER_TYPES = {"full_attention", "sliding_attention"}
+_REQUIRED = {
+    "linear": ("factor",),
+    "llama3": ("low_freq_factor", "high_freq_factor"),
+    "longrope": ("short_factor", "long_factor"),
+}
 
 
-class Rope(NamedTuple):
-    frequencies: Frequencies
+def _floats(frequencies: Any) -> tuple[float, ...]:
+    return tuple(np.asarray(frequencies).tolist())
+
+
+@attrs.frozen(cache_hash=True)
+class Rope:
+    frequencies: tuple[float, ...] = attrs.field(converter=_floats)
     amplitude: float = 1.0
-    reach: int | None = None
-    """The length past which the model switches to other frequencies, for all of its tokens."""
+    long_frequencies: tuple[float, ...] = attrs.field(default=(), converter=_floats)
+    """If there are any, all the tokens of a sequence that is longer than `original_length` have these."""
     stretched_length: int = 0
     """The length that its scaling was made for, which a config's own length may not reflect."""
+    original_length: int = 0
+    query_growth: float = 0.0
+    """Queries grow by this times the logarithm of how many original lengths their position has begun."""
 
-    def tables(self, positions: list[int]) -> tuple[NDArray[Any], NDArray[Any]]:
+    def fill(self, table: NDArray[np.float32], positions: NDArray[np.float32], is_long: list[bool]) -> None:
+        """Write each position's row: the queries' scale, the cosines, the sines."""
+        frequencies = self._arrays[np.array(is_long, np.intp)] if self.long_frequencies else self._arrays
         # float32 throughout, as in transformers: at far positions its rounding is part of the model.
-        angles = np.multiply.outer(np.array(positions, np.float32), self.frequencies)
-        return np.cos(angles) * self.amplitude, np.sin(angles) * self.amplitude
+        angles, count = positions[:, None] * frequencies, len(self.frequencies)
+        table[:, 0] = 1 + self.query_growth * np.log1p(positions // self.original_length) if self.query_growth else 1
+        table[:, 1 : 1 + count] = np.cos(angles) * self.amplitude
+        table[:, 1 + count : 1 + 2 * count] = np.sin(angles) * self.amplitude
+
+    @functools.cached_property
+    def _arrays(self) -> NDArray[np.float32]:
+        return np.array([self.frequencies, *filter(None, [self.long_frequencies])], np.float32)
 
 
-def read_rope(config: Config, family: Family, head_size: int, file: Path) -> Rope:
-    stored = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if stored.keys() & {"full_attention", "sliding_attention"}:
+def parameters_for(config: Config, layer_type: str) -> dict[str, Any]:
+    """For a family whose RoPE goes by layer type."""
+    stored = config.get("rope_parameters", {})
+    if stored.keys() - _LAYER_TYPES or not isinstance(stored.get(layer_type, {}), dict):
+        raise UnsupportedError("it does not know these RoPE parameters, which should go by layer type")
+    return dict(stored.get(layer_type, {}))
+
+
+def rope_parameters(config: Config, stored: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The config's, unless others are given, each as its type."""
+    if stored is None:
+        stored = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if stored.keys() & _LAYER_TYPES:
         raise UnsupportedError("it does not know RoPE parameters by layer type")
-    given = {name: value for name, value in typed_values(stored, ROPE_PARAMETERS, file).items() if value is not None}
-    longest = config["max_position_embeddings"]
+    return {
+        name: value for name, value in typed_values(stored, ROPE_PARAMETERS, config.file).items() if value is not None
+    }
+
+
+def read_rope(
+    config: Config,
+    head_size: int,
+    parameters: Mapping[str, Any] | None = None,
+    *,
+    synonyms: Mapping[str, str] | None = None,
+    may_be_partial: bool = False,
+) -> Rope:
+    given, longest = rope_parameters(config, parameters), config["max_position_embeddings"]
     rope = {
         "rope_theta": config["rope_theta"],
         "partial_rotary_factor": config.get("partial_rotary_factor") or 1,
     } | given
     rope[_ORIGINAL] = config.get(_ORIGINAL) or given.get(_ORIGINAL, longest)
-    rope.setdefault("factor", longest / rope[_ORIGINAL])
     kind = rope.get("rope_type", rope.get("type", "default"))
-    kind = family.rope_synonyms.get(kind, kind)
+    kind = (synonyms or {}).get(kind, kind)
     if kind not in _SCALINGS:
         raise UnsupportedError(f"it does not know {kind} RoPE")
     if missing := [name for name in _REQUIRED.get(kind, ()) if name not in given]:
-        raise bad_config(file, f"{kind} RoPE lacks {missing[0]}")
-    size = int(head_size * rope["partial_rotary_factor"])
-    if not size or size % 2 or (size != head_size and not family.has_partial_rope):
+        raise config.error(f"{kind} RoPE lacks {missing[0]}")
+    rope.setdefault("factor", 1 if kind == "proportional" else longest / rope[_ORIGINAL])
+    size = head_size if kind == "proportional" else int(head_size * rope["partial_rotary_factor"])
+    if not size or size % 2 or (size != head_size and not may_be_partial):
         raise UnsupportedError(f"it cannot rotate {size} of a head's {head_size} dimensions")
-    if kind == "longrope" and (len(rope["short_factor"]) != size // 2 or rope[_ORIGINAL] < 2):
-        raise bad_config(file, f"longrope needs {size // 2} numbers in short_factor, and an {_ORIGINAL} above 1")
+    if kind == "longrope" and ({len(rope[name]) for name in _REQUIRED[kind]} != {size // 2} or rope[_ORIGINAL] < 2):
+        raise config.error(f"longrope needs {size // 2} numbers in each of its factors, and an {_ORIGINAL} above 1")
     exponents = np.arange(0, size, 2, dtype=np.float32) / size
     try:
         with np.errstate(all="raise", under="ignore"):
             periods = (rope["rope_theta"] ** exponents.astype(np.float64)).astype(np.float32)
-            return _SCALINGS[kind](1 / periods, rope)
+            return attrs.evolve(_SCALINGS[kind](1 / periods, rope), original_length=rope[_ORIGINAL])
     except (ArithmeticError, ValueError) as error:
-        raise bad_config(file, f"the RoPE parameters are out of range ({error})") from error
+        raise config.error(f"the RoPE parameters are out of range ({error})") from error
 
 
 def _blend(frequencies: Frequencies, factor: float, kept: NDArray[Any]) -> Frequencies:
@@ -97,7 +139,14 @@ def _yarn(frequencies: Frequencies, rope: Mapping[str, Any]) -> Rope:
 
 def _longrope(frequencies: Frequencies, rope: Mapping[str, Any]) -> Rope:
     amplitude = rope.get("attention_factor", math.sqrt(1 + math.log(max(rope["factor"], 1), rope[_ORIGINAL])))
-    return Rope(frequencies / np.array(rope["short_factor"], np.float32), amplitude, reach=rope[_ORIGINAL])
+    short, long = (frequencies / np.array(rope[name], np.float32) for name in ("short_factor", "long_factor"))
+    return Rope(short, amplitude, long)
+
+
+def _proportional(frequencies: Frequencies, rope: Mapping[str, Any]) -> Rope:
+    """Only the fastest pairs turn."""
+    turns = np.arange(len(frequencies)) < int(rope["partial_rotary_factor"] * len(frequencies))
+    return Rope(frequencies * turns / rope["factor"])
 
 
 _SCALINGS: dict[str, Callable[[Frequencies, Mapping[str, Any]], Rope]] = {
@@ -107,4 +156,5 @@ _SCALINGS: dict[str, Callable[[Frequencies, Mapping[str, Any]], Rope]] = {
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
+    "proportional": _proportional,
 }

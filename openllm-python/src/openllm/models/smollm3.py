@@ -1,24 +1,27 @@
 """SmolLM3: a Llama in which some layers have no RoPE, and may have a window instead."""
 
-from openllm.models.config_values import COUNT, SIZE, SWITCH, Kind
-from openllm.models.family import Config, Family
+from openllm.models.blocks import WINDOW_FIELDS, attention, dense, head_size, pre_norm_layer, slides
+from openllm.models.config_values import SIZE, SWITCH, Config, Kind
+from openllm.models.description import Layer
+from openllm.models.family import Family
+from openllm.models.rope import read_rope
 
 
-def _rotates(config: Config, layer: int) -> bool:
-    if flags := config.get("no_rope_layers"):  # Despite its name, it is 1 where a layer has RoPE.
-        return bool(flags[layer])
-    return bool((layer + 1) % config["no_rope_layer_interval"])
+def _layer(config: Config, index: int) -> Layer:
+    flags = config.get("no_rope_layers")  # Despite its name, it is 1 where a layer has RoPE.
+    rotates = flags[index] if flags else (index + 1) % config["no_rope_layer_interval"]
+    has_window = slides(config, index, bool(config.get("use_sliding_window")) and not rotates)
+    mixer = attention(config, index, read_rope(config, head_size(config)) if rotates else None, has_window=has_window)
+    return pre_norm_layer(config, index, mixer, dense(config, index))
 
 
 SMOLLM3 = Family(
+    layer=_layer,
     fields={
-        "sliding_window": COUNT,
+        **WINDOW_FIELDS,
         "use_sliding_window": SWITCH,
         "no_rope_layers": Kind(list[bool], "a list of 0s and 1s", is_by_layer=True),
         "no_rope_layer_interval": SIZE,
     },
     defaults={"num_key_value_heads": 4, "rope_theta": 2e6, "tie_word_embeddings": True, "no_rope_layer_interval": 4},
-    rotates=_rotates,
-    slides=lambda config, layer: bool(config.get("use_sliding_window")) and not _rotates(config, layer),
-    takes_layer_types=True,
 )

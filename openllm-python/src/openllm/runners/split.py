@@ -5,10 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from openllm.runners.step import Chunk, Runner
+from openllm.runners.step import CacheNeeds, Chunk, Runner
 
 
 class SplitRunner:
+    cache_needs = CacheNeeds()
+
     def __init__(self, paged: Runner, plain: Runner, plain_adapters: frozenset[str]) -> None:
         self._paged = paged
         self._plain = plain

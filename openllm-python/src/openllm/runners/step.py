@@ -24,6 +24,19 @@ class Chunk(NamedTuple):
     num_prompt_tokens: int
     """Where an encoder-decoder's input ends and its output begins."""
     adapter: str | None = None
+    more_blocks: Sequence[Sequence[int]] = ()
+    """The block tables after the first, each as long as it. A place that its window has left names no block."""
+    is_long: bool = False
+    """Whether the sequence is past the runner's `rope_switch`."""
+
+
+class CacheNeeds(NamedTuple):
+    """What a runner keeps of a sequence."""
+
+    windows: tuple[int | None, ...] = (None,)
+    """For each of its block tables, how many of the latest positions are read. None if all are."""
+    rope_switch: int | None = None
+    """A sequence that grows longer than this has other keys from its first token on, and is computed again."""
 
 
 class Runner(Protocol):
@@ -37,7 +50,10 @@ class Runner(Protocol):
 
     @property
     def block_bytes(self) -> int:
-        """The memory that one block's keys and values take, over all layers."""
+        """The memory that one block's keys and values take, over all the layers of its table."""
+
+    @property
+    def cache_needs(self) -> CacheNeeds: ...
 
     def is_paged(self, adapter: str | None) -> bool:
         """Whether such a sequence's whole state lies in its blocks, so that it can share a prefix or step back."""

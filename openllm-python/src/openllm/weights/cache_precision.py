@@ -39,6 +39,8 @@ class AttentionWeights:
     num_rotary_pairs: int
     """Channel `i` of a head turns with channel `i + num_rotary_pairs`."""
     rope_amplitude: float = 1.0
+    scale: float | None = None
+    """Of the scores, if it is not the usual one."""
     query: Projection
     key: Projection
     value: Projection
@@ -50,11 +52,14 @@ class AttentionWeights:
         queries, keys = (self._turned(self._usual(each)) for each in (self.query, self.key))
         peak = np.max([self._turned(self._largest(self.key)).max(), self._largest(self.value).max()])
         terms = queries.reshape(len(keys), -1, self.head_size) * keys[:, None].clip(_LEAST_NORMAL)
-        score_terms = np.linalg.norm(terms, axis=-1).max() / np.sqrt(self.head_size)
+        score_terms = np.linalg.norm(terms, axis=-1).max() * (self.scale or self.head_size**-0.5)
 
         readers = np.linalg.norm(self.output_lengths.reshape(len(keys), -1, self.head_size), axis=1).ravel()
         rounded = np.linalg.norm(readers * self._usual(self.value).ravel().clip(_LEAST_NORMAL))
-        varying = np.linalg.norm(readers * self.value.lengths)
+        varying_share = np.nan_to_num(
+            self.value.lengths / np.hypot(self.value.lengths, self.value.bias, dtype=np.float64)
+        )
+        varying = np.linalg.norm(readers * self._usual(self.value).ravel() * varying_share)
         is_precise = score_terms <= _LARGEST_SCORE_TERMS and rounded <= _LARGEST_VALUE_RATIO * varying < np.inf
         return bool(peak <= _LARGEST and is_precise)
 

@@ -1,28 +1,34 @@
 """A checkpoint as transformers saves it: a folder with a config, a tokenizer and files of tensors."""
 
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
-from openllm.weights.gptq_awq import TENSORS, GroupedMatrix, grouped_matrices
-from openllm.weights.quantized_config import read_quantization
+from openllm.weights import gptq_awq, small_floats
+from openllm.weights.checkpoint import QuantizedMatrix
+from openllm.weights.naming import NamedTensors, Naming, Tensors
+from openllm.weights.quantized_config import read_quantization, read_small_floats
 from openllm.weights.tensor_files import TensorFiles, stored_bytes
 from openllm_core.exceptions import UnsupportedError
 from openllm_core.json_files import read_json
 
 
 class FolderCheckpoint:
-    def __init__(self, folder: Path, *, may_change: bool = False) -> None:
+    def __init__(self, folder: Path, naming: Naming | None = None, *, may_change: bool = False) -> None:
+        """Without a naming, tensors are given as they are stored."""
         self._folder = folder
+        self._naming = naming
         self._may_change = may_change
 
     @cached_property
     def config(self) -> dict[str, Any]:
         if not (file := self._folder / "config.json").is_file():
             raise UnsupportedError("it has no config.json")
-        return read_json(file) | ({"quantization_config": None} if read_quantization(self._folder) else {})
+        is_understood = read_quantization(self._folder) or read_small_floats(self._folder)
+        return read_json(file) | ({"quantization_config": None} if is_understood else {})
 
     @property
     def vocabulary(self) -> dict[str, int]:
@@ -39,18 +45,28 @@ class FolderCheckpoint:
             return 0
 
     @cached_property
-    def quantized(self) -> dict[str, GroupedMatrix]:
-        quantization = read_quantization(self._folder)
-        return grouped_matrices(self._files, quantization) if quantization else {}
+    def quantized(self) -> Mapping[str, QuantizedMatrix]:
+        if quantization := read_quantization(self._folder):
+            return gptq_awq.grouped_matrices(self._files, quantization)
+        floats = read_small_floats(self._folder)
+        return small_floats.small_float_matrices(self._files, floats.block) if floats else {}
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        taken = {f"{module}.{tensor}" for module in self.quantized for tensor in TENSORS}
-        return {name: shape for name, shape in self._files.shapes.items() if name not in taken}
+        if read_small_floats(self._folder):
+            tensors: tuple[str, ...] = small_floats.TENSORS
+            unused: tuple[str, ...] = small_floats.UNUSED_SCALES
+        else:
+            tensors, unused = gptq_awq.TENSORS, ()
+        taken = {f"{module}.{tensor}" for module in self.quantized for tensor in tensors}
+        return {
+            name: shape for name, shape in self._files.shapes.items() if name not in taken and not name.endswith(unused)
+        }
 
     def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any]:
         return self._files.read(name, rows)
 
     @cached_property
-    def _files(self) -> TensorFiles:
-        return TensorFiles(self._folder, may_change=self._may_change)
+    def _files(self) -> Tensors:
+        files = TensorFiles(self._folder, may_change=self._may_change)
+        return NamedTensors(files, self._naming) if self._naming else files

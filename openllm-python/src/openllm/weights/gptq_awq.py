@@ -18,9 +18,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from openllm.kernels.matrix import SPAN, WIDEST_GROUP, Matrix, as_panels, pack_codes, round_up
+from openllm.weights.naming import Tensors
 from openllm.weights.packed_file import slabs_of
 from openllm.weights.quantized_config import Quantization
-from openllm.weights.tensor_files import TensorFiles
 from openllm_core.exceptions import ModelLoadError
 
 TENSORS = ("qweight", "qzeros", "scales", "g_idx")
@@ -40,7 +40,7 @@ class _Grid(NamedTuple):
 
 @attrs.frozen
 class GroupedMatrix:
-    _files: TensorFiles
+    _files: Tensors
     _quantization: Quantization
     name: str
     bits: int
@@ -139,13 +139,13 @@ class GroupedMatrix:
         return self._files.read(f"{self.name}.{tensor}")
 
 
-def grouped_matrices(files: TensorFiles, quantization: Quantization) -> dict[str, GroupedMatrix]:
+def grouped_matrices(files: Tensors, quantization: Quantization) -> dict[str, GroupedMatrix]:
     """By module. The tensors tell which were quantised, as each tool has its own way to list those that it left."""
     modules = [name.removesuffix(".qweight") for name in files.shapes if name.endswith(".qweight")]
     return {module: _measure(files, quantization, module) for module in modules}
 
 
-def _measure(files: TensorFiles, quantization: Quantization, module: str) -> GroupedMatrix:
+def _measure(files: Tensors, quantization: Quantization, module: str) -> GroupedMatrix:
     """Kernels trust their sizes, so the tensors must agree with each other."""
     qweight, qzeros, scales, g_idx = (files.shapes.get(f"{module}.{tensor}", ()) for tensor in TENSORS)
     for tensor, shape in zip(TENSORS, (qweight, qzeros, scales), strict=False):

@@ -1,4 +1,4 @@
-"""What a GPTQ or AWQ checkpoint says of itself, and whether our kernels can run it. Nothing heavy is imported."""
+"""What a quantised checkpoint says of itself, and whether our kernels can run it. Nothing heavy is imported."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -32,6 +32,15 @@ class Quantization:
     group_size: int
 
 
+@attrs.frozen
+class SmallFloats:
+    """Weights in FP8, or experts in MXFP4."""
+
+    format: str
+    block: tuple[int, int] = (128, 128)
+    """The outputs and inputs that share a scale, if the scales are by block."""
+
+
 def checkpoint_method(folder: Path) -> str | None:
     """The name of whatever quantised this checkpoint, be it one that we run or not."""
     return str(_settings(folder).get("quant_method") or "").lower() or None
@@ -54,6 +63,34 @@ def read_quantization(folder: Path) -> Quantization | None:
     for module_settings in (settings, *(settings | own for own in _overrides(settings))):
         _check_grid(method, module_settings["bits"], module_settings["group_size"])
     return Quantization(method, format, settings["bits"], settings["group_size"])
+
+
+def read_small_floats(folder: Path) -> SmallFloats | None:
+    """None unless the fused runner can hold the checkpoint's FP8 or MXFP4 weights as they are."""
+    method, settings = checkpoint_method(folder), _settings(folder)
+    if method == "mxfp4":
+        return SmallFloats(method)
+    if method == "compressed-tensors":
+        groups = [
+            _normalized(_normalized(group).get("weights"))
+            for group in _normalized(settings.get("config_groups")).values()
+        ]
+        is_fp8 = groups and all((group.get("type"), group.get("num_bits")) == ("float", 8) for group in groups)
+        is_dense = _normalized(settings.get("sparsity_config")).get("format", "dense") == "dense"
+        blocks = [group["block_structure"] for group in groups if "block_structure" in group] or [None]
+        if not is_fp8 or not is_dense or settings.get("transform_config") or blocks.count(blocks[0]) < len(blocks):
+            return None
+        block = blocks[0]
+    elif method in ("fp8", "fbgemm_fp8"):
+        block = settings.get("weight_block_size")
+    else:
+        return None
+    match block:
+        case None:
+            return SmallFloats("fp8")
+        case [int(rows), int(columns)] if min(rows, columns) > 0:
+            return SmallFloats("fp8", (rows, columns))
+    return None
 
 
 def check_quantize(folder: Path, quantize: str | None, *, on_gpu: bool = False) -> Quantization | None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from ml_dtypes import bfloat16
+from ml_dtypes import bfloat16, float8_e4m3fn
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
@@ -23,6 +23,7 @@ from openllm_core.json_files import read_json
 _DTYPES: dict[str, Any] = {
     "BOOL": np.bool_,
     "BF16": bfloat16,
+    "F8_E4M3": float8_e4m3fn,
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},

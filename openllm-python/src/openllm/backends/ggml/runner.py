@@ -13,7 +13,7 @@ from openllm.backends.ggml.context import Context, Token
 from openllm.backends.ggml.model import Model
 from openllm.backends.ggml.slots import Slots
 from openllm.backends.gpu_support import choose_gpus
-from openllm.runners.step import BLOCK_SIZE, Chunk
+from openllm.runners.step import BLOCK_SIZE, CacheNeeds, Chunk
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import UnsupportedError
 
@@ -25,6 +25,8 @@ length more than a pass of its own over the weights."""
 
 
 class GgmlRunner:
+    cache_needs = CacheNeeds()
+
     def __init__(self, path: Path, config: EngineConfig, *, may_map: bool = True) -> None:
         self._config = config
         self._max_slots: int = llama_cpp.llama_max_parallel_sequences()

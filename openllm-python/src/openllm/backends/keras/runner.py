@@ -13,10 +13,12 @@ from openllm.backends.keras.backbone import load_backbone
 from openllm.backends.keras.batches import NUM_SPARE_SLOTS, batch_of, groups_of, power_of_two
 from openllm.backends.keras.decoder import Decoder
 from openllm.backends.keras.framework import Framework
-from openllm.runners.step import BLOCK_SIZE, Chunk
+from openllm.runners.step import BLOCK_SIZE, CacheNeeds, Chunk
 
 
 class KerasRunner:
+    cache_needs = CacheNeeds()
+
     def __init__(self, framework: Framework, folder: Path, config: Config, *, dtype: str, device: str) -> None:
         self.device = device
         with keras.device(device):

@@ -4,6 +4,7 @@ import logging
 
 from openllm.engine.cache.blocks import BlockPool
 from openllm.engine.cache.budget import fit_context, plan_pool
+from openllm.engine.cache.windows import Windows, tokens_that_fit, with_draft
 from openllm.engine.engine import Engine
 from openllm.engine.speculation.draft import Drafter
 from openllm.engine.speculation.speculator import Speculator
@@ -27,10 +28,15 @@ def assemble(spec: ModelSpec, target: Chosen, *, is_encoder_decoder: bool) -> tu
     runners = [target.runner] if drafter is None else [target.runner, drafter.runner]
     num_contexts = 2 if is_encoder_decoder else 1  # its prompt and its output may each fill the context
     full_length = _asked_length(spec.engine.max_model_len, target)
-    pool = _plan_pool(spec, target, sum(runner.block_bytes for runner in runners), num_contexts * full_length)
+    windows = target.runner.cache_needs.windows
+    if drafter is not None:
+        windows = with_draft(windows, drafter.runner.cache_needs.windows)
+    pool = _plan_pool(spec, target, sum(runner.block_bytes for runner in runners), num_contexts * full_length, windows)
     for runner in runners:
         runner.allocate(pool.num_blocks)
-    context_length = fit_context(full_length, pool.num_blocks * BLOCK_SIZE // num_contexts)
+    context_length = fit_context(
+        full_length, tokens_that_fit(windows, pool.num_blocks, num_contexts * full_length) // num_contexts
+    )
     speculator = Speculator(prompt_lookup=spec.engine.prompt_lookup is not False, drafter=drafter)
     return Engine(target.runner, pool, spec.engine.max_num_seqs, speculator), context_length
 
@@ -41,16 +47,17 @@ def _asked_length(asked: int | None, target: Chosen) -> int:
     return asked_length(asked, limit) if target.model is None else min(asked or limit, limit)
 
 
-def _plan_pool(spec: ModelSpec, target: Chosen, block_bytes: int, max_tokens: int) -> BlockPool:
+def _plan_pool(spec: ModelSpec, target: Chosen, block_bytes: int, max_tokens: int, windows: Windows) -> BlockPool:
     if target.model is None:
         num_mapped = sum(FolderCheckpoint(files.path).num_bytes for files in (spec.files, spec.draft) if files)
-        pool = plan_pool(spec.engine, block_bytes, max_tokens, num_weight_bytes=num_mapped)
+        pool = plan_pool(spec.engine, block_bytes, max_tokens, num_weight_bytes=num_mapped, windows=windows)
     else:
         from openllm.runners.pytorch.devices import gpu_kv_budget
 
-        pool = plan_pool(spec.engine, block_bytes, max_tokens, gpu_bytes=gpu_kv_budget(target.model, spec.engine))
+        gpu_bytes = gpu_kv_budget(target.model, spec.engine)
+        pool = plan_pool(spec.engine, block_bytes, max_tokens, gpu_bytes=gpu_bytes, windows=windows)
     message = "The KV cache holds up to %d tokens, in %d MiB."
-    logger.info(message, pool.num_blocks * BLOCK_SIZE, pool.num_blocks * block_bytes // 2**20)
+    logger.info(message, pool.num_blocks // len(windows) * BLOCK_SIZE, pool.num_blocks * block_bytes // 2**20)
     return pool
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from openllm.backends.gpu_support import usable_machine
 from openllm.machine.devices import detect_machine
-from openllm.models import FAMILIES
 from openllm.models.config_values import asked_length
-from openllm.weights.quantized_config import METHODS, check_quantize, checkpoint_method
+from openllm.models.families import FAMILIES, text_config
+from openllm.weights.quantized_config import METHODS, check_quantize, checkpoint_method, read_small_floats
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import UnsupportedError
 from openllm_core.json_files import read_json
@@ -28,10 +28,11 @@ def check_for_pt(folder: Path, engine: EngineConfig, *, trust_remote_code: bool)
     if must_generate:
         _check_hardware(folder, engine, method)
     # transformers is not imported only to hear that it knows a family of the fused runner.
-    is_fused = isinstance(model_type, str) and model_type in FAMILIES
-    if is_fused and method in (None, *METHODS):
-        limit = config.get("max_position_embeddings")
-        is_scaled = config.get("rope_scaling") or "factor" in (config.get("rope_parameters") or ())
+    text = text_config(config)
+    is_fused = str(text["model_type"]) in FAMILIES
+    if is_fused and (method in (None, *METHODS) or read_small_floats(folder)):
+        limit = text.get("max_position_embeddings")
+        is_scaled = text.get("rope_scaling") or "factor" in str(text.get("rope_parameters"))
         if isinstance(limit, int) and not is_scaled:
             asked_length(engine.max_model_len, limit)
         return

@@ -1,7 +1,8 @@
 """Who holds which KV block, and which free blocks still hold a prefix worth finding."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+
+from openllm.engine.cache.windows import Windows
 
 
 class BlockPool:
@@ -12,8 +13,10 @@ class BlockPool:
     `max_cached` are cached. The memory in use thus stays within the peak load plus `max_cached` blocks.
     """
 
-    def __init__(self, num_blocks: int, max_cached: int | None = None) -> None:
+    def __init__(self, num_blocks: int, max_cached: int | None = None, windows: Windows = (None,)) -> None:
+        """A sequence has one table of these blocks for each of `windows`."""
         self.num_blocks = num_blocks
+        self.windows = windows
         self.num_used = 0
         self._max_cached = num_blocks if max_cached is None else max_cached
         self._references: list[int] = []
@@ -50,14 +53,8 @@ class BlockPool:
             self._block_by_hash[block_hash] = block
             self._hash_by_block[block] = block_hash
 
-    def find(self, hashes: Iterable[bytes]) -> list[int]:
-        """Return the blocks of a chain of hashes, as far as they are published."""
-        blocks = []
-        for block_hash in hashes:
-            if (block := self._block_by_hash.get(block_hash)) is None:
-                break
-            blocks.append(block)
-        return blocks
+    def find(self, block_hash: bytes) -> int | None:
+        return self._block_by_hash.get(block_hash)
 
     def is_used(self, block: int) -> bool:
         return self._references[block] > 0

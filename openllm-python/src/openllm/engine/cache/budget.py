@@ -3,7 +3,7 @@
 import logging
 
 from openllm.engine.cache.blocks import BlockPool
-from openllm.engine.sequence import blocks_for
+from openllm.engine.cache.windows import Windows, blocks_for, blocks_needed
 from openllm.machine.memory import available_memory
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import ModelLoadError
@@ -24,22 +24,23 @@ def plan_pool(
     num_weight_bytes: int = 0,
     gpu_bytes: int | None = None,
     state_bytes: int = 0,
+    windows: Windows = (None,),
 ) -> BlockPool:
     """Size the pool for sequences of up to `max_tokens`, each of which also has `state_bytes` of recurrent state.
 
     `gpu_bytes` is the room on the GPU, if the cache is there.
     """
     block_bytes = max(block_bytes, 1)
-    max_idle = max(_MAX_IDLE_BYTES // block_bytes, blocks_for(_MIN_IDLE_TOKENS))
+    max_idle = max(_MAX_IDLE_BYTES // block_bytes, len(windows) * blocks_for(_MIN_IDLE_TOKENS))
     max_cached = max_idle if config.kv_cache_size is None and gpu_bytes is None else None
     budget, all_states = _budget(config, num_weight_bytes, gpu_bytes), config.max_num_seqs * state_bytes
-    if budget < (least := all_states + 2 * block_bytes):
+    if budget < (least := all_states + 2 * len(windows) * block_bytes):
         raise ModelLoadError(
             f"The KV cache has {max(budget, 0)} bytes and needs at least {least}: "
             "raise kv_cache_size or gpu_memory_utilization, or free some memory."
         )
-    num_usable = config.max_num_seqs * blocks_for(max_tokens) + max_idle
-    return BlockPool(min((budget - all_states) // block_bytes, num_usable), max_cached)
+    num_usable = config.max_num_seqs * blocks_needed(windows, blocks_for(max_tokens)) + max_idle
+    return BlockPool(min((budget - all_states) // block_bytes, num_usable), max_cached, windows)
 
 
 def num_states(config: EngineConfig, state_bytes: int, num_weight_bytes: int = 0) -> int:

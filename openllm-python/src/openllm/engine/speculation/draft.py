@@ -37,7 +37,7 @@ class Drafter:
             for work, row in zip(works, self.runner.run(chunks), strict=True):
                 work.guesses.append(int(row[: self._vocab_size].argmax()))
             works = [work for work in works if len(work.guesses) < counts[work]]
-            chunks = [_chunk(work, work.guesses[-1:], work.end + len(work.guesses) - 1, 1) for work in works]
+            chunks = [work.chunk_of(work.guesses[-1:], work.end + len(work.guesses) - 1, 1) for work in works]
 
     def record(self, work: Work, num_accepted: int) -> None:
         sequence_id = work.sequence.id
@@ -62,9 +62,4 @@ class Drafter:
         # Models with one tokenizer may still pad their vocabularies differently.
         last_id = self.runner.vocab_size - 1
         token_ids = [min(token_id, last_id) for token_id in work.sequence.token_ids[start : work.end]]
-        return _chunk(work, token_ids, start, num_logits)
-
-
-def _chunk(work: Work, token_ids: list[int], start: int, num_logits: int) -> Chunk:
-    sequence = work.sequence
-    return Chunk(sequence.id, token_ids, start, sequence.blocks, num_logits, sequence.num_prompt_tokens)
+        return work.chunk_of(token_ids, start, num_logits)

@@ -5,15 +5,18 @@ A page holds one KV head's keys, then its values, for one block of 16 tokens. Bo
 whose rows are all the query heads that share the KV head, and a page is read once for all of them.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
 from openllm.kernels.jit import kernel
-from openllm.kernels.memory import FLOAT16, FLOAT32, load, store, store_float16, store_rows
-from openllm.kernels.pointers import Pointer, pointer
+from openllm.kernels.memory import FLOAT32, load, store, store_float16, store_rows
+from openllm.kernels.pointers import Pointer, pointer, record_at
 from openllm.kernels.products import FLOAT_HEIGHT, SPARE_ROWS, add_float_product
-from openllm.kernels.rows import exp
+from openllm.kernels.program import ADDRESS, FLOAT, INT, ROWS, RUN, Operation, Record, operation, record_type, row_of
+from openllm.kernels.rows import exp, rms_norm, rotate
+from openllm.kernels.team import Seat, share
 from openllm.kernels.tiles import LANES, Tile, absolute, maximum, row_max, row_sum, where_less, zeros
 
 PAGE_TOKENS = LANES
@@ -30,6 +33,7 @@ class Pages(NamedTuple):
     """One KV head of one layer, as one sequence sees it."""
 
     start: Pointer
+    block_bytes: int
     page_bytes: int
     head_size: int
     format: int
@@ -44,7 +48,17 @@ class Queries(NamedTuple):
     group_size: int
     first_position: int
     window: int
-    """How many positions a token sees, its own included."""
+    """How many positions a token sees, its own included. The pages of earlier ones are never touched."""
+    score_cap: float
+    """Scores approach it along a tanh. 0 for none."""
+    sinks: Pointer
+    """For each head, a score that takes its share of the softmax and has no value."""
+
+
+CACHE = record_type(table=INT, offset=INT, block_bytes=INT, page_bytes=INT, format=INT, num_heads=INT, head_size=INT)
+"""A layer's KV heads. Their pages lie one after the other, from `offset` on, in each block of one table."""
+POSITIONS = record_type(gain=ADDRESS, epsilon=FLOAT, num_pairs=INT, table=ADDRESS, stride=INT)
+"""A norm, if any, and RoPE. The table has for each row the queries' scale, then the cosines, then the sines."""
 
 
 def page_bytes(head_size: int, format: int) -> int:
@@ -52,13 +66,13 @@ def page_bytes(head_size: int, format: int) -> int:
 
 
 def scratch_size(head_size: int, group_size: int) -> int:
-    """The floats that one thread needs for `attend` or `write_token`."""
-    return (max(ROWS_PER_TASK, group_size) + SPARE_ROWS) * (_STRETCH + head_size + 2 * LANES)
+    """The floats that one thread needs."""
+    return (max(ROWS_PER_TASK, group_size) + SPARE_ROWS) * (_STRETCH + 2 * head_size + 2 * LANES)
 
 
 @kernel
 def _page(pages: Pages, index: int) -> Pointer:
-    return pages.start + pages.blocks[index] * pages.page_bytes
+    return pages.start + pages.blocks[index] * pages.block_bytes
 
 
 @kernel
@@ -94,40 +108,37 @@ def _scatter(source: Pointer, target: Pointer, count: int) -> None:
 
 
 @kernel
-def attend(queries: Queries, pages: Pages, scratch: Pointer, out: Pointer, out_stride: int) -> None:
-    """Write each token's attention, head after head, to its row of `out`."""
+def attend(queries: Queries, pages: Pages, format: int, scratch: Pointer, out: Pointer, out_stride: int) -> None:
+    """Write each token's attention, head after head, to its row of `out`. `format` is the pages', as a constant."""
     num_rows, size = queries.num_tokens * queries.group_size, pages.head_size
     width, room = -(-size // LANES) * LANES, num_rows + SPARE_ROWS
     scores, sums = scratch, scratch + room * _STRETCH
     peaks, totals = sums + room * width, sums + room * (width + 1)
     for row in range(num_rows):
-        peaks[row], totals[row] = -_FLOAT32_MAX, 0
+        sink = queries.sinks[row % queries.group_size]
+        peaks[row], totals[row] = (-_FLOAT32_MAX, 0) if sink == -np.inf else (np.float64(sink), 1)
     for i in range(0, num_rows * width, LANES):
         store(sums + i, zeros(1))
 
     end = queries.first_position + queries.num_tokens
     oldest = max(0, queries.first_position + 1 - queries.window)
-    for first_key in range(oldest - oldest % _STRETCH, end, _STRETCH):
-        span = range(first_key // PAGE_TOKENS, -(-min(end, first_key + _STRETCH) // PAGE_TOKENS))
-        if pages.format == FLOAT32:
-            _score(queries.start, num_rows, pages, span, scores, FLOAT32)
-        else:
-            _score(queries.start, num_rows, pages, span, scores, FLOAT16)
+    for stretch in range(oldest - oldest % _STRETCH, end, _STRETCH):
+        span = range(max(stretch, oldest) // PAGE_TOKENS, -(-min(end, stretch + _STRETCH) // PAGE_TOKENS))
+        _score(queries.start, num_rows, pages, span, scores, format)
         for row in range(num_rows):
-            seen = queries.first_position + row // queries.group_size + 1 - first_key
+            seen = queries.first_position + row // queries.group_size + 1 - span.start * PAGE_TOKENS
             weights, count = scores + row * _STRETCH, len(span) * PAGE_TOKENS
+            if queries.score_cap:
+                _cap(weights, count, np.float32(queries.score_cap))
             _mask(weights, count, seen - queries.window, seen)
             _soften(weights, count, peaks + row, totals + row, sums + row * width, width)
-        if pages.format == FLOAT32:
-            _add_values(scores, num_rows, pages, span, sums, width, FLOAT32)
-        else:
-            _add_values(scores, num_rows, pages, span, sums, width, FLOAT16)
+        _add_values(scores, num_rows, pages, span, sums, width, format)
 
     for row in range(num_rows):
         token, head = divmod(row, queries.group_size)
-        source, target, share = sums + row * width, out + (token * out_stride + head * size), 1 / totals[row]
+        source, target, inverse = sums + row * width, out + (token * out_stride + head * size), 1 / totals[row]
         for i in range(size):
-            target[i] = source[i] * np.float32(share)
+            target[i] = source[i] * np.float32(inverse)
 
 
 @kernel
@@ -143,6 +154,12 @@ def _score(queries: Pointer, num_rows: int, pages: Pages, span: range, scores: P
             else:
                 tile = add_float_product(zeros(FLOAT_HEIGHT), x, keys, size, format, ahead, pace)
                 store_rows(target, _STRETCH, tile, FLOAT_HEIGHT, False)
+
+
+@kernel
+def _cap(scores: Pointer, count: int, cap: float) -> None:
+    for i in range(0, count, LANES):
+        store(scores + i, cap - 2 * cap / (1.0 + exp(load(scores + i) * (2 / cap))))
 
 
 @kernel
@@ -193,3 +210,72 @@ def _weigh(tile: Tile, weights: Pointer, pages: Pages, span: range, offset: int,
         tile = add_float_product(tile, (weights, _STRETCH), values, PAGE_TOKENS, format, values, 0)
         weights += PAGE_TOKENS
     return tile
+
+
+@kernel
+def _pages(cache: Record, batch: Record, head: int, place: int) -> Pages:
+    start = pointer(batch.cache, np.uint8) + (cache.offset + head * cache.page_bytes)
+    blocks = pointer(batch.blocks, np.int64) + (cache.table * batch.num_places + place)
+    return Pages(start, cache.block_bytes, cache.page_bytes, cache.head_size, cache.format, blocks)
+
+
+@kernel
+def _position(positions: Record, row: int, head: Pointer, size: int) -> None:
+    if positions.gain:
+        rms_norm(head, pointer(positions.gain, np.float32), size, positions.epsilon, head)
+    cos = pointer(positions.table, np.float32) + (row * positions.stride + 1)
+    rotate(head, cos, cos + positions.num_pairs, positions.num_pairs)
+
+
+@operation(cache=CACHE, positions=POSITIONS, keys=ROWS, values=ROWS, value_gain=ADDRESS)
+def remember(seat: Seat, op: Record, batch: Record, scratch: Pointer) -> None:
+    """Write the step's keys and values to the cache. Values that have a norm may be the keys themselves."""
+    size = op.cache.head_size
+    for task in share(seat, op.cache.num_heads * batch.num_runs):
+        head, index = divmod(task, batch.num_runs)
+        run = record_at(batch.runs, index, RUN)
+        pages = _pages(op.cache, batch, head, run.place)
+        for row in range(run.first, run.first + run.count):
+            key, value = row_of(op.keys, row) + head * size, row_of(op.values, row) + head * size
+            if op.value_gain:
+                rms_norm(value, pointer(op.value_gain, np.float32), size, op.positions.epsilon, scratch + LANES)
+                value = scratch + LANES
+            _position(op.positions, row, key, size)
+            write_token(pages, run.position + row - run.first, key, value, scratch)
+
+
+@functools.cache
+def attention_operation(format: int) -> Operation:
+    """Each row's queries attend to a cache of this format."""
+
+    def attention(seat: Seat, op: Record, batch: Record, scratch: Pointer) -> None:
+        size, width = op.cache.head_size, op.group_size * op.cache.head_size
+        for task in share(seat, op.cache.num_heads * batch.num_runs):
+            head, index = divmod(task, batch.num_runs)
+            run = record_at(batch.runs, index, RUN)
+            for token in range(run.count):
+                row = run.first + token
+                group = row_of(op.queries, row) + head * width
+                for start in range(0, width, size):
+                    _position(op.positions, row, group + start, size)
+                scale = np.float32(op.scale) * pointer(op.positions.table, np.float32)[row * op.positions.stride]
+                for i in range(width):
+                    scratch[token * width + i] = group[i] * scale
+            sinks = pointer(op.sinks, np.float32) + head * op.group_size
+            queries = Queries(scratch, run.count, op.group_size, run.position, op.window, op.score_cap, sinks)
+            rest = scratch + -(-run.count * width // LANES) * LANES
+            out = row_of(op.out, run.first) + head * width
+            attend(queries, _pages(op.cache, batch, head, run.place), format, rest, out, op.out.stride)
+
+    fields = record_type(
+        cache=CACHE,
+        positions=POSITIONS,
+        queries=ROWS,
+        group_size=INT,
+        window=INT,
+        scale=FLOAT,
+        score_cap=FLOAT,
+        sinks=ADDRESS,  # Minus infinity for a head that has none.
+        out=ROWS,
+    )
+    return Operation(attention, fields, format)

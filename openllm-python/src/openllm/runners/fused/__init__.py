@@ -1,4 +1,4 @@
-"""The fused runner: a whole step of a Llama-style decoder as one compiled call, without torch."""
+"""The fused runner: a whole step of a decoder as one compiled call, without torch."""
 
 from openllm.runners.fused.load import load_fused
 

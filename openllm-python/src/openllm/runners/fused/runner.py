@@ -1,111 +1,143 @@
-"""Lays a step's chunks out for the decoder kernel, and holds the memory that it works in."""
+"""Runs a model's program on a step's chunks."""
 
 import contextlib
 import mmap
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from openllm.kernels.decoder import DOWN, OUT, Batch, Workspace, forward
-from openllm.kernels.matrix import WIDEST_GROUP, aligned_zeros, round_up
-from openllm.kernels.mixers.attention import ROWS_PER_TASK, scratch_size
-from openllm.kernels.products import SPARE_ROWS
+from openllm.kernels.matrix import address, aligned_zeros, round_up
+from openllm.kernels.mixers.attention import ROWS_PER_TASK
+from openllm.kernels.program import run
 from openllm.kernels.team import Team
 from openllm.kernels.tiles import LANES
-from openllm.runners.fused.model import FusedModel
+from openllm.models.description import Architecture, Attention
+from openllm.runners.fused.cache import CachePlan
+from openllm.runners.fused.program import ADAPTED_ROWS_PER_TASK, MOST_ROWS, Program
 from openllm.runners.layout import Layout
-from openllm.runners.step import Chunk
-
-_ADAPTED_ROWS_PER_TASK = 24
+from openllm.runners.step import CacheNeeds, Chunk
+from openllm.weights.adapters import Adapter
+from openllm.weights.packed_file import PackedFile
 
 
 class FusedRunner:
-    def __init__(self, model: FusedModel, context_length: int, num_threads: int) -> None:
-        architecture = model.architecture
+    def __init__(
+        self, architecture: Architecture, file: PackedFile, adapters: list[Adapter], cache: CachePlan, num_threads: int
+    ) -> None:
+        mixers = architecture.find(Attention)
+        switches = [mixer.rope.original_length for mixer in mixers if mixer.rope and mixer.rope.long_frequencies]
         self.vocab_size = architecture.vocab_size
-        self.context_length = context_length
-        self._model = model
+        self.context_length = architecture.context_length
+        self.block_bytes = cache.block_bytes
+        self.cache_needs = CacheNeeds(cache.windows, min(switches, default=None))
+        self._architecture = architecture
+        self._program = Program(architecture, file, adapters, cache)
+        self._adapter_indices = {adapter.name: index for index, adapter in enumerate(adapters)}
         self._team = Team(num_threads)
-        self.block_bytes = model.block_bytes
-        self._run_length = max(1, ROWS_PER_TASK // architecture.group_size)
-        self._work = self._make_workspace(0)
-        self._logits = np.empty((0, round_up(self.vocab_size, LANES)), np.float32)
-        # One step now compiles the kernel or loads it, and brings the weights into memory.
-        self.allocate(1)
-        self.run([Chunk(sequence_id=0, token_ids=[0], start=0, blocks=[0], num_logits=1, num_prompt_tokens=1)])
+        self._scratch = aligned_zeros(num_threads, self._program.scratch_size)
+        self._run_length = max(1, ROWS_PER_TASK // max(mixer.group_size for mixer in mixers))
+        self._make_logits(1)
+        # One step now brings the weights into memory.
+        self.allocate(len(cache.windows))
+        self.run([Chunk(0, [0], 0, [0], 1, 1, more_blocks=[[table] for table in range(1, len(cache.windows))])])
 
     def is_paged(self, adapter: str | None) -> bool:
         return True
 
     def allocate(self, num_blocks: int) -> None:
-        # Not np.zeros, whose huge pages would make every head of every layer take 2 MB at its first token.
         memory = mmap.mmap(-1, num_blocks * self.block_bytes, access=mmap.ACCESS_COPY)
         if sys.platform == "linux":
             with contextlib.suppress(OSError):
-                memory.madvise(mmap.MADV_NOHUGEPAGE)
+                memory.madvise(mmap.MADV_HUGEPAGE)
         self._cache = np.frombuffer(memory, np.uint8)
 
     def run(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
-        layout = Layout(chunks)
-        token_ids, batch = layout.token_ids, self._batch(layout)
-        num_rows, num_wanted = len(token_ids), len(batch.wanted)
-        if len(self._work.hidden) < num_rows + SPARE_ROWS:
-            self._work = self._make_workspace(round_up(num_rows, 64))
-        if len(self._logits) < num_wanted:
-            self._logits = np.empty((num_wanted, self._logits.shape[1]), np.float32)
-        self._work.hidden[:num_rows, : self._model.embedding.shape[1]] = self._model.embedding[token_ids]
-        self._team.run(forward, self._model.weights, self._cache, batch, self._work, self._logits)
-        return self._logits[:num_wanted, : self.vocab_size]
+        first, *others = _passes(chunks)
+        logits = self._run_pass(first)
+        if others:
+            logits = np.concatenate([logits.copy(), *(self._run_pass(other).copy() for other in others)])
+        if self._architecture.logit_scale != 1:
+            logits *= self._architecture.logit_scale
+        if cap := self._architecture.logit_cap:
+            np.multiply(np.tanh(logits / cap), cap, out=logits)
+        return logits
 
     def release(self, sequence_id: int) -> None:
         """A sequence has no state here but its blocks."""
 
     def close(self) -> None:
-        del self._model, self._team, self._cache, self._work, self._logits
+        del self._program, self._team, self._cache, self._logits
 
-    def _batch(self, layout: Layout) -> Batch:
-        blocks: list[int] = []
+    def _make_logits(self, num_rows: int) -> None:
+        self._logits = np.empty((num_rows, round_up(self.vocab_size, LANES)), np.float32)
+        self._code = np.concatenate([self._program.code, self._program.head(self._logits)])
+
+    def _run_pass(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
+        program, layout = self._program, Layout(chunks)
+        num_wanted = len(layout.logit_rows)
+        if len(self._logits) < num_wanted:
+            self._make_logits(num_wanted)
+        program.embed(layout.token_ids)
+        code = self._code
+        if num_wanted < len(layout.token_ids):
+            self._execute(code[: program.cut], layout)
+            for buffer in program.carried:
+                buffer[:num_wanted] = buffer[sorted(layout.logit_rows)]
+            layout = Layout([_cut(chunk, len(chunk.token_ids) - chunk.num_logits)[1] for chunk in chunks])
+            code = code[program.cut :]
+        if num_wanted:
+            self._execute(code, layout)
+        logits = self._logits[:num_wanted, : self.vocab_size]
+        return logits[layout.logit_rows] if layout.adapter_rows else logits
+
+    def _execute(self, code: NDArray[np.int64], layout: Layout) -> None:
+        tables: list[list[int]] = [[] for _ in self.cache_needs.windows]
         runs: list[int] = []
+        is_long: list[bool] = []
         for first, chunk in layout.placed:
             count = len(chunk.token_ids)
             for offset in range(0, count, self._run_length):
-                runs += (first + offset, min(self._run_length, count - offset), chunk.start + offset, len(blocks))
-            blocks += chunk.blocks
+                runs += (first + offset, min(self._run_length, count - offset), chunk.start + offset, len(tables[0]))
+            for index, table in enumerate(tables):
+                table += chunk.more_blocks[index - 1] if index else chunk.blocks
+            is_long += [chunk.is_long] * count
         adapted = [
-            (first, min(_ADAPTED_ROWS_PER_TASK, rows.stop - first), self._model.adapter_indices[name])
+            (first, min(ADAPTED_ROWS_PER_TASK, rows.stop - first), self._adapter_indices[name])
             for name, rows in layout.adapter_rows.items()
-            for first in range(rows.start, rows.stop, _ADAPTED_ROWS_PER_TASK)
+            for first in range(rows.start, rows.stop, ADAPTED_ROWS_PER_TASK)
         ]
-        tables = (_ints(blocks), _ints(runs).reshape(-1, 4), _ints(adapted).reshape(-1, 3), _ints(layout.logit_rows))
-        return Batch(*tables, *self._model.architecture.rope.tables(layout.positions))
-
-    def _make_workspace(self, num_rows: int) -> Workspace:
-        architecture, weights = self._model.architecture, self._model.weights
-        num_rows += SPARE_ROWS
-
-        def rows(width: int) -> NDArray[np.float32]:
-            # The odd tile keeps rows from falling on the same cache sets.
-            return aligned_zeros(num_rows, round_up(width, WIDEST_GROUP) + LANES)
-
-        widest_rank = int(weights.loras["a"]["num_panels"].max(initial=0)) * LANES
-        private_size = max(
-            scratch_size(architecture.head_size, architecture.group_size),
-            (_ADAPTED_ROWS_PER_TASK + SPARE_ROWS) * widest_rank,
+        arrays = [np.array(values, np.int64) for values in (runs, tables, adapted)]
+        batch = (  # The fields of a BATCH.
+            len(layout.token_ids),
+            *(address(arrays[0]), len(runs) // 4),
+            *(address(arrays[1]), len(tables[0])),
+            *(address(arrays[2]), len(adapted)),
+            address(self._cache),
         )
-        group_width = architecture.group_size * architecture.head_size
-        return Workspace(
-            hidden=rows(architecture.hidden_size),
-            normed=rows(architecture.hidden_size),
-            projected=rows(max(product.columns[-1] for product in architecture.products)),
-            attended=rows(architecture.products[OUT].depth),
-            activated=rows(architecture.products[DOWN].depth),
-            spans=rows(2 * int(weights.matrices["depth"].max())),
-            queries=aligned_zeros(architecture.num_kv_heads, num_rows * group_width),
-            private=aligned_zeros(self._team.size, round_up(private_size, LANES)),
-        )
+        self._program.position(layout.positions, is_long)
+        self._team.run(run, code, np.array(batch, np.int64), self._scratch)
 
 
-def _ints(values: Sequence[int] | Sequence[tuple[int, ...]]) -> NDArray[np.int64]:
-    return np.array(values, np.int64)
+def _passes(chunks: Sequence[Chunk]) -> Iterator[Sequence[Chunk]]:
+    """Cut a step into the fewest even parts that the program has room for."""
+    total = sum(len(chunk.token_ids) for chunk in chunks)
+    size = room = -(-total // -(-total // MOST_ROWS))
+    taken: list[Chunk] = []
+    for chunk in chunks:
+        while len(chunk.token_ids) > room:
+            head, chunk = _cut(chunk, room)
+            yield [*taken, head]
+            taken, room = [], size
+        taken.append(chunk)
+        room -= len(chunk.token_ids)
+    yield taken
+
+
+def _cut(chunk: Chunk, at: int) -> tuple[Chunk, Chunk]:
+    num_later = min(chunk.num_logits, len(chunk.token_ids) - at)
+    return (
+        chunk._replace(token_ids=chunk.token_ids[:at], num_logits=chunk.num_logits - num_later),
+        chunk._replace(token_ids=chunk.token_ids[at:], start=chunk.start + at, num_logits=num_later),
+    )

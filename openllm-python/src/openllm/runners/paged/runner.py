@@ -18,7 +18,7 @@ from openllm.runners.pytorch.limits import context_length, rope_switch
 from openllm.runners.pytorch.model import one_line
 from openllm.runners.pytorch.probe import agree, is_coarse, probe_tokens
 from openllm.runners.split import SplitRunner
-from openllm.runners.step import Chunk, Runner
+from openllm.runners.step import CacheNeeds, Chunk, Runner
 from openllm.weights.adapters import Adapter
 from openllm_core.backend import ModelSpec
 from openllm_core.engine_config import EngineConfig
@@ -51,6 +51,8 @@ def _check_config(config: PreTrainedConfig, length: int) -> None:
 
 
 class PagedRunner:
+    cache_needs = CacheNeeds()
+
     def __init__(self, model: PreTrainedModel, config: EngineConfig, adapters: Mapping[str, Adapter]) -> None:
         if not {"position_ids", "logits_to_keep"} <= inspect.signature(model.forward).parameters.keys():
             raise UnsupportedError("its forward pass takes no position_ids or no logits_to_keep")

@@ -11,7 +11,7 @@ from openllm.runners.pytorch.hub_kernels import hub_kernels_allowed
 from openllm.runners.pytorch.limits import context_length
 from openllm.runners.pytorch.model import one_line
 from openllm.runners.pytorch.probe import is_coarse
-from openllm.runners.step import BLOCK_SIZE, Chunk, Runner
+from openllm.runners.step import BLOCK_SIZE, CacheNeeds, Chunk, Runner
 from openllm.weights.adapters import Adapter
 from openllm_core.backend import ModelSpec
 from openllm_core.exceptions import ModelLoadError, UnsupportedError
@@ -51,6 +51,8 @@ def _block_bytes(model: PreTrainedModel) -> int:
 
 
 class PlainRunner:
+    cache_needs = CacheNeeds()
+
     def __init__(self, models: dict[str | None, PlainModel], context_length: int, block_bytes: int) -> None:
         self.vocab_size = models[None].vocab_size
         self.context_length = context_length

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from openllm.kernels.matrix import Matrix, padded
-from openllm.kernels.products import SPARE_ROWS, multiply
+from openllm.kernels.products import SPARE_ROWS, multiply, record_of
 from openllm.kernels.quantize import BITS, HEAD_BITS, can_quantize, pack_quantized
 from openllm.kernels.team import Team
 from openllm.machine.cpus import usable_cpus
@@ -28,7 +28,7 @@ class Product:
     """Multiplies by one packed matrix. Copies of a module share it."""
 
     def __init__(self, matrix: Matrix, team: Team) -> None:
-        self._matrix, self._record, self._team = matrix, matrix.record(), team
+        self._matrix, self._record, self._team = matrix, record_of(matrix), team
 
     def __deepcopy__(self, memo: Any) -> "Product":
         return self

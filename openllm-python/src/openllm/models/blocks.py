@@ -1,0 +1,115 @@
+"""The usual pieces of a layer, under their usual names. A family's file joins them, and changes what differs."""
+
+import itertools
+import math
+
+from openllm.models.config_values import COUNT, Config, Kind, size_up_to
+from openllm.models.description import Activation, Attention, Block, Body, Dense, Experts, Layer, Part, Product, Vector
+from openllm.models.rope import Rope
+from openllm_core.exceptions import UnsupportedError
+
+_LARGEST_HEAD = 4096
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+_ACTIVATIONS = {"silu": Activation(), "gelu_pytorch_tanh": Activation(_GELU_SLOPE, 0.044715 * _GELU_SLOPE)}
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+WINDOW_FIELDS = {"sliding_window": COUNT, "layer_types": Kind(list[str], "a list of strings", is_by_layer=True)}
+NUM_EXPERTS = size_up_to(4096)
+EXPERT_FIELDS = dict.fromkeys(("num_local_experts", "num_experts_per_tok"), NUM_EXPERTS)
+ROUTER_TRAINING = frozenset({"output_router_logits", "router_aux_loss_coef", "router_jitter_noise"})
+
+
+def in_layer(index: int, name: str) -> str:
+    return f"model.layers.{index}.{name}"
+
+
+def norm(config: Config, index: int, name: str, size: int = 0, offset: float = 0.0) -> Vector:
+    return Vector(in_layer(index, f"{name}.weight"), size or config["hidden_size"], offset)
+
+
+def product(index: int, prefix: str, depth: int, joint: str | None = None, **widths: int) -> Product:
+    """The modules that `widths` names, or the runs of rows that stand for them in one `joint` module."""
+    if joint is None:
+        return Product(depth, tuple(Part(in_layer(index, prefix + name), range(size)) for name, size in widths.items()))
+    edges = itertools.pairwise(itertools.accumulate(widths.values(), initial=0))
+    return Product(depth, tuple(Part(in_layer(index, prefix + joint), range(*pair)) for pair in edges))
+
+
+def head_size(config: Config) -> int:
+    size: int = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    if not 0 < size <= _LARGEST_HEAD:
+        raise config.error(f"a head has {size} dimensions, and should have 1 to {_LARGEST_HEAD}")
+    return size
+
+
+def slides(config: Config, index: int, otherwise: bool) -> bool:
+    """Whether a layer has the window. `otherwise` holds for a config without `layer_types`."""
+    kind = config["layer_types"][index] if config.get("layer_types") else SLIDING if otherwise else FULL
+    if kind not in (FULL, SLIDING):
+        raise UnsupportedError("it does not know these layer_types")
+    return kind == SLIDING
+
+
+def attention(
+    config: Config, index: int, rope: Rope | None, *, has_window: bool = False, joint: str | None = None
+) -> Attention:
+    hidden, num_heads, size = config["hidden_size"], config["num_attention_heads"], head_size(config)
+    num_kv_heads = config.get("num_key_value_heads") or num_heads
+    if num_heads % num_kv_heads:
+        raise UnsupportedError(f"{num_heads} heads cannot share {num_kv_heads} KV heads evenly")
+    widths = {"q_proj": num_heads * size, "k_proj": num_kv_heads * size, "v_proj": num_kv_heads * size}
+    return Attention(
+        num_heads,
+        num_kv_heads,
+        size,
+        qkv=product(index, "self_attn.", hidden, joint, **widths),
+        out=product(index, "self_attn.", num_heads * size, o_proj=hidden),
+        scale=size**-0.5,
+        rope=rope,
+        window=(has_window and config.get("sliding_window")) or None,
+    )
+
+
+def with_head_norms(config: Config, index: int, mixer: Attention, offset: float = 0.0) -> Attention:
+    query_norm, key_norm = (norm(config, index, f"self_attn.{name}_norm", mixer.head_size, offset) for name in "qk")
+    return mixer._replace(query_norm=query_norm, key_norm=key_norm)
+
+
+def activation(name: str) -> Activation:
+    if name not in _ACTIVATIONS:
+        raise UnsupportedError(f"it does not know the activation {name}")
+    return _ACTIVATIONS[name]
+
+
+def dense(
+    config: Config,
+    index: int,
+    gating: Activation | None = None,
+    *,
+    width: int = 0,
+    prefix: str = "mlp.",
+    joint: str | None = None,
+) -> Dense:
+    hidden, width = config["hidden_size"], width or config["intermediate_size"]
+    return Dense(
+        product(index, prefix, hidden, joint, gate_proj=width, up_proj=width),
+        product(index, prefix, width, down_proj=hidden),
+        gating or activation(config["hidden_act"]),
+    )
+
+
+def experts(
+    config: Config, index: int, count: int, top_k: int, gating: Activation | None = None, *, width: int = 0
+) -> Experts:
+    """A family's `Naming` brings its tensors to these names."""
+    if top_k > count:
+        raise config.error(f"each token takes {top_k} experts, and there are only {count}")
+    gate_up, down, gating = dense(config, index, gating, width=width, prefix="mlp.experts.{}.")
+    # Rounding the router would change which experts are chosen, to save next to nothing.
+    router = product(index, "mlp.", config["hidden_size"], router=count)._replace(may_quantize=False)
+    return Experts(router, Dense(gate_up._replace(num_experts=count), down._replace(num_experts=count), gating), top_k)
+
+
+def pre_norm_layer(config: Config, index: int, mixer: Body, feed_forward: Body, scale: float = 1.0) -> Layer:
+    first, second = (norm(config, index, name) for name in ("input_layernorm", "post_attention_layernorm"))
+    return Layer((Block(first, mixer, scale=scale), Block(second, feed_forward, scale=scale)))

@@ -1,0 +1,57 @@
+"""Which family's file describes which `model_type`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from openllm.models.family import Family
+from openllm.models.gemma2 import GEMMA2
+from openllm.models.gemma3 import GEMMA3
+from openllm.models.gemma4 import GEMMA4, GEMMA4_UNIFIED
+from openllm.models.gpt_oss import GPT_OSS
+from openllm.models.granite import GRANITE
+from openllm.models.granitemoe import GRANITEMOE
+from openllm.models.llama import LLAMA
+from openllm.models.ministral3 import MINISTRAL3
+from openllm.models.mistral import MISTRAL
+from openllm.models.mixtral import MIXTRAL
+from openllm.models.phi3 import PHI3
+from openllm.models.qwen2 import QWEN2
+from openllm.models.qwen3 import QWEN3
+from openllm.models.qwen3_moe import QWEN3_MOE
+from openllm.models.smollm3 import SMOLLM3
+
+FAMILIES: dict[str, Family] = {
+    "gemma2": GEMMA2,
+    "gemma3_text": GEMMA3,
+    "gemma4_text": GEMMA4,
+    "gemma4_unified_text": GEMMA4_UNIFIED,
+    "gpt_oss": GPT_OSS,
+    "granite": GRANITE,
+    "granitemoe": GRANITEMOE,
+    "llama": LLAMA,
+    "ministral3": MINISTRAL3,
+    "mistral": MISTRAL,
+    "mixtral": MIXTRAL,
+    "phi3": PHI3,
+    "qwen2": QWEN2,
+    "qwen3": QWEN3,
+    "qwen3_moe": QWEN3_MOE,
+    "smollm3": SMOLLM3,
+}
+
+MULTIMODAL: dict[str, Mapping[str, Any]] = {
+    "gemma3": {"model_type": "gemma3_text", "final_logit_softcapping": None},
+    "gemma4": {"model_type": "gemma4_text"},
+    "gemma4_unified": {"model_type": "gemma4_unified_text"},
+    "mistral3": {},
+}
+"""The types that hold a text model, each with what it means for that model's config, whatever `text_config` says."""
+
+
+def text_config(stored: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The config itself, or that of the text model within it."""
+    if (implied := MULTIMODAL.get(str(stored.get("model_type")))) is None:
+        return stored
+    outer = {"tie_word_embeddings": stored.get("tie_word_embeddings", True)}
+    outer["quantization_config"] = stored.get("quantization_config")
+    return {"model_type": "mistral", **(stored.get("text_config") or {}), **outer, **implied}

@@ -1,0 +1,166 @@
+"""Gemma 4, whose full layers have larger heads than those with a window.
+
+The small sizes have an embedding for each layer, and late layers that read earlier ones' keys and values. The large
+ones use their keys as values in the full layers, and one has experts beside its dense blocks.
+"""
+
+from typing import Any
+
+import attrs
+
+from openllm.models.blocks import (
+    FULL,
+    NUM_EXPERTS,
+    SLIDING,
+    activation,
+    attention,
+    dense,
+    experts,
+    head_size,
+    in_layer,
+    norm,
+    product,
+    slides,
+    with_head_norms,
+)
+from openllm.models.config_values import COUNT, OBJECT, SIZE, SWITCH, Config, typed_values
+from openllm.models.description import (
+    Activation,
+    Attention,
+    Block,
+    Body,
+    Layer,
+    LayerEmbedding,
+    Parallel,
+    Part,
+    Product,
+    Vector,
+)
+from openllm.models.family import Family
+from openllm.models.gemma2 import GEMMA_DEFAULTS, GEMMA_FIELDS, around_gemma, gemma_layer
+from openllm.models.rope import parameters_for, read_rope
+from openllm.weights.naming import Naming
+from openllm_core.exceptions import UnsupportedError
+
+_HEAD_FIELDS = dict.fromkeys(("head_dim", "num_key_value_heads"), SIZE)
+
+
+def _layer(config: Config, index: int) -> Layer:
+    gating, mixer = activation(config["hidden_activation"]), _attention(config, index)
+    is_wide = mixer.source is not None and config.get("use_double_wide_mlp")
+    feed_forward: Body = dense(config, index, gating, width=config["intermediate_size"] * (2 if is_wide else 1))
+    first, second = gemma_layer(config, index, mixer, feed_forward, offset=0.0).blocks
+    if config.get("enable_moe_block"):
+        beside = second._replace(post_norm=norm(config, index, "post_feedforward_layernorm_1"))
+        second = Block(None, Parallel((beside, _experts(config, index, gating))), second.post_norm)
+    last = [_layer_embedding(config, index, gating)] if config.get("hidden_size_per_layer_input") else []
+    return Layer((first, second, *last), Vector(in_layer(index, "layer_scalar"), 1))
+
+
+def _slides(config: Config, index: int) -> bool:
+    return slides(config, index, bool((index + 1) % 6)) and index < config["num_hidden_layers"] - 1
+
+
+def _with_own_heads(config: Config, index: int) -> Config:
+    if "per_layer_config" in config:
+        own = next((own for key, own in config["per_layer_config"].items() if key.zfill(9) == f"{index:09}"), {})
+        if not isinstance(own, dict) or own.keys() - _HEAD_FIELDS.keys():
+            raise UnsupportedError("it does not know this per_layer_config")
+        return config.updated(typed_values(own, _HEAD_FIELDS, config.file))
+    if _slides(config, index):
+        return config
+    num_kv_heads = config.get("attention_k_eq_v") and config.get("num_global_key_value_heads")
+    return config.updated(
+        {"head_dim": config["global_head_dim"], "num_key_value_heads": num_kv_heads or config["num_key_value_heads"]}
+    )
+
+
+def _attention(config: Config, index: int) -> Attention:
+    has_window, own = _slides(config, index), _with_own_heads(config, index)
+    rope = read_rope(own, head_size(own), parameters_for(config, SLIDING if has_window else FULL))
+    mixer = with_head_norms(config, index, attention(own, index, rope, has_window=has_window))
+    mixer = mixer._replace(scale=1.0, normalizes_values=True)
+    first_shared = config["num_hidden_layers"] - config["num_kv_shared_layers"]
+    if index < first_shared:
+        num_parts = 2 if config.get("attention_k_eq_v") and not has_window else 3
+        return mixer._replace(qkv=mixer.qkv._replace(parts=mixer.qkv.parts[:num_parts]))
+    source = next((at for at in reversed(range(first_shared)) if _slides(config, at) == has_window), None)
+    if source is None or _attention(config, source)[:3] != mixer[:3]:
+        raise UnsupportedError(f"layer {index} has no earlier one whose keys and values it can read")
+    return mixer._replace(qkv=mixer.qkv._replace(parts=mixer.qkv.parts[:1]), key_norm=None, source=source)
+
+
+def _experts(config: Config, index: int, gating: Activation) -> Block:
+    if missing := [name for name in ("num_experts", "top_k_experts", "moe_intermediate_size") if name not in config]:
+        raise config.error(f"enable_moe_block needs {missing[0]}")
+    count, hidden = config["num_experts"], config["hidden_size"]
+    mixture = experts(config, index, count, config["top_k_experts"], gating, width=config["moe_intermediate_size"])
+    mixture = mixture._replace(
+        router_norm=Vector(in_layer(index, "router.scale"), hidden, factor=hidden**-0.5),
+        scales=Vector(in_layer(index, "router.per_expert_scale"), count),
+    )
+    before, after = (norm(config, index, f"{name}_feedforward_layernorm_2") for name in ("pre", "post"))
+    return Block(before, mixture, after)
+
+
+def _layer_embedding(config: Config, index: int, gating: Activation) -> Block:
+    hidden, size = config["hidden_size"], config["hidden_size_per_layer_input"]
+    body = LayerEmbedding(
+        gate=product(index, "", hidden, per_layer_input_gate=size),
+        down=product(index, "", size, per_layer_projection=hidden),
+        activation=gating,
+        projection=Product(
+            hidden, (Part("model.per_layer_model_projection", range(index * size, (index + 1) * size)),)
+        ),
+        projection_norm=Vector("model.per_layer_projection_norm.weight", size),
+    )
+    return Block(None, body, norm(config, index, "post_per_layer_input_norm"))
+
+
+def _around_layers(config: Config) -> dict[str, Any]:
+    size, num_layers = config.get("hidden_size_per_layer_input", 0), config["num_hidden_layers"]
+    if size and config["vocab_size_per_layer_input"] != config["vocab_size"]:
+        raise UnsupportedError("its two embeddings have different vocabularies")
+    shared = range(num_layers - config["num_kv_shared_layers"], num_layers)
+    unused = [in_layer(index, f"self_attn.{name}") for index in shared for name in ("k_proj", "v_proj", "k_norm")]
+    return around_gemma(config, offset=0.0) | {"layer_embedding_size": size, "unused": tuple(unused)}
+
+
+GEMMA4_UNIFIED = Family(
+    layer=_layer,
+    fields={
+        **GEMMA_FIELDS,
+        **dict.fromkeys(("global_head_dim", "num_global_key_value_heads"), SIZE),
+        **dict.fromkeys(("attention_k_eq_v", "use_double_wide_mlp"), SWITCH),
+        "num_kv_shared_layers": COUNT,
+        "per_layer_config": OBJECT,
+    },
+    defaults={
+        **GEMMA_DEFAULTS,
+        "sliding_window": 1024,
+        "global_head_dim": 512,
+        "num_kv_shared_layers": 0,
+        "rope_parameters": {
+            SLIDING: {"rope_theta": 1e4},
+            FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+        },
+    },
+    around_layers=_around_layers,
+)
+GEMMA4 = attrs.evolve(
+    GEMMA4_UNIFIED,
+    fields={
+        **GEMMA4_UNIFIED.fields,
+        **dict.fromkeys(("num_experts", "top_k_experts"), NUM_EXPERTS),
+        **dict.fromkeys(("moe_intermediate_size", "vocab_size_per_layer_input"), SIZE),
+        "hidden_size_per_layer_input": COUNT,
+        "enable_moe_block": SWITCH,
+    },
+    defaults={
+        **GEMMA4_UNIFIED.defaults,
+        "sliding_window": 512,
+        "hidden_size_per_layer_input": 256,
+        "vocab_size_per_layer_input": 262144,
+    },
+    naming=Naming({"experts": "mlp.experts", "router.proj": "mlp.router"}),
+)

@@ -1,0 +1,31 @@
+"""Granite 3 with experts in every layer."""
+
+import attrs
+
+from openllm.models.blocks import EXPERT_FIELDS, ROUTER_TRAINING, experts
+from openllm.models.config_values import Config
+from openllm.models.description import Layer
+from openllm.models.granite import GRANITE, granite_layer
+from openllm.weights.naming import Naming
+
+_MODULES = {
+    "block_sparse_moe": "mlp",
+    "input_linear.weight": "experts.gate_up_proj",
+    "output_linear.weight": "experts.down_proj",
+    "router.layer": "router",
+}
+
+
+def _layer(config: Config, index: int) -> Layer:
+    mixture = experts(config, index, config["num_local_experts"], config["num_experts_per_tok"])
+    return granite_layer(config, index, mixture)
+
+
+GRANITEMOE = attrs.evolve(
+    GRANITE,
+    layer=_layer,
+    fields={**GRANITE.fields, **EXPERT_FIELDS},
+    defaults={**GRANITE.defaults, "num_local_experts": 8, "num_experts_per_tok": 2},
+    inert=ROUTER_TRAINING,
+    naming=Naming(_MODULES),
+)

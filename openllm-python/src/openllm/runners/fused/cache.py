@@ -1,0 +1,142 @@
+"""Where each layer's keys and values lie, and in which format.
+
+All blocks have one size, so that one pool serves all layers. Layers with the same window share a block table, or
+several if they need more room than the other kind. The engine frees a table's blocks as its window leaves them.
+"""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from openllm.kernels.memory import FLOAT16, FLOAT32
+from openllm.kernels.mixers.attention import page_bytes
+from openllm.models.description import Architecture, Attention, Block, Vector
+from openllm.runners.fused.packing import lengths_name, name_of
+from openllm.runners.fused.products import columns_of
+from openllm.weights.adapters import Adapter, LoraPair
+from openllm.weights.cache_precision import AttentionWeights, Projection, product_row_lengths
+from openllm.weights.packed_file import PackedFile
+from openllm_core.engine_config import EngineConfig
+
+logger = logging.getLogger("openllm")
+
+_USUAL_MOST_TABLES = 8
+"""Each table costs the scheduler a little, so a block is not made much smaller than this share of all layers."""
+
+
+class LayerCache(NamedTuple):
+    """The kernels' CACHE."""
+
+    table: int
+    offset: int
+    block_bytes: int
+    page_bytes: int
+    format: int
+    num_heads: int
+    head_size: int
+
+
+class CachePlan(NamedTuple):
+    layers: list[LayerCache]
+    windows: tuple[int | None, ...]
+    """By table, the widest first."""
+    block_bytes: int
+
+
+def plan_cache(
+    architecture: Architecture, file: PackedFile, adapters: Iterable[Adapter], config: EngineConfig
+) -> CachePlan:
+    mixers, formats = architecture.find(Attention), _formats(architecture, file, adapters, config)
+    pages = {layer: page_bytes(mixers[layer].head_size, format) for layer, format in formats.items()}
+    sizes = {layer: mixers[layer].num_kv_heads * page for layer, page in pages.items()}
+    longest = min(architecture.context_length, config.max_model_len or architecture.context_length)
+    by_window = defaultdict(list)
+    for layer in sizes:
+        by_window[min(mixers[layer].window or longest, longest)].append(layer)
+    totals = [sum(sizes[layer] for layer in layers) for layers in by_window.values()]
+    room = max(min(totals), *sizes.values(), sum(totals) // _USUAL_MOST_TABLES)
+
+    windows: list[int | None] = []
+    places = {}
+    for window, layers in sorted(by_window.items(), reverse=True):
+        offset = room
+        for layer in layers:
+            if offset + sizes[layer] > room:
+                windows.append(window if window < longest else None)
+                offset = 0
+            places[layer] = len(windows) - 1, offset
+            offset += sizes[layer]
+    block_bytes = max(offset + sizes[layer] for layer, (_, offset) in places.items())
+    caches = [
+        LayerCache(*places[own], block_bytes, pages[own], formats[own], mixer.num_kv_heads, mixer.head_size)
+        for mixer, own in zip(mixers, _sources(mixers), strict=True)
+    ]
+    return CachePlan(caches, tuple(windows), block_bytes)
+
+
+def _sources(mixers: list[Attention]) -> list[int]:
+    return [layer if mixer.source is None else mixer.source for layer, mixer in enumerate(mixers)]
+
+
+def _formats(
+    architecture: Architecture, file: PackedFile, adapters: Iterable[Adapter], config: EngineConfig
+) -> dict[int, int]:
+    """For each layer that has a cache: float16, unless its weights, or an adapter's, make that too coarse."""
+    sources = _sources(architecture.find(Attention))
+    if config.kv_cache_dtype == "float32" or (config.kv_cache_dtype, config.dtype) == ("auto", "float32"):
+        return dict.fromkeys(sources, FLOAT32)
+    blocks = [(block.norm, block.body) for block in architecture.find(Block) if isinstance(block.body, Attention)]
+    loras = [{}, *(adapter.lora or {} for adapter in adapters)]
+    coarse = {
+        source
+        for reader, source in zip(blocks, sources, strict=True)
+        if not all(_weights(reader, blocks[source], file, lora).suit_float16() for lora in loras)
+    }
+    if coarse:
+        finding = f"The keys or values of {len(coarse)} of {len(set(sources))} layers need more than float16"
+        if config.kv_cache_dtype == "float16":
+            logger.warning("%s, so replies may be inexact or fail. Omit --kv-cache-dtype.", finding)
+        else:
+            logger.info("%s, and are cached in float32.", finding)
+    return {layer: FLOAT32 if layer in coarse and config.kv_cache_dtype != "float16" else FLOAT16 for layer in sources}
+
+
+def _weights(
+    reader: tuple[Vector | None, Attention],
+    source: tuple[Vector | None, Attention],
+    file: PackedFile,
+    lora: Mapping[str, LoraPair],
+) -> AttentionWeights:
+    """Each layer comes with the norm before it. A LoRA lengthens a row by at most the length of what it adds."""
+
+    def array(vector: Vector | None) -> NDArray[Any] | None:
+        return file.arrays[vector.tensor] if vector else None
+
+    def projection(norm: Vector | None, mixer: Attention, index: int, gain: NDArray[Any] | None) -> Projection:
+        part, column = mixer.qkv.parts[index], columns_of(mixer.qkv)[index]
+        lengths, bias = file.arrays[lengths_name(part)], file.matrix(name_of(mixer.qkv.parts[0])).bias
+        if pair := lora.get(part.module):
+            read = pair.a.astype(np.float64) * (file.arrays[norm.tensor] if norm else 1)
+            lengths = lengths + product_row_lengths(pair.b[part.rows.start : part.rows.stop], read)
+        return Projection(lengths, 0.0 if bias is None else bias[column : column + len(part.rows)], gain)
+
+    (_, mixer), (_, writer) = reader, source
+    output_lengths = file.arrays[lengths_name(mixer.out.parts[0])]
+    if pair := lora.get(mixer.out.parts[0].module):
+        output_lengths = output_lengths + product_row_lengths(pair.a.T, pair.b.T)
+    value_gain = np.ones(writer.head_size) if writer.normalizes_values else None
+    return AttentionWeights(
+        hidden_size=mixer.qkv.depth,
+        head_size=mixer.head_size,
+        num_rotary_pairs=len(mixer.rope.frequencies) if mixer.rope else 0,
+        rope_amplitude=mixer.rope.amplitude if mixer.rope else 1.0,
+        scale=mixer.scale,
+        query=projection(*reader, 0, array(mixer.query_norm)),
+        key=projection(*source, 1, array(writer.key_norm)),
+        value=projection(*source, len(writer.qkv.parts) - 1, value_gain),
+        output_lengths=output_lengths,
+    )
