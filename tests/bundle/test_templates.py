@@ -2,7 +2,8 @@ import json
 from pathlib import Path
 
 from openllm import store
-from openllm.text.tokenizers.files import find_templates, read_given_templates
+from openllm.text.templates.given import read_given_templates
+from openllm.text.tokenizers.files import find_templates
 from tests.support.bentos import ADAPTER_FILES, manifest_of
 from tests.support.program import openllm as command
 from tests.support.store import write_files

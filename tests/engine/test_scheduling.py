@@ -128,6 +128,7 @@ def test_a_window_holds_only_its_blocks_however_long_the_sequence():
 
 def test_a_prefix_is_shared_only_as_far_as_its_last_window_is_still_cached():
     engine = toy_engine(ToyRunner(windows=(None, 32)), num_blocks=30)
+    engine._pacer.prefill_budget = lambda decode_work: 32
     run_to_end(engine, toy_job(text(321), max_new_tokens=1))
     (whole,) = run_to_end(engine, toy_job(text(321), max_new_tokens=1))
     (early,) = run_to_end(engine, toy_job(text(65), max_new_tokens=1))

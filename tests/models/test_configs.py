@@ -8,20 +8,26 @@ import re
 import shutil
 import sys
 
+import attrs
 import numpy as np
 import pytest
 import transformers
 from transformers import masking_utils, modeling_rope_utils
 
 from openllm.models.config_values import ROPE_PARAMETERS
-from openllm.models.reading import FIELDS, FOREIGN_FIELDS, INERT_FIELDS
+from openllm.models.families import FAMILIES
+from openllm.models.reading import FIELDS, FOREIGN_FIELDS, INERT_FIELDS, read_architecture
 from openllm.runners.choose import choose_runner
 from openllm.runners.step import Chunk
 from openllm_core.exceptions import ModelLoadError, ValidationError
 from openllm_core.json_files import clean_folder
 from tests.support.backends import open_backend
 from tests.support.exactness import Harness, alone
+from tests.support.families import family_checkpoint
 
+MULTIMODAL_CLASS = re.compile(
+    r"Vision|Audio|Multi[mM]odal|Clippable|ConditionalGen|Classif|PreTrained|\d(Unified)?Model"
+)
 RUNNERS = ["fused", "paged", "plain"]
 
 
@@ -45,15 +51,51 @@ def warnings_in(caplog):
 @pytest.mark.parametrize("model_type", FIELDS)
 def test_every_field_that_transformers_reads_is_accounted_for(model_type):
     config_class = transformers.CONFIG_MAPPING[model_type]
-    modules = [sys.modules[transformers.MODEL_FOR_CAUSAL_LM_MAPPING[config_class].__module__], masking_utils]
-    source = "".join(map(inspect.getsource, [*modules, modeling_rope_utils]))
+    module = sys.modules[transformers.MODEL_FOR_CAUSAL_LM_MAPPING[config_class].__module__]
+    own = {name: each for name, each in vars(module).items() if getattr(each, "__module__", None) == module.__name__}
+    of_text = [each for name, each in own.items() if inspect.isclass(each) and not MULTIMODAL_CLASS.search(name)]
+    source = "".join(map(inspect.getsource, [*of_text, masking_utils, modeling_rope_utils]))
     read = {a or b for a, b in re.findall(r'config\.([a-z]\w+)\b(?!\()|getattr\([\w.]*config, "([a-z]\w+)"', source)}
     declared = {field.name for field in dataclasses.fields(config_class)}
     # Llama's attention has no window, though the masks' code offers one to every model.
-    unused = {"sliding_window"} if model_type == "llama" else set()
+    unused = {"sliding_window"} if model_type in ("llama", "granite", "granitemoe") else set()
     read -= {"json", "default_theta"}  # A file's name, and a constant of the class.
     assert {"rms_norm_eps", "head_dim"} <= read
-    assert (read | declared) - {*FIELDS[model_type], *INERT_FIELDS, *FOREIGN_FIELDS} == unused
+    assert (read | declared) - {
+        *FIELDS[model_type],
+        *FAMILIES[model_type].inert,
+        *INERT_FIELDS,
+        *FOREIGN_FIELDS,
+    } == unused
+
+
+@pytest.mark.parametrize("model_type", FIELDS)
+def test_a_field_that_is_left_out_has_the_value_that_transformers_gives_it(model_type):
+    saved = json.loads(transformers.CONFIG_MAPPING[model_type]().to_json_string(use_diff=False))
+    sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+    bare = {name: saved[name] for name in ("model_type", "max_position_embeddings", *sizes)}
+    assert attrs.astuple(read_architecture(bare)) == attrs.astuple(read_architecture(saved))
+
+
+@pytest.mark.parametrize(
+    ("name", "removed", "published"),
+    [
+        (
+            "gemma3",
+            ("layer_types", "rope_parameters"),
+            {"rope_theta": 300.0, "rope_local_base_freq": 20.0, "sliding_window_pattern": 2}
+            | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+        ),
+        ("gemma4, dense", ("per_layer_config",), {"global_head_dim": 24, "num_global_key_value_heads": 1}),
+    ],
+)
+def test_gemmas_configs_as_google_publishes_them(name, removed, published, tmp_path, make_spec):
+    file = family_checkpoint(tmp_path / "model", name) / "config.json"
+    saved = json.loads(file.read_text())
+    assert saved.keys() >= set(removed)
+    file.write_text(json.dumps({key: saved[key] for key in saved if key not in removed} | published))
+    runner = choose_runner(make_spec(file.parent, runner="fused", kv_cache_dtype="float32"), {}).runner
+    alone(Harness(runner, file.parent, tolerance=1e-5))
 
 
 def test_every_rope_parameter_that_transformers_reads_is_accounted_for():

@@ -97,9 +97,6 @@ def test_no_folders_import_each_other():
             if {importer, imported} <= folders:
                 graph[importer].add(imported)
     assert "openllm.backends" in graph["openllm.llm"]
-    # Two known pairs: plain uses paged's test of an adapter, and the tokenizers' files check a template.
-    graph["openllm.runners.plain"].discard("openllm.runners.paged")
-    graph["openllm.text.tokenizers"].discard("openllm.text.templates")
     graphlib.TopologicalSorter(graph).prepare()  # A cycle raises.
 
 

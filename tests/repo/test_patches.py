@@ -46,6 +46,15 @@ def test_numba_asks_the_cache_that_it_is_given():
     assert (double(21), calls) == (42, ["load", "save"])
 
 
+def test_a_numba_callback_asks_the_cache_that_it_is_given():
+    class Cache(NullCache):
+        def load_overload(self, signature, context):
+            raise LookupError(signature)
+
+    with pytest.raises(LookupError, match="int64"):
+        patches.numba_callback(lambda x: None, (numba.int64,), Cache())
+
+
 def test_transformers_fetches_kernels_through_get_kernel():
     from transformers.integrations import hub_kernels
 

@@ -213,7 +213,7 @@ def test_longrope_changes_its_frequencies_as_a_reply_crosses_the_original_length
     reference, prompt = reference_model(path), list(range(5, 45))
     with closing(open_backend(path, tmp_path, runner="fused", kv_cache_dtype="float32", threads=1)) as backend:
         assert backend.context_length == 512
-        reply = complete(backend, prompt, max_new_tokens=20, ignore_eos=True)
+        (reply,) = complete(backend, prompt, max_new_tokens=20, ignore_eos=True)
     assert len(reply) == 20
     for count, token_id in enumerate(reply):
         assert token_id == reference_logits(reference, prompt + reply[:count], 0)[-1].argmax()

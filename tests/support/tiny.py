@@ -68,6 +68,8 @@ def tiny_checkpoint(path, architecture, *, dtype="float32", tokenizer=None, seed
 
 
 def auto_class_for(config):
+    if config.model_type == "mistral3":
+        return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
 
 
@@ -78,6 +80,8 @@ def _randomise(model):
     for name, weight in (*model.named_parameters(), *scalars):
         if weight.ndim == 1 or "A_log" in name:
             weight.add_(0.2 * torch.randn_like(weight))
+            if "k_norm" in name and model.config.model_type.startswith("gemma4"):
+                weight.mul_(0.25)  # It has no other scale for its scores.
         else:
             weight.normal_(std=weight.shape[-1] ** -0.5)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
-from ml_dtypes import bfloat16
+from ml_dtypes import bfloat16, float8_e4m3fn
 from numpy.typing import NDArray
 from safetensors.numpy import save
 
@@ -34,6 +34,16 @@ _ROPES: list[Json] = [
     {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **_SCALED},
     {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [2.0] * 8, **_SCALED},
 ]
+_LAYER_TYPES = ["sliding_attention", "full_attention"]
+_OWN_FIELDS: dict[str, list[Any]] = {
+    **{name: [3] for name in ("num_local_experts", "num_experts")},
+    **{name: [1, 2, 3] for name in ("num_experts_per_tok", "top_k_experts")},
+    **{name: [False, True] for name in ("enable_moe_block", "attention_k_eq_v", "use_double_wide_mlp")},
+    "moe_intermediate_size": [5, 32],
+    "sliding_window": [1, 7, 64],
+    "hidden_size_per_layer_input": [0, 5],
+    "num_kv_shared_layers": [0, 2],
+}
 _NAMES = sorted(
     {*FOREIGN_FIELDS, *ROPE_PARAMETERS, *(name for fields in FIELDS.values() for name in fields)}
     | {"bits", "group_size", "dynamic", "checkpoint_format", "pack_dtype", "quant_method", "auto_map"}
@@ -71,9 +81,11 @@ def prepare(folder: Path) -> Callable[[random.Random], None]:
         except (ModelLoadError, UnsupportedError) as error:
             assert "\n" not in str(error), error
             return
-        runner.allocate(2)
+        num_tables = len(runner.cache_needs.windows)
+        runner.allocate(2 * num_tables)
+        blocks, *more_blocks = ([2 * table + 1, 2 * table] for table in range(num_tables))
         tokens = [rng.randrange(runner.vocab_size) for _ in range(min(20, runner.context_length))]
-        logits = runner.run([Chunk(0, tokens, 0, [1, 0], 1, len(tokens), "lora" if has_adapter else None)])
+        logits = runner.run([Chunk(0, tokens, 0, blocks, 1, len(tokens), "lora" if has_adapter else None, more_blocks)])
         assert logits.shape == (1, runner.vocab_size)
         runner.close()
 
@@ -88,32 +100,46 @@ def _checkpoint(rng: random.Random) -> tuple[Json, Tensors]:
         config |= {"vocab_size": rng.randint(1, 70), "hidden_size": rng.randint(1, 70)}
         config |= {"intermediate_size": rng.randint(1, 70), "head_dim": 2 * rng.randint(1, 70), "rope_parameters": {}}
         config |= {"num_attention_heads": 2 * rng.choice([1, 3, 25, 50])}
-    method = rng.choice([None, None, "gptq", "awq"])
+    if config["model_type"].startswith(("gemma3", "gemma4")):
+        config["rope_parameters"] = dict.fromkeys(_LAYER_TYPES, config["rope_parameters"])
+        config |= {"num_hidden_layers": 4, "layer_types": _LAYER_TYPES * 2, "global_head_dim": config["head_dim"]}
+    config["vocab_size_per_layer_input"] = config["vocab_size"]
+    config |= {name: rng.choice(values) for name, values in _OWN_FIELDS.items() if name in FIELDS[config["model_type"]]}
+    method = rng.choice([None, None, "gptq", "awq", "fp8"])
     architecture, numbers = read_architecture(config), np.random.default_rng(rng.getrandbits(32))
-    shapes: dict[str, tuple[int, ...]] = {"model.norm.weight": (config["hidden_size"],)}
-    for table in ("model.embed_tokens", "lm_head"):
-        shapes[f"{table}.weight"] = (config["vocab_size"], config["hidden_size"])
-    for layer in range(architecture.num_layers):
-        norms = dict.fromkeys(("input_layernorm", "post_attention_layernorm"), architecture.hidden_size)
-        if architecture.has_qk_norm:
-            norms |= dict.fromkeys(("self_attn.q_norm", "self_attn.k_norm"), architecture.head_size)
-        shapes |= {f"model.layers.{layer}.{norm}.weight": (size,) for norm, size in norms.items()}
+    tables = ("model.embed_tokens", "lm_head")
+    shapes: dict[str, tuple[int, ...]] = {
+        f"{table}.weight": (config["vocab_size"], config["hidden_size"]) for table in tables
+    }
     tensors: Tensors = {}
-    for module, (width, depth) in architecture.linear_shapes().items():
-        shapes[f"{module}.bias"] = (width,)
-        if method is None:
-            shapes[f"{module}.weight"] = (width, depth)
+    for name, shape in architecture.tensor_shapes():
+        module, is_linear = name.removesuffix(".weight"), len(shape) == 2 and "embed_tokens" not in name
+        if is_linear:
+            shapes[f"{module}.bias"] = shape[:1]
+        if is_linear and method:
+            tensors |= {f"{module}.{kind}": array for kind, array in _quantized(numbers, method, *shape).items()}
         else:
-            tensors |= {f"{module}.{name}": array for name, array in _quantized(numbers, method, width, depth).items()}
+            shapes[name] = shape
     if method:
-        config["quantization_config"] = {"quant_method": method, "bits": 4, "group_size": 32}
-    return config, tensors | {name: numbers.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+        config["quantization_config"] = {
+            "quant_method": method,
+            "bits": 4,
+            "group_size": 32,
+            "weight_block_size": [16, 32],
+        }
+    tensors |= {name: numbers.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    if config["model_type"] == "gemma4_text":  # Its experts lie beside the dense block.
+        tensors = {name.replace("mlp.experts", "experts"): array for name, array in tensors.items()}
+    return config, tensors
 
 
 def _quantized(numbers: np.random.Generator, method: str, width: int, depth: int) -> Tensors:
     def words(*shape: int) -> NDArray[np.int32]:
         return numbers.integers(2**31, size=shape, dtype=np.int32)
 
+    if method == "fp8":
+        codes = numbers.integers(127, size=(width, depth), dtype=np.uint8).view(float8_e4m3fn)
+        return {"weight": codes, "weight_scale_inv": np.full((-(-width // 16), -(-depth // 32)), 0.001, np.float32)}
     num_groups, across = -(-depth // 32), -(-width // 8)
     tensors: Tensors = {"qzeros": words(num_groups, across), "scales": np.full((num_groups, width), 0.01, np.float16)}
     if method == "awq":

@@ -19,9 +19,9 @@ from openllm.kernels.pointers import pointer  # noqa: E402
 from openllm.kernels.tiles import INTS, LANES  # noqa: E402
 
 
-def read_assembly(function):
-    """Its instructions, on x86 also with the kind of register that they write, and the functions that it names."""
-    assembly = function.inspect_asm(function.signatures[0])
+def read_assembly(*functions):
+    """Their instructions, on x86 also with the kind of register that they write, and the functions that they name."""
+    assembly = "".join(function.inspect_asm(function.signatures[0]) for function in functions)
     lines = re.findall(r"^\t(?:\{vex\}\s+)?([a-z]\w*)(?:.*%([xyz]mm)\d+$)?", assembly, re.MULTILINE)
     symbols = re.findall(r"^\t(?:movabsq\t\$|callq\t)([A-Za-z_]\w*)", assembly, re.MULTILINE)
     names = [name for name, _ in lines] + [f"{name} {register}" for name, register in lines if register]
@@ -52,10 +52,14 @@ def small_product():
 
 def compile_products():
     """Compile the products of every format, and run nothing."""
-    multiply, rows = kernel(products.multiply.py_func), np.zeros((2, 2), np.float32)
-    arguments = rows.astype(np.int64), 0, matrix.pack_floats(rows).record(), rows, rows, rows
-    multiply.compile(tuple(map(numba.typeof, arguments)))
-    return read_assembly(multiply)
+    sharing, rows = kernel(products.multiply.py_func), np.zeros((2, 2), np.float32)
+    arguments = rows.astype(np.int64), 0, np.zeros(1, matrix.MATRIX)[0], rows, rows, rows
+    sharing.compile(tuple(map(numba.typeof, arguments)))
+    routines = [products._ROUND_ROW, *map(products._panel_routine, matrix.FORMAT_BITS)]
+    compiled = [kernel(routine._function) for routine in routines]
+    for function, routine in zip(compiled, routines, strict=True):
+        function.compile(routine._parameters)
+    return read_assembly(sharing, *compiled)
 
 
 def narrow_everything():

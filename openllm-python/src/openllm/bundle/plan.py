@@ -15,7 +15,7 @@ from openllm.llm.settings import LLMSettings
 from openllm.server.process.loading import find_class
 from openllm.settings import NOT_IN_A_BENTO, ModelSettings, ServerSettings
 from openllm.store.importing import import_adapter
-from openllm.text.tokenizers.files import read_given_templates
+from openllm.text.templates.given import read_given_templates
 from openllm_core.auto import CONFIG_MAPPING, AutoConfig
 from openllm_core.configuration import CONFIG_VARIABLE
 from openllm_core.engine_config import EngineConfig

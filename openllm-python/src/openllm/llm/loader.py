@@ -20,12 +20,11 @@ from openllm.store import entries
 from openllm.store.folders import is_gguf
 from openllm.store.importing import find_adapter
 from openllm.text.templates.chat_format import ChatFormat
+from openllm.text.templates.given import checked_templates, read_given_templates
 from openllm.text.tokenizers.auto_tokenizer import TransformersTokenizer, load_transformers_tokenizer
 from openllm.text.tokenizers.files import (
-    checked_templates,
     find_templates,
     named_tokens,
-    read_given_templates,
     read_settings,
 )
 from openllm.text.tokenizers.tokenizer import Tokenizer

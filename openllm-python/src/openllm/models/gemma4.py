@@ -63,7 +63,7 @@ def _slides(config: Config, index: int) -> bool:
 
 def _with_own_heads(config: Config, index: int) -> Config:
     if "per_layer_config" in config:
-        own = next((own for key, own in config["per_layer_config"].items() if key.zfill(9) == f"{index:09}"), {})
+        own: Any = next((own for key, own in config["per_layer_config"].items() if key.zfill(9) == f"{index:09}"), {})
         if not isinstance(own, dict) or own.keys() - _HEAD_FIELDS.keys():
             raise UnsupportedError("it does not know this per_layer_config")
         return config.updated(typed_values(own, _HEAD_FIELDS, config.file))

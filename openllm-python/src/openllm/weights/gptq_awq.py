@@ -107,7 +107,7 @@ class GroupedMatrix:
 
     def _groups(self) -> NDArray[np.intp]:
         """Each input's group. `dynamic` may give a module another group size than the config's."""
-        shapes, size = self._files.shapes, self._quantization.group_size
+        shapes, size = self._files.shapes, min(self._quantization.group_size, self.depth)
         num_groups, inputs = shapes[f"{self.name}.scales"][0], np.arange(self.depth)
         if f"{self.name}.g_idx" in shapes:
             groups = self._read("g_idx").astype(np.intp)

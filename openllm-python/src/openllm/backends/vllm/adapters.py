@@ -49,7 +49,7 @@ def _rank(adapter: Adapter) -> int:
 
 
 def _linear_shapes(spec: ModelSpec) -> dict[str, tuple[int, int]]:
-    from openllm.runners.paged.lora import linear_shapes
+    from openllm.runners.pytorch.lora import linear_shapes
     from openllm.runners.pytorch.model import read_config
 
     config = read_config(spec.files.path, trust_remote_code=spec.trust_remote_code)

@@ -157,7 +157,7 @@ def _score(queries: Pointer, num_rows: int, pages: Pages, span: range, scores: P
 
 
 @kernel
-def _cap(scores: Pointer, count: int, cap: float) -> None:
+def _cap(scores: Pointer, count: int, cap: np.float32) -> None:
     for i in range(0, count, LANES):
         store(scores + i, cap - 2 * cap / (1.0 + exp(load(scores + i) * (2 / cap))))
 

@@ -11,10 +11,10 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from openllm.runners.layout import Layout
 from openllm.runners.paged.attention import IMPLEMENTATION, KVCache, PagedStep
-from openllm.runners.paged.lora import PackedLoras, can_pack
 from openllm.runners.plain.runner import load_plain
 from openllm.runners.pytorch.clone import clone_sharing_weights
 from openllm.runners.pytorch.limits import context_length, rope_switch
+from openllm.runners.pytorch.lora import PackedLoras, can_pack
 from openllm.runners.pytorch.model import one_line
 from openllm.runners.pytorch.probe import agree, is_coarse, probe_tokens
 from openllm.runners.split import SplitRunner

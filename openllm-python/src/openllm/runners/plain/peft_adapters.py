@@ -4,9 +4,9 @@ import peft
 import torch
 from transformers import PreTrainedModel
 
-from openllm.runners.paged.lora import can_pack, linear_shapes
 from openllm.runners.plain.model import PlainModel
 from openllm.runners.pytorch.clone import clone_sharing_weights
+from openllm.runners.pytorch.lora import can_pack, linear_shapes
 from openllm.runners.pytorch.model import one_line
 from openllm.runners.pytorch.quantized_linear import QuantizedLinear, has_quantized_linears
 from openllm.weights.adapters import Adapter
