@@ -10,10 +10,12 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import openllm
 from openllm_core import CONFIG_MAPPING, AutoConfig, LLMRunnable, LLMRunner
+from tests.support.families import family_checkpoint
 from tests.support.models import SMOLLM, STORY_GREEDY, STORY_PROMPT
 from tests.support.tiny import auto_class_for, tiny_checkpoint
 
 NUM_TOKENS = 4
+MULTIMODAL = {"gemma4": "gemma4, small, multimodal"}
 NATIVE = [name for name, config in CONFIG_MAPPING.items() if not config.family.trust_remote_code]
 
 
@@ -32,7 +34,10 @@ def tokenizer_files(tmp_path_factory):
 @pytest.mark.parametrize("name", NATIVE)
 def test_a_tiny_checkpoint_of_the_family(name, tmp_path, tokenizer_files):
     config = AutoConfig.for_model(name)
-    path = tiny_checkpoint(tmp_path, getattr(transformers, config["architecture"]).config_class)
+    if name in MULTIMODAL:
+        path = family_checkpoint(tmp_path, MULTIMODAL[name])
+    else:
+        path = tiny_checkpoint(tmp_path, getattr(transformers, config["architecture"]).config_class)
     shutil.copytree(tokenizer_files, path, dirs_exist_ok=True)
     with openllm.AutoLLM.for_model(name, model_id=str(path), kv_cache_dtype="float32") as llm:
         output = llm.generate(STORY_PROMPT, max_new_tokens=NUM_TOKENS, min_new_tokens=NUM_TOKENS, temperature=0)
@@ -46,7 +51,7 @@ def test_a_tiny_checkpoint_of_the_family(name, tmp_path, tokenizer_files):
     assert output.outputs[0].token_ids == expected[0, -NUM_TOKENS:].tolist()
 
     lora = config.make_fine_tune_config("lora").to_peft_config()
-    targets = set() if lora.target_modules == "all-linear" else set(lora.target_modules)
+    targets = set() if isinstance(lora.target_modules, str) else set(lora.target_modules)
     adapted = {module.rpartition(".")[2] for module in peft.get_peft_model(reference, lora).targeted_module_names}
     assert adapted
     assert targets <= adapted, "the family's strategy names modules that its models have"

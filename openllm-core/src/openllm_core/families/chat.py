@@ -48,6 +48,42 @@ class GemmaConfig(LLMConfig):
     }
 
 
+class Gemma4Config(LLMConfig):
+    __config__ = {
+        "default_id": "google/gemma-4-E2B-it",
+        "model_ids": [
+            "google/gemma-4-E2B-it",
+            "google/gemma-4-12B-it",
+            "google/gemma-4-26B-A4B-it",
+            "google/gemma-4-31B-it",
+        ],
+        "architecture": "Gemma4ForConditionalGeneration",
+        "url": "https://huggingface.co/google",
+        # The towers have modules of the same names, of a class that PEFT cannot adapt.
+        "fine_tune_strategies": [lora() | {"target_modules": r"model\.(language_model\.)?layers\..*\.[qkvo]_proj"}],
+    }
+
+
+class GptOssConfig(LLMConfig):
+    __config__ = {
+        "default_id": "openai/gpt-oss-20b",
+        "model_ids": ["openai/gpt-oss-20b", "openai/gpt-oss-120b"],
+        "architecture": "GptOssForCausalLM",
+        "url": "https://huggingface.co/openai",
+        "fine_tune_strategies": [lora("q_proj", "k_proj", "v_proj", "o_proj")],
+    }
+
+
+class GraniteConfig(LLMConfig):
+    __config__ = {
+        "default_id": "ibm-granite/granite-3.1-1b-a400m-instruct",
+        "model_ids": ["ibm-granite/granite-3.1-1b-a400m-instruct", "ibm-granite/granite-3.0-8b-base"],
+        "architecture": "GraniteMoeForCausalLM",
+        "url": "https://huggingface.co/ibm-granite",
+        "fine_tune_strategies": [lora("q_proj", "k_proj", "v_proj", "o_proj")],
+    }
+
+
 class LlamaConfig(LLMConfig):
     __config__ = {
         "default_id": "unsloth/Llama-3.2-1B-Instruct",
