@@ -6,6 +6,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PYTHIA = "EleutherAI/pythia-70m"
 DISTILGPT2 = "distilbert/distilgpt2"
 FLAN_T5 = "google/flan-t5-small"

@@ -8,6 +8,7 @@ import pytest
 import tokenizers
 import transformers
 
+from openllm.models.families import FAMILIES, MULTIMODAL
 from openllm.text.templates.chat_format import ChatFormat, Conversation
 from openllm.text.templates.messages import read_messages
 from openllm.text.tokenizers.auto_tokenizer import TransformersTokenizer, load_transformers_tokenizer
@@ -68,6 +69,12 @@ def test_smollm_as_transformers_saves_it(tmp_path):
         ("qwen2", "LlamaTokenizerFast"),
         ("qwen3", "Qwen2Tokenizer"),
         ("phi3", "GPT2Tokenizer"),
+        ("granite", "GPT2Tokenizer"),
+        ("granitemoe", "GPT2Tokenizer"),
+        ("gpt_oss", "PreTrainedTokenizerFast"),
+        ("qwen3_moe", "Qwen2Tokenizer"),
+        ("ministral3", "TokenizersBackend"),
+        ("mistral3", "LlamaTokenizerFast"),
     ],
 )
 def test_byte_level_vocabularies(tmp_path, model_type, tokenizer_class):
@@ -78,7 +85,7 @@ def test_byte_level_vocabularies(tmp_path, model_type, tokenizer_class):
     assert_same_as_transformers(tmp_path)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mistral", "phi3"])
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "mixtral", "phi3"])
 @pytest.mark.parametrize(
     "settings",
     [{}, {"legacy": True}, {"add_prefix_space": False}, {"add_bos_token": False}, {"split_special_tokens": True}],
@@ -91,6 +98,23 @@ def test_sentencepiece_vocabularies(tmp_path, model_type, settings):
         json.dumps({"bos_token": "<s>", "eos_token": {"content": "</s>"}})
     )
     assert_same_as_transformers(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "model_type", ["gemma2", "gemma3", "gemma3_text", "gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"]
+)
+def test_gemma_vocabularies(tmp_path, model_type):
+    tokenizer = sentencepiece_bpe()
+    tokenizer.add_special_tokens(["<pad>", "<mask>", "<extra>"])
+    settings = {"bos_token": "<s>", "eos_token": "</s>", "extra_special_tokens": {"image_token": "<extra>"}}
+    settings |= {"tokenizer_class": "GemmaTokenizer", "chat_template": BOS_TEMPLATE, "add_bos_token": True}
+    assert_same_as_transformers(save_tokenizer(tmp_path, tokenizer, model_type=model_type, **settings))
+
+
+def test_every_fused_family_has_a_light_tokenizer(tmp_path):
+    for model_type in (*FAMILIES, *MULTIMODAL):
+        save_tokenizer(tmp_path, sentencepiece_bpe(), model_type=model_type, tokenizer_class="TokenizersBackend")
+        assert load_light_tokenizer(tmp_path), model_type
 
 
 def test_saved_truncation_and_padding_never_apply(tmp_path):

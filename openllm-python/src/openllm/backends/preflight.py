@@ -52,10 +52,12 @@ def preflight(
         return
     _check_checkpoint(backend, path, engine)
     if backend == "pt" and "load_model" not in others:
-        check_quantize(path, engine.quantize, on_gpu=is_named(engine.device) and engine.device != ("cpu",))
-        if not {"device_map", "import_kwargs"}.intersection(others):  # A loader's keywords may override the config.
-            from openllm.backends.pt.preflight import check_for_pt  # It brings NumPy.
+        from openllm.backends.pt.preflight import check_for_pt, fuses_small_floats  # They bring NumPy.
 
+        has_keywords = bool({"device_map", "import_kwargs"}.intersection(others))
+        if engine.quantize not in AT_LOAD or has_keywords or not fuses_small_floats(path, engine):
+            check_quantize(path, engine.quantize, on_gpu=is_named(engine.device) and engine.device != ("cpu",))
+        if not has_keywords:  # A loader's keywords may override the config.
             check_for_pt(path, engine, trust_remote_code=trust_remote_code)
 
 

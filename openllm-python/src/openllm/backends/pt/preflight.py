@@ -6,6 +6,7 @@ from typing import Any
 
 from openllm.backends.gpu_support import usable_machine
 from openllm.machine.devices import detect_machine
+from openllm.machine.gpus import is_named
 from openllm.models.config_values import asked_length
 from openllm.models.families import FAMILIES, text_config
 from openllm.weights.quantized_config import METHODS, check_quantize, checkpoint_method, read_small_floats
@@ -30,7 +31,7 @@ def check_for_pt(folder: Path, engine: EngineConfig, *, trust_remote_code: bool)
     # transformers is not imported only to hear that it knows a family of the fused runner.
     text = text_config(config)
     is_fused = str(text["model_type"]) in FAMILIES
-    if is_fused and (method in (None, *METHODS) or read_small_floats(folder)):
+    if is_fused and (method in (None, *METHODS) or fuses_small_floats(folder, engine)):
         limit = text.get("max_position_embeddings")
         is_scaled = text.get("rope_scaling") or "factor" in str(text.get("rope_parameters"))
         if isinstance(limit, int) and not is_scaled:
@@ -45,6 +46,17 @@ def check_for_pt(folder: Path, engine: EngineConfig, *, trust_remote_code: bool)
     from openllm.runners.pytorch.model import check_config
 
     check_config(folder, engine, trust_remote_code, must_generate=must_generate)
+
+
+def fuses_small_floats(folder: Path, engine: EngineConfig) -> bool:
+    """Whether the weights are FP8 or MXFP4 and go to the fused runner, which alone can quantise them further."""
+    if engine.runner not in ("auto", "fused") or not read_small_floats(folder):
+        return False
+    if str(text_config(read_json(folder / "config.json")).get("model_type")) not in FAMILIES:
+        return False
+    if engine.runner == "fused" or engine.device == ("cpu",):
+        return True
+    return not is_named(engine.device) and not usable_machine("pt", detect_machine(), ()).select(engine.device)
 
 
 def _may_embed(config: Mapping[str, Any]) -> bool:

@@ -22,12 +22,12 @@ _QWEN_WORDS = (
 _END_OF_TEXT = "<|endoftext|>"
 _AS_DECLARED = "the class that the checkpoint names"
 _CLASS_BY_MODEL_TYPE = {
-    "llama": _AS_DECLARED,
-    "mistral": "TokenizersBackend",
-    "phi3": "TokenizersBackend",
+    **dict.fromkeys(("llama", "qwen3", "qwen3_moe", "smollm3", "gpt_oss"), _AS_DECLARED),
+    **dict.fromkeys(("gemma2", "gemma3", "gemma3_text", "gemma4", "gemma4_text"), _AS_DECLARED),
+    **dict.fromkeys(("gemma4_unified", "gemma4_unified_text"), _AS_DECLARED),
+    **dict.fromkeys(("mistral", "mistral3", "ministral3", "mixtral"), "TokenizersBackend"),
+    **dict.fromkeys(("granite", "granitemoe", "phi3"), "TokenizersBackend"),
     "qwen2": "Qwen2Tokenizer",
-    "qwen3": _AS_DECLARED,
-    "smollm3": _AS_DECLARED,
 }
 """What `AutoTokenizer` picks. A type that is not listed is left to transformers, which only costs its import."""
 
@@ -157,6 +157,14 @@ def _arrange_llama(backend: tokenizers.Tokenizer, settings: Settings) -> None:
     backend.model.byte_fallback = True
 
 
+def _arrange_gemma(backend: tokenizers.Tokenizer, settings: Settings) -> None:
+    backend.normalizer = normalizers.Replace(" ", "▁")
+    backend.pre_tokenizer = pre_tokenizers.Split(" ", behavior="merged_with_previous")
+    backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    backend.model.byte_fallback = True
+    backend.model.ignore_merges = False
+
+
 class _Class(NamedTuple):
     arrange: Callable[[tokenizers.Tokenizer, Settings], None]
     default_tokens: Mapping[str, str]
@@ -164,6 +172,9 @@ class _Class(NamedTuple):
 
 _CLASSES = {
     "TokenizersBackend": _Class(_keep_as_saved, {}),
+    "GemmaTokenizer": _Class(
+        _arrange_gemma, {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")}
+    ),
     "GPT2Tokenizer": _Class(_arrange_gpt2, dict.fromkeys(["bos_token", "eos_token", "unk_token"], _END_OF_TEXT)),
     "Qwen2Tokenizer": _Class(_arrange_qwen2, dict.fromkeys(["eos_token", "unk_token", "pad_token"], _END_OF_TEXT)),
     "LlamaTokenizer": _Class(_arrange_llama, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}),
