@@ -6,11 +6,14 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
+from openllm.models.reading import read_architecture
 from tools import race
 from tools.bench import quality, report
 from tools.bench.chart import draw
 from tools.bench.laps import in_batches, lead
-from tools.bench.peers import still_in_the_race
+from tools.bench.limits import prompt_operations
+from tools.bench.options import MIXTURE
+from tools.bench.peers import leads, still_in_the_race
 
 
 def laps(**speeds):
@@ -39,6 +42,22 @@ def test_a_peer_sits_out_only_if_it_is_hopeless_for_every_mode():
     assert still_in_the_race(laps(f16=56, q8=87, vllm=23), rivals) == {"default", "int8", "f16", "q8"}
     assert still_in_the_race(laps(f16=17, q8=17, vllm=45), rivals) == {"default", "int8", "vllm"}
     assert still_in_the_race(laps(f16=100, q8=200, vllm=89), rivals) == {"default", "int8", "f16", "q8", "vllm"}
+
+
+def test_each_peer_has_a_row_and_its_own_target():
+    peers = ["llama-server Q8_0", "ik_llama.cpp Q8_0"]
+    rounds = [laps(**{"OpenLLM int8": speed, peers[0]: 30, peers[1]: 50}) for speed in (42, 45, 60)]
+    rows = list(leads(MIXTURE, "solo", rounds, "OpenLLM int8", peers))
+    assert [(row.value, row.verdict) for row in rows] == [(1.5, "≥ 1.4: met"), (0.9, "≥ 1: MISSED")]
+    assert rows[0].name.endswith("over llama-server Q8_0 (1.40 to 2.00)")
+
+
+def test_a_prompt_counts_the_chosen_experts_and_one_row_after_the_last_keys():
+    sizes = {"vocab_size": 10, "hidden_size": 8, "intermediate_size": 4, "max_position_embeddings": 64}
+    counts = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_local_experts": 5, "num_experts_per_tok": 2}
+    architecture = read_architecture({"model_type": "granitemoe", **sizes, **counts})
+    qkv, rest, head = 3 * 8 * 8, 8 * 8 + 5 * 8 + 2 * 3 * 8 * 4, 10 * 8
+    assert prompt_operations(architecture, 7) == 2 * (7 * (qkv + rest + qkv) + rest + head)
 
 
 def test_a_library_that_stops_short_fails():

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from openllm_core.exceptions import OpenLLMException
 from tools.bench import report
-from tools.bench.options import GGUF_TYPES, LARGE_MODEL, SMALL_MODEL, Options
+from tools.bench.options import GGUF_TYPES, LARGE_MODEL, PEERS, SMALL_MODEL, Options
 from tools.race import LOADS
 
 ALL_MODES = ",".join(GGUF_TYPES)
@@ -28,7 +28,9 @@ class Benchmark(NamedTuple):
 
 
 BENCHMARKS = {
-    "race": Benchmark("peers:race", "against llama-server and vLLM, over HTTP", ALL_MODES, ",".join(LOADS)),
+    "race": Benchmark(
+        "peers:race", "against other servers, over HTTP", ALL_MODES, ",".join(LOADS)
+    ),
     "transformers": Benchmark("libraries:against_transformers", "against transformers' generate", loads="solo"),
     "openvino": Benchmark("libraries:against_openvino", "against OpenVINO GenAI", "default,int8", "solo,crowd,long"),
     "vllm": Benchmark("vllm:vllm", "the vllm backend against vLLM's own server"),
@@ -41,6 +43,8 @@ BENCHMARKS = {
     "limits": Benchmark("limits:limits", "the share of the memory's and the processor's speed that a step reaches"),
     "start": Benchmark("operation:start", "the time from a second start to the first answer"),
     "idle": Benchmark("operation:idle", "an idle server's memory and CPU (Linux only)"),
+    "memory": Benchmark("first_start:memory", "the peak memory of packing and of serving (Linux only)"),
+    "compile": Benchmark("first_start:compiling", "the seconds that a first start compiles"),
     "turns": Benchmark("operation:turns", "tokens computed again in a ten-turn chat"),
     "gap": Benchmark("operation:gap", "a stream's longest wait while a long prompt is read"),
     "refusals": Benchmark("refusals:refusals", "the time and memory that input past a cap takes (Linux only)"),
@@ -83,8 +87,13 @@ def add_flags(parser: argparse.ArgumentParser, benchmark: Benchmark) -> None:
     add("--seed", default=str(time.time_ns()), help="picks the prompts")
     add("--max-requests", type=positive, help="shorten each load to so many requests")
     add("--max-tokens", type=positive, help="shorten each reply to so many tokens")
-    add("--llama-bin", type=existing, help="race, quality, ggml: the folder of llama-server and llama-perplexity")
-    add("--gguf-dir", type=existing, help="race, quality, openvino, ggml: the folder of MODEL-F16.gguf and kin")
+    add("--llama-bin", type=existing, help="race, quality, limits, ggml: the folder of llama.cpp's programs")
+    add("--ik-bin", type=existing, help="race: the folder of ik_llama.cpp's llama-server")
+    add("--ik-flags", default="-rtr -fa on", help="race: its flags, given as --ik-flags='...'")
+    pairs = [f"{mode}:{peer}" for mode in GGUF_TYPES for peer in PEERS]
+    add("--pairs", type=some_of(pairs), help="race: only these, in place of --modes, as in int8:ik,default:llama")
+    add("--slot-tokens", type=positive, default=2560, help="race, ggml: the context of each llama-server slot")
+    add("--gguf-dir", type=existing, help="for the peers: the folder of MODEL-F16.gguf and kin")
     add("--vllm-python", type=existing, help="race, vllm: the interpreter of vLLM's environment")
     add("--openvino-python", type=existing, help="openvino: the interpreter of OpenVINO GenAI's environment")
     add("--draft-model", default=SMALL_MODEL, help="draft: the model that guesses")
@@ -107,6 +116,8 @@ def make_parser() -> argparse.ArgumentParser:
     chart = command("chart", "draw a saved race as SVG")
     chart.add_argument("svg", type=Path, help="the file to write")
     chart.add_argument("--model", default=SMALL_MODEL, help="whose race")
+    checkpoints = commands.add_parser("checkpoints", help="write random checkpoints of large models' widths")
+    checkpoints.add_argument("folder", type=Path, help="each gets a folder of its own in this one")
     return parser
 
 
@@ -139,6 +150,10 @@ def main() -> None:
         from tools.bench.chart import draw
 
         draw(report.read(result_path(args["out"], "race", args["model"])), Path(args["model"]).name, args["svg"])
+    elif command == "checkpoints":
+        from tools.bench.random_checkpoints import write_all
+
+        write_all(args["folder"])
     else:
         measure(command, Options(**args))
 

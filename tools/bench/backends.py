@@ -25,7 +25,7 @@ def ggml(options: Options) -> Iterator[Row]:
         gguf, ours, rival = options.gguf(mode), "OpenLLM ggml", "llama-server"
         with (
             servers.ours(replace(options, model=str(gguf)), "default") as server,
-            servers.llama(options.llama_bin, gguf, num_users) as peer,
+            servers.llama(options.llama_bin, gguf, num_users, options.slot_tokens) as peer,
         ):
             for load in options.loads:
                 rounds = run_rounds({ours: server.lap, rival: peer.lap}, load, options)

@@ -1,10 +1,15 @@
 """How near a step comes to what the processor can do: reading memory for one token, arithmetic for a prompt."""
 
+import json
+import random
+import subprocess
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 
+import attrs
 import numba
 import numpy as np
 from numpy.typing import NDArray
@@ -17,13 +22,16 @@ from openllm.kernels.products import FLOAT_HEIGHT
 from openllm.kernels.team import Board, Team, share, take_seat
 from openllm.kernels.tiles import LANES, fma, row_sum, zeros
 from openllm.machine.cpus import usable_cpus
+from openllm.models.description import HEAD, Architecture, Attention, Experts, Product
 from openllm.models.reading import read_architecture
 from openllm.runners.fused import load_fused
-from openllm.runners.step import Chunk
-from openllm.weights.tensor_files import stored_bytes
+from openllm.runners.fused.packing import name_of
+from openllm.weights.packed_file import PackedFile
 from openllm_core.engine_config import EngineConfig
 from openllm_core.json_files import read_json
-from tools.bench.options import Options
+from tools.bench import steps
+from tools.bench.options import Options, quantize_of
+from tools.bench.random_checkpoints import CONFIGS
 from tools.bench.report import Row
 
 NUM_TASKS = 256
@@ -64,26 +72,72 @@ def best_seconds(works: list[Callable[[], object]], num_rounds: int) -> list[flo
     return best
 
 
+def bytes_per_token(architecture: Architecture, file: PackedFile) -> int:
+    """The matrices that one token is multiplied by: the head, and of the experts only the chosen ones."""
+
+    def size(product: Product) -> int:
+        return file.matrix(name_of(next(product.copies()).parts[0])).panels.nbytes
+
+    chosen = sum(mix.top_k * (size(mix.each.gate_up) + size(mix.each.down)) for mix in architecture.find(Experts))
+    others = sum(size(product) for product in architecture.find(Product) if not product.num_experts)
+    return chosen + others + file.matrix(HEAD).panels.nbytes
+
+
+def prompt_operations(architecture: Architecture, num_tokens: int) -> int:
+    """Those of the matrix products. After the last keys and values have been written, only the last row goes on."""
+    mixers = architecture.find(Attention)
+    last = max(index for index, mixer in enumerate(mixers) if mixer.source is None)
+    before = attrs.evolve(architecture, layers=architecture.layers[:last])
+    for_every_row = before.num_active_weights() + mixers[last].qkv.num_weights
+    for_last_row = architecture.num_active_weights() + architecture.vocab_size * architecture.hidden_size
+    return 2 * ((num_tokens - 1) * for_every_row + for_last_row)
+
+
 def limits(options: Options) -> Iterator[Row]:
-    files, team = store.resolve(options.model).files, Team(usable_cpus())
-    num_bytes = stored_bytes(files.path)
-    shapes = read_architecture(read_json(files.path / "config.json")).linear_shapes().values()
-    memory = aligned_zeros(NUM_TASKS, num_bytes // (4 * NUM_TASKS * LANES) * LANES)
-    memory += 1  # Pages that were never written are all one page.
-    with closing(load_fused(files, EngineConfig(), {})) as runner:
-        runner.allocate(PROMPT_TOKENS)
-        steps = [Chunk(0, range(count), 0, range(PROMPT_TOKENS), 1, count) for count in (1, PROMPT_TOKENS)]
-        works: list[Callable[[], object]] = [partial(runner.run, [step]) for step in steps]
+    for mode in options.modes:
+        yield from limits_of(options, mode)
+
+
+def limits_of(options: Options, mode: str) -> Iterator[Row]:
+    files, team, rng = store.resolve(options.model).files, Team(usable_cpus()), random.Random(options.seed)
+    architecture = read_architecture(read_json(files.path / "config.json"))
+    with closing(load_fused(files, EngineConfig(quantize=quantize_of(mode)), {})) as runner:
+        num_bytes = bytes_per_token(architecture, runner._program._file)
+        memory = aligned_zeros(NUM_TASKS, num_bytes // (4 * NUM_TASKS * LANES) * LANES)
+        memory += 1  # Pages that were never written are all one page.
+        steps.allocate(runner, PROMPT_TOKENS)
+
+        def step(num_tokens: int) -> None:
+            token_ids = rng.choices(range(runner.vocab_size), k=num_tokens)  # Equal ones would share their experts.
+            runner.run(steps.whole_prompt(runner, token_ids, 1))
+
+        works: list[Callable[[], object]] = [partial(step, count) for count in (1, PROMPT_TOKENS)]
         works += [partial(team.run, function, memory) for function in (read_memory, multiply_in_registers)]
         token, prompt, reading, multiplying = best_seconds(works, 4 * options.rounds)
-    prompt_flops = 2 * PROMPT_TOKENS * sum(rows * depth for rows, depth in shapes)
-    peak_flops = 2 * NUM_TASKS * FMA_STEPS * FLOAT_HEIGHT * LANES
-    for name, ours, limit in (
-        ("one token's step: % of the memory's GB/s", num_bytes / token, memory.nbytes / reading),
-        (f"a {PROMPT_TOKENS}-token prompt: % of the peak GFLOP/s", prompt_flops / prompt, peak_flops / multiplying),
-    ):
-        yield Row(
-            f"{options.model_name}, default, {name}",
-            100 * ours / limit,
-            figures={"ours": ours / 1e9, "limit": limit / 1e9},
-        )
+    name, has_targets = f"{options.model_name}, {mode}", options.model_name in CONFIGS
+    ours, limit = num_bytes / token / 1e9, memory.nbytes / reading / 1e9
+    yield Row(
+        f"{name}, one token's step: % of the memory's GB/s",
+        100 * ours / limit,
+        at_least=80 if has_targets else None,
+        figures={"ours": ours, "limit": limit, "MB": num_bytes / 1e6},
+    )
+    name, speed = f"{name}, a {PROMPT_TOKENS}-token prompt", PROMPT_TOKENS / prompt
+    ours = prompt_operations(architecture, PROMPT_TOKENS) / prompt / 1e9
+    limit = 2 * NUM_TASKS * FMA_STEPS * FLOAT_HEIGHT * LANES / multiplying / 1e9
+    figures = {"ours": ours, "limit": limit, "tokens/s": speed}
+    yield Row(f"{name}: % of the peak float32 GFLOP/s", 100 * ours / limit, figures=figures)
+    if options.llama_bin:
+        peer = llama_prompt_speed(options.llama_bin, options.gguf(mode), options.rounds)
+        figures = {"ours": speed, "llama.cpp": peer}
+        yield Row(f"{name}: lead over llama-bench", speed / peer, 1.5 if has_targets else None, figures=figures)
+
+
+def llama_prompt_speed(llama_bin: Path, gguf: Path, num_rounds: int) -> float:
+    """Its best round, as with ours."""
+    sizes = ["-p", PROMPT_TOKENS, "-n", 0, "-t", usable_cpus(), "-r", num_rounds]
+    command = [str(part) for part in (llama_bin / "llama-bench", "-m", gguf, *sizes, "-o", "json")]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise SystemExit(f"{done.stderr[-2000:]}\nllama-bench gave no result.")
+    return float(max(json.loads(done.stdout)[0]["samples_ts"]))

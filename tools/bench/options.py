@@ -7,7 +7,9 @@ from tools.race import LOADS, Load
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
+PEERS = ("llama", "ik", "vllm")
 GGUF_TYPES = {"default": "F16", "int8": "Q8_0", "int4": "Q4_0"}
 """Each of our modes, and the peers' weights of the same size."""
 
@@ -28,6 +30,10 @@ class Options:
     max_tokens: int | None
     out: Path
     llama_bin: Path | None
+    ik_bin: Path | None
+    ik_flags: str
+    pairs: list[str] | None
+    slot_tokens: int
     gguf_dir: Path | None
     vllm_python: Path | None
     openvino_python: Path | None

@@ -1,11 +1,13 @@
-"""The race over HTTP: each of our modes against the better of llama-server and vLLM."""
+"""The race over HTTP: each of our modes against llama-server, ik_llama.cpp and vLLM."""
 
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from pathlib import PurePath
 
 from tools.bench import servers
 from tools.bench.laps import Contender, Round, lead, run_round
-from tools.bench.options import GGUF_TYPES, LARGE_MODEL, SMALL_MODEL, Options
+from tools.bench.options import GGUF_TYPES, LARGE_MODEL, MIXTURE, SMALL_MODEL, Options
 from tools.bench.report import Row
 
 TARGETS = {
@@ -16,6 +18,15 @@ TARGETS = {
     },
     LARGE_MODEL: {"default": {"solo": 1.0}, "int8": {"solo": 1.3}, "int4": {"solo": 1.1}},
 }
+"""Over the best peer."""
+PEER_TARGETS = {
+    MIXTURE: {
+        ("int8", "llama-server Q8_0"): {"solo": 1.4, "crowd": 2.0, "rag": 3.0, "long": 2.0},
+        ("int8", "ik_llama.cpp Q8_0"): {"solo": 1.0, "crowd": 1.1, "rag": 1.5, "long": 1.1},
+        ("default", "llama-server F16"): {"solo": 1.05, "crowd": 1.5, "rag": 3.0, "long": 1.5},
+    }
+}
+"""Over one peer, with prompt lookup off."""
 HOPELESS = 0.7
 """A peer below this share of another peer's speed cannot be the better one, so it sits out a load's later rounds."""
 
@@ -28,35 +39,50 @@ def race(options: Options) -> Iterator[Row]:
             running = contenders
             for n in range(options.rounds):
                 rounds.append(run_round(running, options.load(load), f"{options.seed} {load} {n}"))
-                names = still_in_the_race(rounds[0], rivals)
-                running = {name: contender for name, contender in contenders.items() if name in names}
-            for mode in options.modes:
-                ours, target = f"OpenLLM {mode}", TARGETS.get(options.model, {}).get(mode, {}).get(load)
-                row = lead(f"{options.model_name}, {mode}, {load}: lead", rounds, ours, rivals[ours], target)
-                row.details["load"] = load
-                yield row
+                if options.model not in PEER_TARGETS:
+                    names = still_in_the_race(rounds[0], rivals)
+                    running = {name: contender for name, contender in contenders.items() if name in names}
+            for ours, peers in rivals.items():
+                for row in leads(options.model, load, rounds, ours, peers):
+                    row.details["load"] = load
+                    yield row
+
+
+def leads(model: str, load: str, rounds: Sequence[Round], ours: str, peers: Sequence[str]) -> Iterator[Row]:
+    """Over the best peer of each round, and over each peer in the rounds that it ran."""
+    mode = ours.removeprefix("OpenLLM ")
+    name = f"{PurePath(model).name}, {mode}, {load}: lead"
+    if model not in PEER_TARGETS:
+        yield lead(name, rounds, ours, peers, TARGETS.get(model, {}).get(mode, {}).get(load))
+    for peer in peers:
+        own = [laps for laps in rounds if peer in laps]
+        ratios = [laps[ours].tokens_per_s / laps[peer].tokens_per_s for laps in own]
+        target = PEER_TARGETS.get(model, {}).get((mode, peer), {}).get(load)
+        yield lead(f"{name} over {peer} ({min(ratios):.2f} to {max(ratios):.2f})", own, ours, [peer], target)
 
 
 def start_all(options: Options, stack: ExitStack) -> tuple[dict[str, Contender], dict[str, list[str]]]:
     """Return every server by name, and the peers that each of ours is compared with."""
-    if not (options.llama_bin or options.vllm_python):
-        raise SystemExit("A race needs a peer: give --llama-bin with --gguf-dir, or --vllm-python, or both.")
-    ggufs = {mode: options.gguf(mode) for mode in options.modes if options.llama_bin}
+    given = {"llama": options.llama_bin, "ik": options.ik_bin, "vllm": options.vllm_python}
+    paths = {peer: path for peer, path in given.items() if path}
+    pairs = [pair.split(":") for pair in options.pairs or (f"{m}:{peer}" for m in options.modes for peer in paths)]
+    if not pairs or any(peer not in paths for _, peer in pairs):
+        raise SystemExit("A race needs its peers: give --llama-bin or --ik-bin with --gguf-dir, or --vllm-python.")
     num_users = max(options.load(name).users for name in options.loads)
-    contenders: dict[str, Contender] = {}
+    our_flags = ["--no-prompt-lookup"] if options.model in PEER_TARGETS else []
+    starts = {}
     rivals: dict[str, list[str]] = {}
-    for mode in options.modes:
-        ours, llama = f"OpenLLM {mode}", f"llama-server {GGUF_TYPES[mode]}"
-        contenders[ours] = stack.enter_context(servers.ours(options, mode)).lap
-        rivals[ours] = []
-        if options.llama_bin:
-            contenders[llama] = stack.enter_context(servers.llama(options.llama_bin, ggufs[mode], num_users)).lap
-            rivals[ours].append(llama)
-    if options.vllm_python:
-        contenders["vLLM"] = stack.enter_context(servers.vllm(options.vllm_python, options.model)).lap
-        for peers in rivals.values():
-            peers.append("vLLM")
-    return contenders, rivals
+    for mode, peer in pairs:
+        starts[f"OpenLLM {mode}"] = servers.ours(options, mode, *our_flags)
+        if peer == "vllm":
+            name, start = "vLLM", servers.vllm(paths[peer], options.model)
+        else:
+            program, flags = ("ik_llama.cpp", shlex.split(options.ik_flags)) if peer == "ik" else ("llama-server", [])
+            name = f"{program} {GGUF_TYPES[mode]}"
+            start = servers.llama(paths[peer], options.gguf(mode), num_users, options.slot_tokens, *flags)
+        starts[name] = start
+        rivals.setdefault(f"OpenLLM {mode}", []).append(name)
+    return {name: stack.enter_context(start).lap for name, start in starts.items()}, rivals
 
 
 def still_in_the_race(first_round: Round, rivals: Mapping[str, Sequence[str]]) -> set[str]:

@@ -21,9 +21,9 @@ from tokenizers import Tokenizer
 from openllm import store
 from openllm.machine.cpus import usable_cpus
 from openllm.runners.fused import load_fused
-from openllm.runners.step import BLOCK_SIZE, Chunk
 from openllm_core.backend import ModelFiles
 from openllm_core.engine_config import EngineConfig
+from tools.bench import steps
 from tools.bench.options import GGUF_TYPES, Options, quantize_of
 from tools.bench.report import Row
 
@@ -108,11 +108,9 @@ def cached_reference(files: ModelFiles, windows: Tokens, folder: Path) -> Floats
 
 def our_logprobs(files: ModelFiles, mode: str, windows: Tokens) -> Iterator[Floats]:
     with closing(load_fused(files, EngineConfig(quantize=quantize_of(mode)), {})) as runner:
-        blocks = list(range(WINDOW // BLOCK_SIZE))
-        runner.allocate(len(blocks))
-        for n, window in enumerate(windows[:, :-1].tolist()):
-            yield log_softmax(runner.run([Chunk(n, window, 0, blocks, NUM_SCORED, len(window))]))
-            runner.release(n)
+        steps.allocate(runner, WINDOW)
+        for window in windows[:, :-1].tolist():
+            yield log_softmax(runner.run(steps.whole_prompt(runner, window, NUM_SCORED)))
 
 
 def llama_score(llama_bin: Path, gguf: Path, reference: Floats, windows: Tokens) -> Score:

@@ -22,7 +22,6 @@ from tools.bench.options import Options, quantize_of
 
 HOST = "127.0.0.1"
 START_TIMEOUT_S = 1800
-LLAMA_TOKENS_PER_SLOT = 2560
 
 
 @dataclass(frozen=True)
@@ -38,17 +37,24 @@ class Server:
         return [self.process, *self.process.children(recursive=True)]
 
 
-def ours(options: Options, mode: str, *flags: str, warm_up: bool = True) -> AbstractContextManager[Server]:
-    command = [sys.executable, "-m", "openllm", "start", options.model, *flags]
+def ours(
+    options: Options,
+    mode: str,
+    *flags: str,
+    warm_up: bool = True,
+    environment: Mapping[str, str] | None = None,
+    model: str | None = None,
+) -> AbstractContextManager[Server]:
+    command = [sys.executable, "-m", "openllm", "start", model or options.model, *flags]
     if quantize := quantize_of(mode):
         command += ["--quantize", quantize]
-    return serve(command, "/readyz", {}, warm_up=warm_up)
+    return serve(command, "/readyz", environment or {}, warm_up=warm_up)
 
 
-def llama(llama_bin: Path, gguf: Path, num_users: int) -> AbstractContextManager[Server]:
+def llama(llama_bin: Path, gguf: Path, num_users: int, slot_tokens: int, *flags: str) -> AbstractContextManager[Server]:
     # It commits its whole KV cache at the start, so it gets only the slots that the loads need.
-    sizes = ["-t", str(usable_cpus()), "-np", str(num_users), "-c", str(num_users * LLAMA_TOKENS_PER_SLOT)]
-    return serve([str(llama_bin / "llama-server"), "-m", str(gguf), *sizes], "/health", {})
+    sizes = ["-t", str(usable_cpus()), "-np", str(num_users), "-c", str(num_users * slot_tokens)]
+    return serve([str(llama_bin / "llama-server"), "-m", str(gguf), *sizes, *flags], "/health", {})
 
 
 def vllm(python: Path, model: str) -> AbstractContextManager[Server]:
