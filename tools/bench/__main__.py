@@ -28,9 +28,7 @@ class Benchmark(NamedTuple):
 
 
 BENCHMARKS = {
-    "race": Benchmark(
-        "peers:race", "against other servers, over HTTP", ALL_MODES, ",".join(LOADS)
-    ),
+    "race": Benchmark("peers:race", "against other servers, over HTTP", ALL_MODES, ",".join(LOADS)),
     "transformers": Benchmark("libraries:against_transformers", "against transformers' generate", loads="solo"),
     "openvino": Benchmark("libraries:against_openvino", "against OpenVINO GenAI", "default,int8", "solo,crowd,long"),
     "vllm": Benchmark("vllm:vllm", "the vllm backend against vLLM's own server"),

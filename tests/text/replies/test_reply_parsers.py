@@ -144,3 +144,31 @@ def test_a_call_without_arguments(body):
 )
 def test_reasoning(starts_thinking, reply, reasoning, text):
     assert parse(ReplyFormat(thinking=THINK, starts_thinking=starts_thinking), reply) == (reasoning, text, [])
+
+
+@pytest.mark.parametrize(
+    ("tags", "text", "thoughts"),
+    [
+        (THINKING_TAGS[2], "<|channel>thought\nAdd them.\n<channel|>It is 4.", "Add them."),
+        (THINKING_TAGS[2], "It is 4.", None),
+        (
+            THINKING_TAGS[3],
+            f"<|channel|>analysis<|message|>Add them.<|end|>{THINKING_TAGS[3].answer}It is 4.",
+            "Add them.",
+        ),
+        (THINKING_TAGS[3], "<|channel|>final<|message|>It is 4.", None),
+        (THINKING_TAGS[3], "It is 4.", None),
+    ],
+)
+def test_the_channels_of_gemma_4_and_gpt_oss(tags, text, thoughts):
+    for pieces in ([text], text):
+        assert parse(ReplyFormat(thinking=tags), pieces) == (thoughts, "It is 4.", [])
+
+
+def test_a_parser_is_shown_every_special_token_of_its_tags():
+    assert [set(tags.markers) for tags in THINKING_TAGS] == [
+        {"<think>", "</think>"},
+        {"[THINK]", "[/THINK]"},
+        {"<|channel>", "<channel|>"},
+        {"<|start|>", "<|channel|>", "<|message|>", "<|end|>"},
+    ]

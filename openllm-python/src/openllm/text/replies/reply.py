@@ -1,12 +1,13 @@
 """Splitting a chat reply, as it arrives, into reasoning, text and tool calls."""
 
+import re
 import secrets
 import string
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from openllm.text.replies.cursor import Cursor, Reading
+from openllm.text.replies.cursor import Cursor, Reading, discard
 from openllm_core.schemas import ChatOutput, ToolCall
 
 CALL_ID_LENGTH = 9
@@ -19,9 +20,23 @@ Tools = Mapping[str, Mapping[str, Any]]
 class ThinkingTags(NamedTuple):
     open: str
     close: str
+    answer: str = ""
+    """What opens the answer, in a format whose every part has a header."""
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """The tags alone, without the words between them."""
+        return tuple(_TAG.findall("".join(self)))
 
 
-THINKING_TAGS = (ThinkingTags("<think>", "</think>"), ThinkingTags("[THINK]", "[/THINK]"))
+_TAG = re.compile(r"<[^<>]+>|\[[^][]+\]")
+_HEADER_STARTS, _HEADER_END = ("<|start|>", "<|channel|>"), "<|message|>"
+THINKING_TAGS = (
+    ThinkingTags("<think>", "</think>"),
+    ThinkingTags("[THINK]", "[/THINK]"),
+    ThinkingTags("<|channel>thought", "<channel|>"),
+    ThinkingTags("<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant<|channel|>final<|message|>"),
+)
 
 
 class Reply:
@@ -129,4 +144,6 @@ def _read_reply(cursor: Cursor, reply: Reply, reply_format: ReplyFormat) -> Read
             yield from cursor.space()
         else:
             reply.text(space)
+        if tags.answer and (yield from cursor.peek(*_HEADER_STARTS)):
+            yield from cursor.until([_HEADER_END], discard)
     yield from reply_format.read_body(cursor, reply)

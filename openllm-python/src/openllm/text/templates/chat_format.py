@@ -108,7 +108,8 @@ class ChatFormat:
         for_tools = templates.get("tool_use")
         self._for_tools = ChatTemplate(for_tools, constants) if for_tools else self._default
         self._tool_format = detect_tool_format(self._for_tools.source)
-        self._thinking = next((tags for tags in THINKING_TAGS if tags.close in self._default.source), None)
+        source = self._default.source
+        self._thinking = next((tags for tags in THINKING_TAGS if (tags.answer or tags.close) in source), None)
 
     @classmethod
     def for_model(
@@ -163,7 +164,7 @@ class ChatFormat:
         if use.mode == "forced" or structure.constraint:
             return self._plan_constrained(conversation, structure)
         prompt = self.render(conversation)
-        prompt.markers, prompt.turn_ends = tuple(self._thinking or ()), self.turn_end.stops
+        prompt.markers, prompt.turn_ends = self._thinking.markers if self._thinking else (), self.turn_end.stops
         prompt.is_unfinished = bool(conversation.continue_final_message and conversation.messages[-1]["content"])
         reply = ReplyFormat(thinking=self._thinking, starts_thinking=self._is_thinking(prompt))
         if use.mode == "auto":
@@ -178,6 +179,9 @@ class ChatFormat:
         text = self._render(attrs.evolve(conversation, variables={**conversation.variables, "enable_thinking": False}))
         if self._thinking and self._is_thinking(text):
             text += f"\n{self._thinking.close}\n\n"
+        elif self._thinking and self._thinking.answer:
+            speaker, channel, rest = self._thinking.answer.partition("<|channel|>")
+            text += channel + rest if text.endswith(speaker) else ""
         prompt = self._as_prompt(text)
         if use.mode == "forced":
             reply = ReplyFormat(read_forced_calls, use.callable, use.parallel)
