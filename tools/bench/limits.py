@@ -26,9 +26,9 @@ from openllm.models.description import HEAD, Architecture, Attention, Experts, P
 from openllm.models.reading import read_architecture
 from openllm.runners.fused import load_fused
 from openllm.runners.fused.packing import name_of
+from openllm.weights.folder import FolderCheckpoint
 from openllm.weights.packed_file import PackedFile
 from openllm_core.engine_config import EngineConfig
-from openllm_core.json_files import read_json
 from tools.bench import steps
 from tools.bench.options import Options, quantize_of
 from tools.bench.random_checkpoints import CONFIGS
@@ -100,7 +100,7 @@ def limits(options: Options) -> Iterator[Row]:
 
 def limits_of(options: Options, mode: str) -> Iterator[Row]:
     files, team, rng = store.resolve(options.model).files, Team(usable_cpus()), random.Random(options.seed)
-    architecture = read_architecture(read_json(files.path / "config.json"))
+    architecture = read_architecture(FolderCheckpoint(files.path).config)
     with closing(load_fused(files, EngineConfig(quantize=quantize_of(mode)), {})) as runner:
         num_bytes = bytes_per_token(architecture, runner._program._file)
         memory = aligned_zeros(NUM_TASKS, num_bytes // (4 * NUM_TASKS * LANES) * LANES)
