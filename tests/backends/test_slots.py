@@ -6,13 +6,15 @@ import numpy as np
 import pytest
 
 from openllm.backends.ggml.slots import TO_THE_END, Slots
-from openllm.runners.step import BLOCK_SIZE
+from openllm.runners.step import BLOCK_SIZE, CacheNeeds
 from tests.support.backends import outputs_of
 from tests.support.toy_engine import VOCAB_SIZE, run_to_end, toy_engine, toy_job, toy_logits
 
 
 class CellRunner:
     """Each cell is a list of its token and all before it, and is shared by identity."""
+
+    cache_needs = CacheNeeds()
 
     def __init__(self, num_slots, num_cells, keeps_finished):
         self.cells = [{} for _ in range(num_slots)]

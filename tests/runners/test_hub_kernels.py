@@ -66,7 +66,7 @@ def test_layers_are_replaced_only_with_trust(is_trusted, by_hook, tiny, make_spe
 )
 def test_a_config_cannot_ask_for_a_kernel(changes, tiny, make_spec, asked):
     folder = with_config(tiny("mixtral", seed=0), **changes)
-    runner = choose_runner(make_spec(folder), {}).runner
+    runner = choose_runner(make_spec(folder, runner="paged"), {}).runner
     assert asked == []
     alone(Harness(runner, tiny("mixtral")))
 

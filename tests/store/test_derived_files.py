@@ -69,7 +69,7 @@ def safetensors_file(dtype, shape, num_bytes):
 @pytest.mark.parametrize(
     ("tensor", "kind", "message"),
     [
-        (("F8_E4M3", [4], 4), UnsupportedError, "w is stored as F8_E4M3"),
+        (("F8_E5M2", [4], 4), UnsupportedError, "w is stored as F8_E5M2"),
         (("F4", [4], 2), UnsupportedError, "w is stored as F4"),
         (("F33", [1], 4), ModelLoadError, "is damaged"),
         (("F32", [2], 4), ModelLoadError, "is damaged"),

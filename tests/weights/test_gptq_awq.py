@@ -94,7 +94,9 @@ def test_a_zero_point_that_is_off_by_one_would_be_noticed(odd_llama, quantized, 
         ("phi3", {}, "gptq", "fused"),
         ("opt", {}, "awq", "paged"),
         ("gpt2", {}, "gptq", "paged"),
-        ("mixtral", {"num_experts_per_tok": 4}, "awq", "paged"),  # All of them, as a rounding can change a choice.
+        ("mixtral", {"num_experts_per_tok": 4}, "awq", "fused"),  # All of them, as a rounding can change a choice.
+        ("mixtral", {"num_experts_per_tok": 4}, "gptq", "fused"),
+        ("olmoe", {"num_experts_per_tok": 4}, "awq", "paged"),
         ("bloom", {}, "gptq", "plain"),
     ],
 )

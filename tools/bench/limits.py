@@ -102,7 +102,7 @@ def limits_of(options: Options, mode: str) -> Iterator[Row]:
     files, team, rng = store.resolve(options.model).files, Team(usable_cpus()), random.Random(options.seed)
     architecture = read_architecture(FolderCheckpoint(files.path).config)
     with closing(load_fused(files, EngineConfig(quantize=quantize_of(mode)), {})) as runner:
-        num_bytes = bytes_per_token(architecture, runner._program._file)
+        num_bytes = bytes_per_token(architecture, runner.weights)
         memory = aligned_zeros(NUM_TASKS, num_bytes // (4 * NUM_TASKS * LANES) * LANES)
         memory += 1  # Pages that were never written are all one page.
         steps.allocate(runner, PROMPT_TOKENS)

@@ -47,6 +47,9 @@ MULTIMODAL: dict[str, Mapping[str, Any]] = {
 }
 """The types that hold a text model, each with what it means for that model's config, whatever `text_config` says."""
 
+ONLY_WITH_IMAGES = ("diffusion_gemma", "idefics", "kosmos-2", "paligemma", "pi05", "shieldgemma2")
+"""In transformers these look like decoders, but they insist on an image or do not read from left to right."""
+
 
 def text_config(stored: Mapping[str, Any]) -> Mapping[str, Any]:
     """The config itself, or that of the text model within it."""

@@ -61,6 +61,10 @@ class PackedFile:
             with reading():
                 self.arrays = _join(make_entries())
 
+    def matrix_bytes(self) -> int:
+        """What steps keep reading. Of a table of embeddings they read only a few rows."""
+        return sum(array.nbytes for name, array in self.arrays.items() if name.endswith(".panels"))
+
     def matrix(self, name: str) -> Matrix:
         format, group_size = self.arrays[f"{name}.layout"][0].tolist()
         bias, order = self.arrays.get(f"{name}.bias"), self.arrays.get(f"{name}.order")

@@ -10,7 +10,8 @@ from openllm.engine.speculation.draft import Drafter
 from openllm.engine.speculation.speculator import Speculator
 from openllm.models.config_values import asked_length
 from openllm.runners.choose import Chosen, choose_runner
-from openllm.runners.step import BLOCK_SIZE
+from openllm.runners.fused.runner import FusedRunner
+from openllm.runners.step import BLOCK_SIZE, Runner
 from openllm.weights.folder import FolderCheckpoint
 from openllm.weights.quantized_config import AT_LOAD, checkpoint_method
 from openllm_core.backend import ModelFiles, ModelSpec
@@ -31,7 +32,7 @@ def assemble(spec: ModelSpec, target: Chosen, *, is_encoder_decoder: bool) -> tu
     windows = target.runner.cache_needs.windows
     if drafter is not None:
         windows = with_draft(windows, drafter.runner.cache_needs.windows)
-    pool = _plan_pool(spec, target, sum(runner.block_bytes for runner in runners), num_contexts * full_length, windows)
+    pool = _plan_pool(spec, target, runners, num_contexts * full_length, windows)
     for runner in runners:
         runner.allocate(pool.num_blocks)
     context_length = fit_context(
@@ -47,9 +48,10 @@ def _asked_length(asked: int | None, target: Chosen) -> int:
     return asked_length(asked, limit) if target.model is None else min(asked or limit, limit)
 
 
-def _plan_pool(spec: ModelSpec, target: Chosen, block_bytes: int, max_tokens: int, windows: Windows) -> BlockPool:
+def _plan_pool(spec: ModelSpec, target: Chosen, runners: list[Runner], max_tokens: int, windows: Windows) -> BlockPool:
+    block_bytes = sum(runner.block_bytes for runner in runners)
     if target.model is None:
-        num_mapped = sum(FolderCheckpoint(files.path).num_bytes for files in (spec.files, spec.draft) if files)
+        num_mapped = sum(runner.weights.matrix_bytes() for runner in runners if isinstance(runner, FusedRunner))
         pool = plan_pool(spec.engine, block_bytes, max_tokens, num_weight_bytes=num_mapped, windows=windows)
     else:
         from openllm.runners.pytorch.devices import gpu_kv_budget

@@ -165,9 +165,6 @@ class Program:
             [self._file.matrix(name_of(copy.parts[0])) for copy in product.copies()] for product in body.each[:2]
         )
         inner_size, hidden_size = columns_of(body.each.gate_up)[1], round_up(size, LANES)
-        picks, groups = (
-            self._buffer(name, kind.itemsize // 4, num_picks) for name, kind in (("picks", PICK), ("groups", GROUP))
-        )
         instruction = mix_experts(
             x=x,
             scores=self._project(body.router, read),
@@ -181,8 +178,8 @@ class Program:
             activation=body.each.activation,
             inner_size=inner_size,
             hidden_size=hidden_size,
-            picks=picks,
-            groups=groups,
+            picks=np.zeros(num_picks, PICK),
+            groups=np.zeros(num_picks, GROUP),
             counts=np.zeros(count + 1, np.int64),
             inputs=self._buffer("expert inputs", max(map(input_words, gate_ups + downs)), num_picks),
             outputs=self._buffer("expert outputs", max(2 * inner_size, hidden_size), num_picks),

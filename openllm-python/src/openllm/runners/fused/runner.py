@@ -32,6 +32,7 @@ class FusedRunner:
         self.context_length = architecture.context_length
         self.block_bytes = cache.block_bytes
         self.cache_needs = CacheNeeds(cache.windows, min(switches, default=None))
+        self.weights = file
         self._architecture = architecture
         self._program = Program(architecture, file, adapters, cache)
         self._adapter_indices = {adapter.name: index for index, adapter in enumerate(adapters)}
@@ -68,7 +69,7 @@ class FusedRunner:
         """A sequence has no state here but its blocks."""
 
     def close(self) -> None:
-        del self._program, self._team, self._cache, self._logits
+        del self.weights, self._program, self._team, self._cache, self._logits
 
     def _make_logits(self, num_rows: int) -> None:
         self._logits = np.empty((num_rows, round_up(self.vocab_size, LANES)), np.float32)

@@ -16,6 +16,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from openllm.machine.cpus import usable_cpus
 from openllm.machine.memory import available_memory, check_room_for_weights
+from openllm.models.families import ONLY_WITH_IMAGES
 from openllm.runners.pytorch.devices import choose_dtype, gpu_allowance, select_gpus, visible_gpus
 from openllm.runners.pytorch.hub_kernels import built_in_implementations, check_loader_options, hub_kernels_allowed
 from openllm.runners.pytorch.limits import context_length
@@ -27,9 +28,6 @@ from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import MissingDependencyError, ModelLoadError, OpenLLMException, UnsupportedError
 from openllm_core.imports import import_optional, pip_install
 from openllm_core.json_files import clean_folder, read_json
-
-_ONLY_WITH_IMAGES = ("diffusion_gemma", "idefics", "kosmos-2", "paligemma", "pi05", "shieldgemma2")
-"""Their signatures are a decoder's, but they insist on an image or do not read from left to right."""
 
 
 def load_transformers_model(spec: ModelSpec) -> PreTrainedModel:
@@ -264,7 +262,7 @@ def _continues_text(config: PreTrainedConfig, model_class: Any) -> bool:
     names = {each.name for each in parameters}
     required = {each.name for each in parameters if each.default is each.empty and each.kind != each.VAR_KEYWORD}
     is_decoder = "input_ids" in names and bool(names & {"cache", "past_key_values"}) and not config.is_encoder_decoder
-    return is_decoder and required <= {"input_ids"} and config.model_type not in _ONLY_WITH_IMAGES
+    return is_decoder and required <= {"input_ids"} and config.model_type not in ONLY_WITH_IMAGES
 
 
 def _loader_options(spec: ModelSpec, gpus: list[int], config: PreTrainedConfig | None) -> dict[str, Any]:
