@@ -92,6 +92,21 @@ def test_a_hook_may_mend_a_value_and_take_a_keyword_of_its_own(tiny, tiny_folder
         assert llm("Hi", temperature=-1, times=2, max_new_tokens=4) == tiny("HiHi", **SETTINGS)
 
 
+def test_a_hook_may_mend_a_length_and_an_adapters_name(tiny, tiny_folder):
+    class Mending(LLM):
+        def sanitize_parameters(self, prompt, max_new_tokens, **kwargs):
+            return prompt, {**kwargs, "max_new_tokens": abs(max_new_tokens), "adapter_name": None}, {}
+
+    keywords = {"temperature": 0, "max_new_tokens": -4, "adapter_name": "base"}
+    with Mending(tiny_folder) as llm:
+        assert llm("Hi", **keywords) == tiny("Hi", **SETTINGS)
+        assert llm.chat("Hi", **keywords).text == tiny.chat("Hi", **SETTINGS).text
+        with pytest.raises(ValidationError, match="one choice"):
+            llm.chat("Hi", n=2, **keywords)
+        with pytest.raises(ValidationError, match="min_new_tokens"):
+            llm("Hi", min_new_tokens=-1, **keywords)
+
+
 def test_a_hook_that_forgets_to_return_is_named(tiny_folder):
     class Forgetful(LLM):
         def postprocess_generate(self, prompt, result, **kwargs):

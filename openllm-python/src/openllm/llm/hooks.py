@@ -24,9 +24,8 @@ T = TypeVar("T")
 REQUEST_HOOKS = ("sanitize_parameters", "generate", "postprocess_generate")
 _KEPT_KEYWORDS = ("request_id", "adapter_name", "response_format")
 """These hold even if `sanitize_parameters`, which need not know them, leaves them out."""
-_SIZE_FIELDS = ("max_new_tokens", "min_new_tokens", "n", "best_of", "num_beams", "logprobs", "prompt_logprobs")
-_READ_FIRST = frozenset(["request_id", "adapter_name", "cache_salt", *_SIZE_FIELDS])
-"""Whose request it is and how large its reply may be, which the caps on servers and batches need before any hook."""
+SIZE_FIELDS = ("max_new_tokens", "min_new_tokens", "n", "best_of", "num_beams", "logprobs", "prompt_logprobs")
+"""How large a reply may be, which the caps on servers and batches must know before any hook runs."""
 
 _in_hook_of: contextvars.ContextVar[tuple[int, ...]] = contextvars.ContextVar("in_hook_of", default=())
 
@@ -56,6 +55,8 @@ class HookedPipeline:
     _pipeline: Pipeline
     _places: threading.Semaphore
     """Bounds the threads in hooks, as the backend's queue bounds its requests."""
+    _read_first: Sequence[str]
+    """The fields whose values the caller needs before the hooks run, and which a hook therefore cannot mend."""
     _sanitize_parameters: Callable[..., tuple[str, Keywords, Keywords]] | None
     _generate: Callable[..., Any] | None
     _postprocess_generate: Callable[..., str] | None
@@ -63,7 +64,7 @@ class HookedPipeline:
     def read(self, prompt: P, keywords: Keywords, salts: Sequence[object] = ()) -> GenerationRequest[P]:
         """Most keywords are checked only after the hooks, which may mend them, or take some of their own."""
         keywords = _tidy(keywords)
-        first = {name: keywords[name] for name in _READ_FIRST & keywords.keys()}
+        first = {name: keywords[name] for name in ("request_id", "cache_salt", *self._read_first) if name in keywords}
         if "num_beams" in first:  # Whether it may sample is judged when all is known.
             first["temperature"] = 0
         keywords.pop("cache_salt", None)

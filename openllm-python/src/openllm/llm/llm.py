@@ -12,7 +12,7 @@ import attrs
 from openllm import store
 from openllm.lanes import in_lane, size_of
 from openllm.llm import blocking
-from openllm.llm.hooks import REQUEST_HOOKS, HookedPipeline, is_in_hook, marked_as_hook
+from openllm.llm.hooks import REQUEST_HOOKS, SIZE_FIELDS, HookedPipeline, is_in_hook, marked_as_hook
 from openllm.llm.loader import Loader
 from openllm.llm.pipeline import Pipeline, encode_text, read_token_ids
 from openllm.llm.request import GenerationRequest, Keywords, Prompt
@@ -270,7 +270,7 @@ class LLM:
     async def agenerate_batch(self, prompts: Sequence[Prompt], **kwargs: Any) -> list[GenerationOutput]:
         if not isinstance(prompts, list | tuple):
             raise ValidationError(f"prompts must be a list, not {type(prompts).__name__}.", param="prompts")
-        pipeline = await pipeline_of(self, ["generate"])
+        pipeline = await pipeline_of(self, ["generate"], read_first=SIZE_FIELDS)
         shared: GenerationRequest[Prompt] = pipeline.read("", kwargs)
         requests = [
             attrs.evolve(shared, prompt=prompt, id=shared.id and f"{shared.id}-{position}")
@@ -301,7 +301,7 @@ class LLM:
         return blocking.run(self.achat(messages, **kwargs))
 
     async def achat(self, messages: Messages, **kwargs: Any) -> ChatOutput:
-        pipeline, request = await self._read_chat(messages, kwargs)
+        pipeline, request = await self._read_chat(messages, kwargs, read_first=["n"])
         if request.config.n > 1:
             raise ValidationError("chat gives one choice. For several, use chat_iterator or open_chat.", param="n")
         return (await (await pipeline.chat(request)).collect())[0]
@@ -384,19 +384,23 @@ class LLM:
         return await pipeline.generate(pipeline.read(prompt, keywords))
 
     async def _read_chat(
-        self, messages: Messages, keywords: dict[str, Any]
+        self, messages: Messages, keywords: dict[str, Any], read_first: Sequence[str] = ()
     ) -> tuple[Pipeline | HookedPipeline, GenerationRequest[Conversation]]:
         own = {name: keywords.pop(name) for name in _CONVERSATION_KEYWORDS & keywords.keys()}
         conversation = await in_lane(size_of(messages, own), lambda: Conversation.read(messages, **own))
-        pipeline = await pipeline_of(self)
+        pipeline = await pipeline_of(self, read_first=read_first)
         return pipeline, pipeline.read(conversation, keywords)
 
 
-async def pipeline_of(llm: LLM, hook_names: Sequence[str] = REQUEST_HOOKS) -> Pipeline | HookedPipeline:
+async def pipeline_of(
+    llm: LLM, hook_names: Sequence[str] = REQUEST_HOOKS, *, read_first: Sequence[str] = ()
+) -> Pipeline | HookedPipeline:
     """What answers its requests, loaded if need be. Those of the named hooks that its class overrides wrap it."""
     pipeline = await llm._loader.loaded_pipeline.without_blocking(llm._loader.pipeline)
     hooks = [_override(llm, name) if name in hook_names else None for name in REQUEST_HOOKS]
-    return HookedPipeline(pipeline, llm._places_in_hooks, *hooks) if any(hooks) and not is_in_hook(llm) else pipeline
+    if not any(hooks) or is_in_hook(llm):
+        return pipeline
+    return HookedPipeline(pipeline, llm._places_in_hooks, read_first, *hooks)
 
 
 def _override(llm: LLM, name: str) -> Callable[..., Any] | None:

@@ -8,6 +8,7 @@ import attrs
 from pydantic_core import to_json
 
 from openllm.lanes import in_lane, size_of
+from openllm.llm.hooks import SIZE_FIELDS
 from openllm.llm.llm import pipeline_of
 from openllm.llm.request import GenerationRequest, Keywords, P, Prompt
 from openllm.llm.streams import ChatStream, GenerationStream
@@ -69,7 +70,7 @@ class Exchange:
     ) -> list[GenerationStream]:
         """Queue prompts, which share the caps. Any refusal is raised here."""
         limits.check_options(options)
-        pipeline = await pipeline_of(self.llm)
+        pipeline = await pipeline_of(self.llm, read_first=SIZE_FIELDS)
         request = pipeline.read(prompts[0], {**options, "adapter_name": adapter}, self._salts)
         limits.check_cap("prompt", len(prompts) * request.config.n, limits.MAX_SEQUENCES, " choices over all prompts")
         for prompt in prompts:
@@ -89,7 +90,7 @@ class Exchange:
     ) -> ChatStream:
         """Queue a conversation. Any refusal is raised here."""
         limits.check_options(options)
-        pipeline = await pipeline_of(self.llm)
+        pipeline = await pipeline_of(self.llm, read_first=SIZE_FIELDS)
         request = pipeline.read(conversation, {**options, "adapter_name": adapter}, self._salts)
         request = attrs.evolve(request, is_limit_a_ceiling=is_limit_a_ceiling)
         return await self._open(pipeline.chat, self._within_caps(request))
