@@ -75,26 +75,26 @@ class Replica:
 
     async def answer(self, call: Call) -> AsyncIterator[bytes | Ending]:
         """Cancelling this ends the work."""
-        scope, exchange = dict(call.scope), _Exchange(call.body)
+        scope, io = dict(call.scope), _AsgiIo(call.body)
         record = new_record(scope, call.id)
         record.caller = call.caller
-        work = asyncio.ensure_future(self._app(scope, exchange.receive, exchange.send))
-        work.add_done_callback(lambda _: exchange.has_news.set())
+        work = asyncio.ensure_future(self._app(scope, io.receive, io.send))
+        work.add_done_callback(lambda _: io.has_news.set())
         try:
             while not work.done():
-                await exchange.has_news.wait()
-                exchange.has_news.clear()
+                await io.has_news.wait()
+                io.has_news.clear()
                 # Each item costs a call between processes, so events that have piled up go as one.
-                if exchange.is_stream and not work.done():
-                    yield exchange.take_output()
+                if io.is_stream and not work.done():
+                    yield io.take_output()
             await work
         finally:
             work.cancel()
         failure = record.failure
         yield Ending(
-            status=exchange.status,
-            headers=exchange.headers,
-            body=exchange.take_output(),
+            status=io.status,
+            headers=io.headers,
+            body=io.take_output(),
             failure=None if failure is None else (failure.status, failure.code, failure.message),
             usage=None if record.exchange is None else record.exchange.usage,
             report=await self.report(),
@@ -128,7 +128,7 @@ def load_failure_in(text: str) -> Exception | None:
     return error
 
 
-class _Exchange:
+class _AsgiIo:
     """The server's end of one ASGI request."""
 
     def __init__(self, body: bytes) -> None:
