@@ -100,6 +100,26 @@ def test_int8_stays_near_the_original(name, tmp_path, load):
     assert 0 < np.median(np.abs(rounded - original).max(axis=1) / np.ptp(original, axis=1)) < 0.04
 
 
+def test_a_block_may_pass_between_tables_of_other_formats(tmp_path, load, caplog):
+    """Half of a float32 may be a NaN in float16."""
+    path = family_checkpoint(tmp_path / "model", "qwen2")
+    tensors = load_file(path / "model.safetensors")
+    tensors["model.layers.0.self_attn.k_proj.bias"] += 1000
+    save_file(tensors, path / "model.safetensors")
+    with caplog.at_level("INFO", "openllm"):
+        runner = load(path)
+    assert "1 of 2 layers need more than float16" in caplog.text
+    runner.allocate(2)
+
+    def logits(count, first, second):
+        return runner.run(
+            [Chunk(0, list(range(5, 5 + count)), 0, [first], count, count, more_blocks=[[second]])]
+        ).copy()
+
+    expected = logits(16, 0, 1)[:3]
+    np.testing.assert_array_equal(logits(3, 1, 0), expected)
+
+
 def test_experts_that_are_not_chosen_take_no_part(tmp_path, load):
     path = family_checkpoint(tmp_path / "model", "gpt_oss")
     tensors = load_file(path / "model.safetensors")

@@ -17,7 +17,7 @@ from openllm.models.description import Architecture, Attention
 from openllm.runners.fused.cache import CachePlan
 from openllm.runners.fused.program import ADAPTED_ROWS_PER_TASK, MOST_ROWS, Program
 from openllm.runners.layout import Layout
-from openllm.runners.step import CacheNeeds, Chunk
+from openllm.runners.step import BLOCK_SIZE, CacheNeeds, Chunk
 from openllm.weights.adapters import Adapter
 from openllm.weights.packed_file import PackedFile
 
@@ -52,7 +52,7 @@ class FusedRunner:
         if sys.platform == "linux":
             with contextlib.suppress(OSError):
                 memory.madvise(mmap.MADV_HUGEPAGE)
-        self._cache = np.frombuffer(memory, np.uint8)
+        self._cache = np.frombuffer(memory, np.uint8).reshape(num_blocks, self.block_bytes)
 
     def run(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
         first, *others = _passes(chunks)
@@ -62,7 +62,8 @@ class FusedRunner:
         if self._architecture.logit_scale != 1:
             logits *= self._architecture.logit_scale
         if cap := self._architecture.logit_cap:
-            np.multiply(np.tanh(logits / cap), cap, out=logits)
+            logits /= cap  # In place: the rows of a scored prompt may take over 100 MB.
+            np.multiply(np.tanh(logits, out=logits), cap, out=logits)
         return logits
 
     def release(self, sequence_id: int) -> None:
@@ -80,6 +81,8 @@ class FusedRunner:
         num_wanted = len(layout.logit_rows)
         if len(self._logits) < num_wanted:
             self._make_logits(num_wanted)
+        if len(self.cache_needs.windows) > 1:
+            self._clear_new_blocks(chunks)
         program.embed(layout.token_ids)
         code = self._code
         if num_wanted < len(layout.token_ids):
@@ -92,6 +95,14 @@ class FusedRunner:
             self._execute(code, layout)
         logits = self._logits[:num_wanted, : self.vocab_size]
         return logits[layout.logit_rows] if layout.adapter_rows else logits
+
+    def _clear_new_blocks(self, chunks: Sequence[Chunk]) -> None:
+        """Attention multiplies a block's unwritten values by 0, and what another table left there may read as NaN."""
+        for chunk in chunks:
+            place, num_filled = divmod(chunk.start + len(chunk.token_ids), BLOCK_SIZE)
+            if 0 < num_filled <= len(chunk.token_ids):
+                for table in (chunk.blocks, *chunk.more_blocks)[: len(self.cache_needs.windows)]:
+                    self._cache[table[place]] = 0
 
     def _execute(self, code: NDArray[np.int64], layout: Layout) -> None:
         tables: list[list[int]] = [[] for _ in self.cache_needs.windows]
