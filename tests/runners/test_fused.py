@@ -177,6 +177,16 @@ def test_loras_on_attention_match_peft(name, tmp_path, load):
     mixed_adapters(Harness(load(path, adapters, dtype="float32"), path, adapters=adapters, tolerance=1e-5))
 
 
+def test_a_lora_that_was_trained_on_the_text_model_alone_fits_the_multimodal_one(tmp_path, load):
+    path = family_checkpoint(tmp_path / "model", "gemma3, multimodal")
+    adapters = {"text": tiny_adapter(tmp_path / "whole", path, target_modules=["q_proj", "v_proj", "o_proj"])}
+    file = shutil.copytree(adapters["text"], tmp_path / "text") / "adapter_model.safetensors"
+    tensors = {name: each for name, each in load_file(file).items() if "language_model" in name}
+    renamed = {"base_model.model.model.layers." + name.partition(".layers.")[2]: tensors[name] for name in tensors}
+    save_file(renamed, file)
+    mixed_adapters(Harness(load(path, {"text": file.parent}, dtype="float32"), path, adapters=adapters, tolerance=1e-5))
+
+
 def test_loras_apply_over_quantised_weights(llama, tmp_path, load):
     adapters = {name: tiny_adapter(tmp_path / name, llama, seed=seed) for seed, name in enumerate("ab")}
     mixed_adapters(Harness(load(llama, adapters, quantize="int8"), llama, adapters=adapters, tolerance=0.05))

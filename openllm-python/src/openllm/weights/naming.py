@@ -8,6 +8,7 @@ import attrs
 from numpy.typing import NDArray
 
 _TEXT_MODEL = re.compile(r"^(model\.)?language_model\.(model\.)?")
+_TEXT_MODULES = ("lm_head", "model.layers.", "model.per_layer_model_projection")
 _STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(|_bias|_blocks|_scales|_scale|_scale_inv)")
 _TENSORS = {"": "weight", "_bias": "bias", "_blocks": "blocks", "_scales": "exponents"}
 _MOST_EXPERTS = 4096
@@ -33,7 +34,8 @@ class Naming:
 
     def rename(self, name: str) -> str | None:
         """None for what is no part of the text model."""
-        if self.is_multimodal and not (_TEXT_MODEL.match(name) or name.startswith("lm_head")):
+        # An adapter that was trained on the text model alone has that model's own names.
+        if self.is_multimodal and not (_TEXT_MODEL.match(name) or name.startswith(_TEXT_MODULES)):
             return None
         name = _TEXT_MODEL.sub("model.", name).replace("model.lm_head", "lm_head") + "."
         for old, new in self.renames.items():
