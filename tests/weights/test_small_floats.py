@@ -99,6 +99,14 @@ def test_fp8_takes_a_byte_a_weight_and_can_be_quantised(tmp_path, make_spec):
     check(make_spec(path, quantize="int8"), twin, 0.05)
 
 
+def test_scales_for_an_fp8_cache_are_passed_over(tmp_path, make_spec):
+    path, twin = fp8_checkpoint(family_checkpoint(tmp_path / "model", "llama"), "one scale")
+    names = ("q_scale", "k_scale", "v_scale", "kv_scale", "k_proj.output_scale")
+    scales = {f"model.layers.0.self_attn.{name}": torch.ones(()) for name in names}
+    save_file(load_file(path / "model.safetensors") | scales, path / "model.safetensors")
+    check(make_spec(path, kv_cache_dtype="float32"), twin, 1e-5)
+
+
 def test_scales_that_do_not_fit_are_named(tmp_path, make_spec):
     path, _ = fp8_checkpoint(family_checkpoint(tmp_path / "model", "llama"), "blocks")
     tensors = load_file(path / "model.safetensors")

@@ -19,7 +19,10 @@ from openllm.weights.packed_file import slabs_of
 from openllm_core.exceptions import ModelLoadError, UnsupportedError
 
 TENSORS = ("weight", "weight_scale", "weight_scale_inv", "blocks", "exponents")
-UNUSED_SCALES = (".activation_scale", ".input_scale", ".input_scale_ub", ".k_scale", ".v_scale")
+UNUSED_SCALES = (
+    *("activation_scale", ".input_scale", ".input_scale_ub", ".output_scale"),
+    *(".q_scale", ".k_scale", ".v_scale", ".kv_scale"),
+)
 """They serve to round activations and the KV cache to FP8, and we round neither."""
 _EXPONENT_BIAS = 127
 
