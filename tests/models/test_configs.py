@@ -98,6 +98,12 @@ def test_gemmas_configs_as_google_publishes_them(name, removed, published, tmp_p
     alone(Harness(runner, file.parent, tolerance=1e-5))
 
 
+def test_a_list_of_layers_is_no_longer_than_a_model_can_be():
+    config = transformers.CONFIG_MAPPING["qwen3_moe"]().to_dict()
+    with pytest.raises(ModelLoadError, match="mlp_only_layers"):
+        read_architecture(config | {"mlp_only_layers": [0] * 5000})
+
+
 def test_every_rope_parameter_that_transformers_reads_is_accounted_for():
     source = inspect.getsource(modeling_rope_utils)
     read = set(re.findall(r'rope_parameters(?:_dict)?(?:\[|\.get\()"(\w+)"', source))

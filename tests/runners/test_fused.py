@@ -263,6 +263,14 @@ def test_a_model_that_cannot_load_says_why(changes, message, llama, load):
         load(llama)
 
 
+@pytest.mark.parametrize("field", ["num_hidden_layers", "num_local_experts"])
+def test_a_config_that_asks_for_far_more_than_is_stored_is_left_to_no_other_runner(field, tmp_path, load):
+    path = family_checkpoint(tmp_path / "model", "mixtral")
+    edit_config(path, **{field: 500})
+    with pytest.raises(ModelLoadError, match=r"do not match config\.json"):
+        load(path)
+
+
 def test_a_damaged_packed_file_is_made_again_and_damaged_weights_are_named(llama, load, tmp_path):
     expected = logits_of(load(llama), [5, 6, 7])
     (packed,) = tmp_path.glob("cache/*.packed")

@@ -38,6 +38,7 @@ def size_up_to(limit: int) -> Kind:
     return Kind(int, f"a whole number from 1 to {limit}", lambda value: 0 < value <= limit)
 
 
+MOST_LAYERS = 4096
 SIZE = size_up_to(2**40)
 COUNT = Kind(int, f"a whole number from 0 to {2**40}", lambda value: 0 <= value <= 2**40)
 POSITIVE = Kind(float, "a number above 0", lambda value: value > 0)

@@ -63,7 +63,8 @@ def _slides(config: Config, index: int) -> bool:
 
 def _with_own_heads(config: Config, index: int) -> Config:
     if "per_layer_config" in config:
-        own: Any = next((own for key, own in config["per_layer_config"].items() if key.zfill(9) == f"{index:09}"), {})
+        keys = (str(index).zfill(width) for width in range(1, 10))  # transformers pads them with zeros.
+        own: Any = next((config["per_layer_config"][key] for key in keys if key in config["per_layer_config"]), {})
         if not isinstance(own, dict) or own.keys() - _HEAD_FIELDS.keys():
             raise UnsupportedError("it does not know this per_layer_config")
         return config.updated(typed_values(own, _HEAD_FIELDS, config.file))

@@ -12,6 +12,7 @@ import attrs
 
 from openllm.models.config_values import (
     LOOSE_ROPE_PARAMETERS,
+    MOST_LAYERS,
     NOT_NEGATIVE,
     OBJECT,
     ROPE_OBJECTS,
@@ -26,12 +27,10 @@ from openllm.models.description import Architecture, Attention, Vector
 from openllm.models.families import FAMILIES, text_config
 from openllm_core.exceptions import UnsupportedError
 
-_MOST_LAYERS = 4096
-
 _COMMON_FIELDS = {
     **dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size", "max_position_embeddings"), SIZE),
     **dict.fromkeys(("num_attention_heads", "num_key_value_heads", "head_dim"), SIZE),
-    "num_hidden_layers": size_up_to(_MOST_LAYERS),
+    "num_hidden_layers": size_up_to(MOST_LAYERS),
     "hidden_act": TEXT,
     "rms_norm_eps": NOT_NEGATIVE,
     "tie_word_embeddings": SWITCH,

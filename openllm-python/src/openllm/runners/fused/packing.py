@@ -128,7 +128,8 @@ class Packer:
             expected[name] = shape
             if len(shape) == 2 and (bias := f"{name.removesuffix('weight')}bias") in found:
                 expected[bias] = shape[:1]
-            if len(expected) > 4 * len(found):  # A config may ask for millions.
+            if len(expected) > 4 * len(found):  # A config may ask for millions, which no runner should start to build.
+                found = {name: found[name] for name in found if name in expected}
                 break
         expected |= {f"{module}.weight": (architecture.vocab_size, architecture.hidden_size) for module in tables}
         unused = tuple(f"{module}." for module in architecture.unused)
