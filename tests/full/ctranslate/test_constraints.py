@@ -21,7 +21,7 @@ def test_a_constraint_that_meets_a_limit_fails_no_other_row_of_its_batch(tmp_pat
             await (await backend.submit(each)).aclose()
         failing, other = [await backend.submit(each) for each in requests]
         with pytest.raises(ValidationError, match="cannot be enforced"):
-            await anext(failing)
+            _ = [event async for event in failing]  # Its first token may come before the failure.
         return [event async for event in other]
 
     with closing(open_backend(folder, tmp_path / "cache", name="ctranslate", threads=1)) as backend:

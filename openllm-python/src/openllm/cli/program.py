@@ -31,7 +31,7 @@ _NAMES_IN_OTHER_TOOLS = {
 }
 
 
-class Program(click.Group):
+class CommandGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         command = super().get_command(ctx, cmd_name)
         if command is None and not ctx.resilient_parsing and not cmd_name.startswith("-"):
@@ -51,7 +51,7 @@ class Program(click.Group):
 
 
 @click.group(
-    cls=Program,
+    cls=CommandGroup,
     commands=[command for commands in SECTIONS.values() for command in commands],
     invoke_without_command=True,
     subcommand_metavar="COMMAND [ARGS]...",

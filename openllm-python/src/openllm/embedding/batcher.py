@@ -28,7 +28,7 @@ class Input(NamedTuple):
     num_prompt_tokens: int = 0
 
 
-class _Job(Generic[Result]):
+class _PendingCall(Generic[Result]):
     def __init__(self, inputs: Sequence[Input]) -> None:
         self.inputs = inputs
         self.waiting = sorted(range(len(inputs)), key=self.length, reverse=True)
@@ -48,7 +48,7 @@ class Batcher(Generic[Result]):
     def __init__(self, compute: Callable[[list[Input]], Sequence[Result]], max_batch_tokens: int) -> None:
         self._compute = compute
         self._max_batch_tokens = max_batch_tokens
-        self._jobs: deque[_Job[Result]] = deque()
+        self._jobs: deque[_PendingCall[Result]] = deque()
         self._num_admitted = 0
         self._owner = Owner()
         self._lock = threading.Lock()
@@ -64,7 +64,7 @@ class Batcher(Generic[Result]):
             inputs: list[Input] = []
             for part in _slices(sizes):
                 inputs += await in_lane(sum(sizes[part]), functools.partial(encode, part), road="encoders")
-            job: _Job[Result] = _Job(inputs)
+            job: _PendingCall[Result] = _PendingCall(inputs)
             with self._lock:
                 self._jobs.append(job)
             self._thread.submit(self._drain)
@@ -95,7 +95,7 @@ class Batcher(Generic[Result]):
                 if len(job.results) == len(job.inputs) and job.future.set_running_or_notify_cancel():
                     job.future.set_result([job.results[position] for position in range(len(job.inputs))])
 
-    def _next_batch(self) -> list[tuple[_Job[Result], int]]:
+    def _next_batch(self) -> list[tuple[_PendingCall[Result], int]]:
         with self._lock:
             self._jobs = deque(job for job in self._jobs if job.waiting and not job.future.done())
             if not self._jobs:
@@ -103,7 +103,7 @@ class Batcher(Generic[Result]):
             longest = self._jobs[0].length(self._jobs[0].waiting[0])
             shortest = longest - max(4, longest // 8)
             room = max(1, self._max_batch_tokens // longest)
-            batch: list[tuple[_Job[Result], int]] = []
+            batch: list[tuple[_PendingCall[Result], int]] = []
             for job in self._jobs:
                 for index in [index for index in job.waiting if shortest <= job.length(index) <= longest][
                     : room - len(batch)
@@ -123,7 +123,7 @@ def _slices(sizes: Sequence[int]) -> Iterator[slice]:
             start, total = end, 0
 
 
-def _fail(job: _Job[Result], cause: Exception) -> None:
+def _fail(job: _PendingCall[Result], cause: Exception) -> None:
     if not job.future.done() and job.future.set_running_or_notify_cancel():
         error = GenerationError(f"The model failed on a batch: {cause!r}")
         error.__cause__ = cause

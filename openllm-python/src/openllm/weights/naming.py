@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 _TEXT_MODEL = re.compile(r"^(model\.)?language_model\.(model\.)?")
 _TEXT_MODULES = ("lm_head", "model.layers.", "model.per_layer_model_projection")
-_STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(|_bias|_blocks|_scales|_scale|_scale_inv)")
+_STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(|_bias|_blocks|_scales)")
 _TENSORS = {"": "weight", "_bias": "bias", "_blocks": "blocks", "_scales": "exponents"}
 _MOST_EXPERTS = 4096
 _KEPT_TENSORS = 3
@@ -79,14 +79,12 @@ class NamedTensors:
         height, *rest = shape[:0:-1] if is_transposed else shape[1:]
         if kind == "down":
             parts = {"down": slice(None)}
-        elif height == 1:  # One scale for both.
-            parts = dict.fromkeys(("gate", "up"), slice(None))
         elif self._naming.interleaves_experts:
             parts = {"gate": slice(0, None, 2), "up": slice(1, None, 2)}
         else:
             parts = {"gate": slice(height // 2), "up": slice(height // 2, None)}
         for expert in range(shape[0]):
             for part, rows in parts.items():
-                new_name = f"{prefix}.{expert}.{part}_proj.{_TENSORS.get(suffix, f'weight{suffix}')}"
+                new_name = f"{prefix}.{expert}.{part}_proj.{_TENSORS[suffix]}"
                 self.shapes[new_name] = (len(range(height)[rows]), *rest)
                 self._sources[new_name] = _Source(name, expert, rows, is_transposed)

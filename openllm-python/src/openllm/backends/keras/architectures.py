@@ -17,7 +17,7 @@ DTYPES = ("float32", "float16", "bfloat16")
 
 
 @attrs.frozen(kw_only=True)
-class Architecture:
+class KerasArchitecture:
     assumed: Config
     """The values that keras-hub computes with, whatever the config says."""
     rope_types: tuple[str, ...] = ("default",)
@@ -44,9 +44,9 @@ _QWEN: Config = {**_SILU, **_UNBIASED, "use_sliding_window": False}
 _GEMMA: Config = {**_UNBIASED, "tie_word_embeddings": True, "use_bidirectional_attention": False}
 _GELU = "gelu_pytorch_tanh"
 _ALL_SPARSE: Config = {"decoder_sparse_step": 1, "mlp_only_layers": []}
-_gemma = functools.partial(Architecture, scales_embedding=True, cache_keyword="cache")
+_gemma = functools.partial(KerasArchitecture, scales_embedding=True, cache_keyword="cache")
 
-ARCHITECTURES: Mapping[str, Architecture] = {
+ARCHITECTURES: Mapping[str, KerasArchitecture] = {
     "gemma": _gemma(assumed={**_GEMMA, "hidden_act": _GELU, "rope_theta": 1e4}),
     "gemma2": _gemma(assumed={**_GEMMA, "hidden_activation": _GELU, "rope_theta": 1e4}, full_attention_period=2),
     "gemma3_text": _gemma(
@@ -61,7 +61,7 @@ ARCHITECTURES: Mapping[str, Architecture] = {
         full_attention_period=6,
         takes_cache_as_pair=True,
     ),
-    "gpt2": Architecture(
+    "gpt2": KerasArchitecture(
         assumed={
             "activation_function": "gelu_new",
             "layer_norm_epsilon": 1e-5,
@@ -72,14 +72,18 @@ ARCHITECTURES: Mapping[str, Architecture] = {
         size_fields=("n_embd", "n_head"),
         has_position_embedding=True,
     ),
-    "llama": Architecture(assumed={**_SILU, **_UNBIASED}, rope_types=("default", "llama3"), has_own_head_dim=False),
-    "mistral": Architecture(assumed={**_SILU, **_UNTIED}, converts_through_float16=True),
-    "mixtral": Architecture(assumed={**_SILU, **_UNTIED}, has_own_head_dim=False),
-    "qwen2": Architecture(assumed=_QWEN, has_own_head_dim=False),
-    "qwen2_moe": Architecture(assumed={**_QWEN, **_UNTIED, **_ALL_SPARSE, "qkv_bias": True}, has_own_head_dim=False),
-    "qwen3": Architecture(assumed=_QWEN),
-    "qwen3_moe": Architecture(assumed={**_QWEN, **_ALL_SPARSE}),
-    "smollm3": Architecture(
+    "llama": KerasArchitecture(
+        assumed={**_SILU, **_UNBIASED}, rope_types=("default", "llama3"), has_own_head_dim=False
+    ),
+    "mistral": KerasArchitecture(assumed={**_SILU, **_UNTIED}, converts_through_float16=True),
+    "mixtral": KerasArchitecture(assumed={**_SILU, **_UNTIED}, has_own_head_dim=False),
+    "qwen2": KerasArchitecture(assumed=_QWEN, has_own_head_dim=False),
+    "qwen2_moe": KerasArchitecture(
+        assumed={**_QWEN, **_UNTIED, **_ALL_SPARSE, "qkv_bias": True}, has_own_head_dim=False
+    ),
+    "qwen3": KerasArchitecture(assumed=_QWEN),
+    "qwen3_moe": KerasArchitecture(assumed={**_QWEN, **_ALL_SPARSE}),
+    "smollm3": KerasArchitecture(
         assumed={**_QWEN, "tie_word_embeddings": True}, has_own_head_dim=False, dtypes=("float32",), final_norm="norm"
     ),
 }

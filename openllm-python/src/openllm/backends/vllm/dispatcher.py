@@ -103,7 +103,7 @@ class _StepBudget:
 
 
 @attrs.frozen
-class _Job:
+class _Submission:
     id: int
     choices: dict[int, _Choice]
     """Those that still run."""
@@ -122,7 +122,7 @@ class Dispatcher:
         self._ids = itertools.count()
         self._errands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._lock = threading.RLock()  # over the three below; reentrant, since a finalizer may close at any point
-        self._jobs: dict[int, _Job] = {}
+        self._jobs: dict[int, _Submission] = {}
         self._num_accepted = 0
         self._end_reason: str | None = None
         self._writer = threading.Thread(target=self._write, name="openllm-vllm-writer", daemon=True)
@@ -140,7 +140,7 @@ class Dispatcher:
         if grammar:
             _check_cost(grammar, width)
         choices = {index: _Choice(root.fork(), grammar and grammar.fork(), width) for index in range(width)}
-        job = _Job(next(self._ids), choices, MAX_UNREAD_EVENTS * width)
+        job = _Submission(next(self._ids), choices, MAX_UNREAD_EVENTS * width)
         job.verdict.set_running_or_notify_cancel()  # so that a caller who gives up cannot cancel it under us
         with self._lock:
             self.check_room(width)
@@ -208,12 +208,12 @@ class Dispatcher:
                 self._fail(job, reason)
         wake_readers(posted)
 
-    def _fail(self, job: _Job, error: OpenLLMException) -> None:
+    def _fail(self, job: _Submission, error: OpenLLMException) -> None:
         self._stop(job)
         kind = ConstraintError if isinstance(error, ConstraintError) else GenerationError
         job.mailbox.items.append(kind(str(error)))
 
-    def _post(self, job: _Job, item: Event | OpenLLMException, budget: _StepBudget) -> None:
+    def _post(self, job: _Submission, item: Event | OpenLLMException, budget: _StepBudget) -> None:
         if isinstance(item, OpenLLMException):
             raise item
         if len(job.mailbox.items) >= job.max_unread:
@@ -226,7 +226,7 @@ class Dispatcher:
                 budget.charge(job.id, item.index, choice.grammar, choice.seconds)
             job.mailbox.items.append(item)
 
-    def _stop(self, job: _Job, index: int | None = None) -> None:
+    def _stop(self, job: _Submission, index: int | None = None) -> None:
         """End one choice, or all."""
         with self._lock:
             if indices := [each for each in job.choices if index in (None, each)]:

@@ -24,13 +24,13 @@ from openllm_core.exceptions import UnsupportedError
 _ROUTERS = ("gate", "router")
 
 
-class Product:
+class IntegerProduct:
     """Multiplies by one packed matrix. Copies of a module share it."""
 
     def __init__(self, matrix: Matrix, team: Team) -> None:
         self._matrix, self._record, self._team = matrix, record_of(matrix), team
 
-    def __deepcopy__(self, memo: Any) -> "Product":
+    def __deepcopy__(self, memo: Any) -> "IntegerProduct":
         return self
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
@@ -52,7 +52,7 @@ def placeholder(shape: torch.Size) -> torch.Tensor:
 class QuantizedLinear(torch.nn.Linear):
     """For inference only. `weight` is a placeholder: PEFT reads its shape and type."""
 
-    def __init__(self, product: Product, shape: torch.Size, bias: torch.nn.Parameter | None) -> None:
+    def __init__(self, product: IntegerProduct, shape: torch.Size, bias: torch.nn.Parameter | None) -> None:
         super().__init__(shape[1], shape[0], bias=False, device="meta")
         self.weight = torch.nn.Parameter(placeholder(shape), requires_grad=False)
         self.register_parameter("bias", bias)
@@ -91,7 +91,7 @@ def quantize_linears(model: PreTrainedModel, files: ModelFiles, config: EngineCo
     for name in names:
         module = model.get_submodule(name)
         weight, bias = weight_of(module), getattr(module, "bias", None)
-        model.set_submodule(name, QuantizedLinear(Product(file.matrix(name), team), weight.shape, bias))
+        model.set_submodule(name, QuantizedLinear(IntegerProduct(file.matrix(name), team), weight.shape, bias))
     model.float()
     model.config.dtype = torch.float32
     # A model that was broken before fails as it would unquantised.

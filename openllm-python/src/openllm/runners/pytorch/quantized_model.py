@@ -20,7 +20,7 @@ from openllm.machine.cpus import usable_cpus
 from openllm.machine.memory import check_room_for_weights
 from openllm.runners.pytorch.devices import choose_dtype
 from openllm.runners.pytorch.quantized_linear import (
-    Product,
+    IntegerProduct,
     QuantizedLinear,
     is_plain_linear,
     placeholder,
@@ -129,4 +129,6 @@ def _install_products(
             # Some tools store a bias for every layer, also where the architecture has none. It is mostly zeros.
             if bias is None and (extra := tensors.get(f"{stored}.bias")) is not None and extra.any():
                 bias = torch.nn.Parameter(extra)
-            model.set_submodule(name, QuantizedLinear(Product(matrices[stored], team), weight_of(module).shape, bias))
+            model.set_submodule(
+                name, QuantizedLinear(IntegerProduct(matrices[stored], team), weight_of(module).shape, bias)
+            )

@@ -29,7 +29,7 @@ _BYTES_PER_STEP = 2048
 _steps_taken = ContextVar("steps_taken", default=0)
 
 
-class Program:
+class BoundedTemplate:
     """A compiled template, whose every run is bounded."""
 
     def __init__(self, source: str, name: str) -> None:

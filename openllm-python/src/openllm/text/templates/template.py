@@ -45,12 +45,12 @@ _PROBE_TEXT = "730194860"
 class ChatTemplate:
     def __init__(self, source: str, constants: Mapping[str, str], origin: str = "the model") -> None:
         """`origin` is where it comes from, for refusals."""
-        from openllm.text.templates.sandbox import Program
+        from openllm.text.templates.sandbox import BoundedTemplate
 
         self.source = source
         self._constants = constants
         self._name = f"The chat template of {origin}"
-        self._program = Program(source, self._name)
+        self._compiled = BoundedTemplate(source, self._name)
 
     def check(self) -> None:
         """Refuse a template that would not show the model what the user says."""
@@ -91,7 +91,7 @@ class ChatTemplate:
 
     def _run(self, variables: Mapping[str, Any]) -> str:
         try:
-            return self._program.run({"tools": None, "documents": None, **self._constants, **variables})
+            return self._compiled.run({"tools": None, "documents": None, **self._constants, **variables})
         except Exception as error:  # A template is a program: messages that it did not expect can raise anything.
             reason = textwrap.shorten(str(error)[:1000], 500, placeholder=" ...")
             raise ValidationError(f"The chat template refused the messages: {reason}", param="messages") from error

@@ -10,7 +10,7 @@ from openllm.server.exchange import Exchange
 from openllm.server.http import sse
 from openllm.server.http.dialects import anthropic_replies as replies
 from openllm.server.http.dialects.anthropic_request import MessagesPrompt, MessagesRequest
-from openllm.server.http.dialects.blocks import Block, BlockReader, Change
+from openllm.server.http.dialects.blocks import BlockReader, Change, ContentBlock
 from openllm.server.http.dialects.translation import renaming
 from openllm.server.http.route import Route
 
@@ -88,7 +88,7 @@ class _MessageWriter:
         is_shown = block.kind != "reasoning" or self._shows_thinking
         return _delta(block, *_DELTAS[block.kind], change.text) if is_shown else b""
 
-    def _content(self, block: Block) -> replies.ContentBlock:
+    def _content(self, block: ContentBlock) -> replies.ContentBlock:
         if block.kind == "call":
             return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": tool_input(block)}
         if block.kind == "text":
@@ -136,7 +136,7 @@ class _MessageWriter:
         }
 
 
-def tool_input(call: Block) -> dict[str, Any]:
+def tool_input(call: ContentBlock) -> dict[str, Any]:
     """It must be an object. A call that was cut keeps its whole values, and one that is no object keeps its text."""
     with contextlib.suppress(ValueError):
         value = from_json(call.text or "{}", allow_inf_nan=False, allow_partial=call.status == "incomplete")
@@ -145,7 +145,7 @@ def tool_input(call: Block) -> dict[str, Any]:
     return {"INVALID_JSON": call.text}
 
 
-def _delta(block: Block, kind: str, key: str, text: str) -> bytes:
+def _delta(block: ContentBlock, kind: str, key: str, text: str) -> bytes:
     return _event("content_block_delta", {"index": block.index, "delta": {"type": kind, key: text}})
 
 

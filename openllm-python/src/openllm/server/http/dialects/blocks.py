@@ -15,7 +15,7 @@ ScoredToken = tuple[int, Logprobs]
 
 
 @attrs.define
-class Block:
+class ContentBlock:
     index: int
     kind: Kind
     call_id: str = ""
@@ -32,7 +32,7 @@ class Block:
 
 class Change(NamedTuple):
     step: Literal["open", "grow", "close"]
-    block: Block
+    block: ContentBlock
     text: str = ""
     logprobs: Sequence[ScoredToken] = ()
 
@@ -42,7 +42,7 @@ class BlockReader:
 
     def __init__(self, stream: ChatStream) -> None:
         self.usage = stream.usage
-        self.blocks: list[Block] = []
+        self.blocks: list[ContentBlock] = []
         self.last = ChatOutput()
         """The latest delta, which in the end says why the reply ended."""
         self.num_reasoning_tokens = 0
@@ -98,7 +98,7 @@ class BlockReader:
         if self.blocks:
             self.blocks[-1].status = "completed"
             yield Change("close", self.blocks[-1])
-        self.blocks.append(Block(len(self.blocks), kind, call_id, name))
+        self.blocks.append(ContentBlock(len(self.blocks), kind, call_id, name))
         yield Change("open", self.blocks[-1])
 
     def _grow(self, text: str, logprobs: Sequence[ScoredToken] = ()) -> Iterator[Change]:

@@ -11,7 +11,7 @@ from openllm.server.errors import Failure, openai_body
 from openllm.server.exchange import Exchange
 from openllm.server.http import sse
 from openllm.server.http.dialects import responses_replies as replies
-from openllm.server.http.dialects.blocks import Block, BlockReader, Change, ScoredToken
+from openllm.server.http.dialects.blocks import BlockReader, Change, ContentBlock, ScoredToken
 from openllm.server.http.dialects.chat import spell_logprobs
 from openllm.server.http.dialects.chat_replies import TokenLogprob
 from openllm.server.http.dialects.conversation import JsonObject
@@ -63,7 +63,7 @@ class _ResponseWriter:
     def spell(self, tokens: Sequence[ScoredToken]) -> list[TokenLogprob]:
         return lazily(spell_logprobs(self._exchange.llm, self._num_top, tokens)) if tokens else []
 
-    def text(self, block: Block) -> replies.OutputText:
+    def text(self, block: ContentBlock) -> replies.OutputText:
         return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": self.spell(block.logprobs)}
 
     def so_far(self) -> replies.Response:
@@ -85,10 +85,10 @@ class _ResponseWriter:
             return {**self.so_far(), "status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         return {**self.so_far(), "status": "completed", "completed_at": int(time.time())}
 
-    def item_id(self, block: Block) -> str:
+    def item_id(self, block: ContentBlock) -> str:
         return f"{_ID_PREFIXES[block.kind]}_{self._exchange.id}{block.index}"
 
-    def item(self, block: Block) -> replies.OutputItem:
+    def item(self, block: ContentBlock) -> replies.OutputItem:
         head: replies.ItemHead = {"id": self.item_id(block), "status": block.status}
         if block.kind == "call":
             return {
@@ -153,18 +153,18 @@ class _EventWriter:
             events = [self._content_event("done", block, fields), self._part_event("done", block)]
         return [*events, self._item_event("done", block)]
 
-    def _item_event(self, step: str, block: Block) -> _Event:
+    def _item_event(self, step: str, block: ContentBlock) -> _Event:
         item = self._writer.item(block)
         return self._event(f"response.output_item.{step}", {"output_index": block.index, "item": item})
 
-    def _part_event(self, step: str, block: Block) -> _Event:
+    def _part_event(self, step: str, block: ContentBlock) -> _Event:
         part = self._writer.text(block) if block.kind == "text" else _thought(block)
         return self._event(f"response.content_part.{step}", {**self._place(block), "part": part})
 
-    def _content_event(self, step: str, block: Block, fields: replies.EventFields) -> _Event:
+    def _content_event(self, step: str, block: ContentBlock, fields: replies.EventFields) -> _Event:
         return self._event(f"response.{_EVENT_NAMES[block.kind]}.{step}", {**self._place(block), **fields})
 
-    def _place(self, block: Block) -> replies.EventFields:
+    def _place(self, block: ContentBlock) -> replies.EventFields:
         place: replies.EventFields = {"item_id": self._writer.item_id(block), "output_index": block.index}
         return place if block.kind == "call" else {**place, "content_index": 0}
 
@@ -180,7 +180,7 @@ async def _encode_large(events: Sequence[_Event]) -> bytes:
     return b"".join([await sse.large_event(event, event["type"]) for event in events])
 
 
-def _thought(block: Block) -> replies.ReasoningText:
+def _thought(block: ContentBlock) -> replies.ReasoningText:
     return {"type": "reasoning_text", "text": block.text}
 
 
