@@ -12,7 +12,7 @@ from tests.support.checkout import FOLDERS, ROOT, imported_names, imports_of, pr
 OURS = {project(folder)["name"]: folder for folder in FOLDERS.values()}
 VERSION = project(".")["version"]
 
-# From the requirements of vLLM 0.32 and 0.35.
+# From the requirements of vLLM 0.32 and 0.36.
 VLLM_PINS = {"numba": "0.65.0", "llvmlite": "0.47.0", "transformers": "5.19.0", "llguidance": "1.7.6"}
 VLLM_TORCHES = ["2.13.0", "2.14.0"]
 
