@@ -12,8 +12,8 @@ import openllm_core
 from openllm_core import CONFIG_MAPPING, AutoConfig, NotFoundError, ValidationError
 from openllm_core.auto import ConfigMapping
 
-FAMILIES = """baichuan chatglm dolly-v2 falcon flan-t5 gemma generic gpt-neox gpt2 llama mistral mixtral mpt opt phi
-qwen smollm stablelm starcoder yi"""
+FAMILIES = """baichuan chatglm dolly-v2 falcon flan-t5 gemma gemma4 generic gpt-neox gpt-oss gpt2 granite llama
+mistral mixtral mpt opt phi qwen smollm stablelm starcoder yi"""
 
 
 def test_the_families():
