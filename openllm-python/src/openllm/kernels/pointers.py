@@ -55,13 +55,18 @@ def _add(start: Any, count: Any) -> Any:
     return advance if isinstance(start, types.CPointer) and isinstance(count, types.Integer) else None
 
 
-@intrinsic
-def prefetch(_: Any, address: Any) -> Any:
-    """Ask for a cache line ahead of its use. Any address is safe."""
+def _prefetch_into(level: int) -> Any:
+    def prefetch(_: Any, address: Any) -> Any:
+        """Ask for a cache line ahead of its use. Any address is safe."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        line = builder.bitcast(arguments[0], ir.IntType(8).as_pointer())
-        read, keep_close, data = (ir.IntType(32)(flag) for flag in (0, 3, 1))
-        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, read, keep_close, data)
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+            line = builder.bitcast(arguments[0], ir.IntType(8).as_pointer())
+            read, locality, data = (ir.IntType(32)(flag) for flag in (0, 4 - level, 1))
+            call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, read, locality, data)
 
-    return types.void(address), emit
+        return types.void(address), emit
+
+    return intrinsic(prefetch)
+
+
+prefetch, prefetch_to_l2 = _prefetch_into(1), _prefetch_into(2)

@@ -23,7 +23,7 @@ from openllm.kernels.matrix import (
     address,
 )
 from openllm.kernels.memory import FLOAT16, FLOAT32, FP8, INT4, INT8, MXFP4, column, load, store_rows, widen
-from openllm.kernels.pointers import FLOAT_POINTER, Pointer, pointer, prefetch, record_at
+from openllm.kernels.pointers import FLOAT_POINTER, Pointer, pointer, prefetch, prefetch_to_l2, record_at
 from openllm.kernels.processor import CPU_FEATURES
 from openllm.kernels.program import ADAPTED_RUN, ADDRESS, INT, ROWS, Record, operation, record_type, row_of
 from openllm.kernels.quantize import SPAN_SCALE, SPAN_SUM, SPAN_WORDS, quantize_row
@@ -61,7 +61,7 @@ def add_float_product(
     """Add `x` times a panel to a tile, and meanwhile fetch `pace` bytes per input from `ahead`."""
     row_bytes = LANES * (4 if format == FLOAT32 else 2)
     for i in range(depth):
-        prefetch(ahead + i * pace)
+        prefetch_to_l2(ahead + i * pace)  # Two panels of floats seldom fit in the first cache.
         sums = fma(column(x[0] + i, x[1], sums), widen(weights + i * row_bytes, format), sums)
     return sums
 
@@ -136,10 +136,9 @@ _ROWS = numba.types.Tuple((FLOAT_POINTER, numba.int64))
 def _panel_routine(format: int) -> Routine:
     if format in INTEGER_FORMATS:
         add, inputs_per_step, (lowest, lower, height) = _add_integers, 32 // FORMAT_BITS[format], (1, 2, INT_HEIGHT)
-    elif format == FP8:
-        add, inputs_per_step, (lowest, lower, height) = _add_fp8, 1, (1, 4, FLOAT_HEIGHT)
-    else:  # A lower tile is no faster: each of its sums waits as long for the one before.
-        add, inputs_per_step, (lowest, lower, height) = _add_floats, 1, (4, 4, FLOAT_HEIGHT)
+    else:
+        add = _add_fp8 if format == FP8 else _add_floats
+        inputs_per_step, (lowest, lower, height) = 1, (1, 4, FLOAT_HEIGHT)
 
     def multiply_panel(
         matrix: MatrixRecord, panel: int, x: Rows, num_rows: int, out: Rows, accumulate: bool, ahead: Pointer
