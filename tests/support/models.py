@@ -1,9 +1,8 @@
 """The real checkpoints that tests use."""
 
 from functools import cache
-from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from tools import hub
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -21,10 +20,4 @@ STORY_GREEDY = ", I was a young man, a young woman, and"
 @cache
 def checkpoint(model_id):
     """A folder with the model's files."""
-    return Path(
-        snapshot_download(
-            model_id,
-            allow_patterns=["*.json", "model*.safetensors", "*.txt", "*.model", "*.jinja"],
-            ignore_patterns=["onnx/*", "openvino/*", "coreml/*"],
-        )
-    )
+    return hub.download(model_id, ["*.json", "model*.safetensors", "*.txt", "*.model", "*.jinja"])

@@ -9,13 +9,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-
 from openllm import LLM, ValidationError
 from openllm.llm.streams import join_deltas
 from openllm.text.replies import tool_formats
 from openllm.text.replies.reply import THINKING_TAGS, ReadBody, ReplyFormat, ReplyParser, read_text
 from openllm.text.templates.tools import read_tools
+from tools import hub
 
 _MODELS = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -74,7 +73,7 @@ def prepare(folder: Path) -> Callable[[random.Random], None]:
 
 def _without_weights(model_id: str, folder: Path) -> LLM:
     """Rendering opens no weights, so an empty file may stand for them."""
-    snapshot = Path(snapshot_download(model_id, allow_patterns=_FILES))
+    snapshot = hub.download(model_id, _FILES)
     folder.mkdir()
     for file in (file for pattern in _FILES for file in snapshot.glob(pattern)):
         shutil.copy(file, folder)
