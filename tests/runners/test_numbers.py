@@ -186,6 +186,14 @@ def test_one_weight_that_is_not_finite_is_the_same_error_quantised(name, value, 
     assert len(failures) == 1
 
 
+@pytest.mark.parametrize("runner", ["paged", "plain"])
+def test_a_nan_that_attention_would_hide_in_a_short_prompt_is_refused_at_load(runner, tmp_path):
+    path = tiny_checkpoint(tmp_path / "model", "qwen2")
+    rewrite(path, lambda tensors: tensors[f"{SECOND}.self_attn.q_proj.weight"].put(21, np.nan))
+    with pytest.raises(OpenLLMException, match="logits are NaN"):
+        open_backend(path, tmp_path, runner=runner, threads=1)
+
+
 @pytest.mark.parametrize("runner", ["fused", "paged"])
 def test_a_nan_beside_gptq_weights_is_the_same_error(runner, tmp_path):
     source = tiny_checkpoint(tmp_path / "model", "qwen2")

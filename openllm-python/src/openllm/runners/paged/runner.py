@@ -16,7 +16,7 @@ from openllm.runners.pytorch.clone import clone_sharing_weights
 from openllm.runners.pytorch.limits import context_length, rope_switch
 from openllm.runners.pytorch.lora import PackedLoras, can_pack
 from openllm.runners.pytorch.model import one_line
-from openllm.runners.pytorch.probe import agree, is_coarse, probe_tokens
+from openllm.runners.pytorch.probe import PROBE_LENGTH, agree, is_coarse, probe_tokens
 from openllm.runners.split import SplitRunner
 from openllm.runners.step import CacheNeeds, Chunk, Runner
 from openllm.weights.adapters import Adapter
@@ -109,11 +109,11 @@ class PagedRunner:
 
         No flag of a model tells whether attention is all that carries its state, or whether it obeys `position_ids`.
         """
-        first, second = probe_tokens(original, 9), probe_tokens(original, 6, seed=1)
+        first, second = probe_tokens(original, PROBE_LENGTH), probe_tokens(original, 6, seed=1)
         try:
             self._model.set_attn_implementation(IMPLEMENTATION)
             self._forward([Chunk(0, first[:6], 0, [1], 0, 9), Chunk(1, second[:5], 0, [0], 0, 6)])
-            packed = self._forward([Chunk(1, second[5:], 5, [0], 1, 6), Chunk(0, first[6:], 6, [1], 3, 9)])
+            packed = self._forward([Chunk(1, second[5:], 5, [0], 1, 6), Chunk(0, first[6:9], 6, [1], 3, 9)])
         except UnsupportedError:
             raise
         except Exception as error:
@@ -122,7 +122,7 @@ class PagedRunner:
             original(torch.tensor([tokens], device=self._device), use_cache=False).logits[0]
             for tokens in (second, first)
         ]
-        expected = torch.cat([solo[0][5:], solo[1][6:]])
+        expected = torch.cat([solo[0][5:], solo[1][6:9]])
         if expected.isnan().any():
             raise ModelLoadError(f"{type(original).__name__} loads but does not run: its logits are NaN")
         if not self._cache.block_bytes(None) or not agree(packed, expected, coarse=coarse):

@@ -13,7 +13,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from openllm.runners.pytorch.limits import rope_switch
 from openllm.runners.pytorch.opening import opening_of
-from openllm.runners.pytorch.probe import agree, probe_tokens
+from openllm.runners.pytorch.probe import PROBE_LENGTH, agree, probe_tokens
 from openllm.runners.step import Chunk
 from openllm_core.exceptions import UnsupportedError
 
@@ -126,12 +126,12 @@ class PlainModel:
 
     def _trial(self) -> torch.Tensor:
         """The last rows of a short sequence, which arrives in three chunks unless there is no cache."""
-        tokens, state = probe_tokens(self._model, 9), SequenceState()
-        chunks = [
-            Chunk(0, tokens[start:end], start, (), end - max(start, 4), 5) for start, end in ((0, 5), (5, 8), (8, 9))
-        ]
+        size = PROBE_LENGTH
+        tokens, state = probe_tokens(self._model, size + 4), SequenceState()
+        spans = (0, size), (size, size + 3), (size + 3, size + 4)
+        chunks = [Chunk(0, tokens[start:end], start, (), end - max(start, size - 1), size) for start, end in spans]
         if self._resume is Resume.NEVER:
-            chunks = [Chunk(0, tokens, 0, (), 5, 5)]
+            chunks = [Chunk(0, tokens, 0, (), 5, size)]
         return torch.cat([rows for chunk in chunks if (rows := self.run(state, chunk)) is not None])
 
     def _choose_resume(self, expected: torch.Tensor, *, coarse: bool) -> None:

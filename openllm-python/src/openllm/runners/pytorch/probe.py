@@ -6,6 +6,9 @@ from transformers import PreTrainedModel
 from openllm.runners.pytorch.quantized_linear import has_quantized_linears
 from openllm_core.engine_config import EngineConfig
 
+PROBE_LENGTH = 17
+"""Over fewer keys than a vector of the CPU holds, which is up to 16, torch's attention turns NaN into zeros."""
+
 
 def probe_tokens(model: PreTrainedModel, count: int, seed: int = 0) -> list[int]:
     """Arbitrary tokens, the same at every load, from the start of the vocabulary but past its special tokens."""
