@@ -7,9 +7,11 @@ from pathlib import Path
 
 import numba
 import pytest
+import torch
 from numba.core.caching import NullCache
 
 from openllm import patches
+from openllm.runners.pytorch.hub_kernels import hub_kernels_allowed
 from tests.support.checkout import ROOT, imported_names, run
 
 SOURCES = [file for file in ROOT.glob("openllm-*/src/**/*.py") if file.name != "patches.py"]
@@ -60,6 +62,18 @@ def test_transformers_fetches_kernels_through_get_kernel():
 
     with patches.get_kernel_replaced(lambda name, **_: sys.exit(name)), pytest.raises(SystemExit, match="some/kernel"):
         hub_kernels.load_and_register_attn_kernel("some/kernel")
+
+
+def test_a_4_bit_layer_keeps_its_weights_on_a_cpu_that_would_repack_them(monkeypatch):
+    with hub_kernels_allowed(False):
+        from bitsandbytes.nn import modules
+
+    monkeypatch.setattr(modules, "has_avx512bf16", lambda: True)
+    layer = modules.Linear4bit(128, 64, compress_statistics=False).to("cpu").eval()
+    weights = layer.weight.data.clone()
+    patches.stop_bitsandbytes_repacking(layer)
+    layer(torch.ones(3, 128))
+    assert torch.equal(layer.weight.data, weights)
 
 
 def test_bentomls_worker_makes_its_server_after_it_imports_the_service():

@@ -37,6 +37,16 @@ def get_kernel_replaced(replacement: Callable[..., object]) -> Iterator[None]:
         yield
 
 
+def stop_bitsandbytes_repacking(model: Any) -> None:
+    """On a CPU with AVX512-BF16 a 4-bit layer repacks its weights when it is first called.
+
+    `state_dict()`, which PEFT calls to load an adapter, undoes that but leaves the scales transposed.
+    """
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+
+
 def replace_uvicorns_server(server_class: type) -> None:
     """A worker of `bentoml serve` makes its `uvicorn.Server` after it has imported the service, and takes no other."""
     import uvicorn

@@ -17,6 +17,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from openllm.machine.cpus import usable_cpus
 from openllm.machine.memory import available_memory, check_room_for_weights
 from openllm.models.families import ONLY_WITH_IMAGES
+from openllm.patches import stop_bitsandbytes_repacking
 from openllm.runners.pytorch.devices import choose_dtype, gpu_allowance, select_gpus, visible_gpus
 from openllm.runners.pytorch.hub_kernels import built_in_implementations, check_loader_options, hub_kernels_allowed
 from openllm.runners.pytorch.limits import context_length
@@ -317,5 +318,6 @@ def _finish(model: PreTrainedModel, spec: ModelSpec) -> PreTrainedModel:
             message = f"Some weights do not fit in memory, and would be read from {spec.files.path} for every token."
             raise ModelLoadError(f"{message} Serve a version that cannot change: run `openllm import` first.")
         unmap(model)
+    stop_bitsandbytes_repacking(model)
     model.eval()
     return model
