@@ -8,12 +8,13 @@ from collections import Counter, defaultdict
 import pytest
 
 from openllm.engine.cache.blocks import BlockPool
-from openllm.engine.cache.windows import blocks_needed, tokens_that_fit, with_draft
+from openllm.engine.cache.cache import Cache
+from openllm.engine.cache.needs import blocks_needed, tokens_that_fit, with_draft
 from openllm.engine.pacing import Pacer, token_cost
 from openllm.engine.sampling.sampler import logprobs_at
 from openllm.engine.scheduler import MAX_SCORED_ROWS, Scheduler, cost_of
 from openllm.engine.sequence import FREED, Sequence
-from openllm.runners.step import BLOCK_SIZE
+from openllm.runners.step import BLOCK_SIZE, CacheNeeds
 from tests.support.backends import outputs_of
 from tests.support.toy_engine import (
     VOCAB_SIZE,
@@ -35,11 +36,21 @@ def random_job(rng):
     fields = {"max_new_tokens": rng.randint(1, 34), "seed": rng.randrange(3), "temperature": rng.choice([0, 0.5, 1])}
     fields |= rng.choice([{}, {}, {"n": 3}, {"num_beams": 3, "n": 2}, {"repetition_penalty": 1.2}])
     fields |= rng.choice([{}, {}, {"eos_token_id": 5}, {"prompt_logprobs": 1}])
-    return toy_job(prompt, rng.choice([None, None, "a", "b"]), paged=rng.random() < 0.9, **fields)
+    return toy_job(
+        prompt,
+        rng.choice([None, None, "a", "b"]),
+        paged=rng.random() < 0.9,
+        marks=[rng.randrange(len(prompt))],
+        **fields,
+    )
 
 
 def check_accounting(scheduler, max_num_seqs):
     holders = Counter(block for sequence in scheduler.running for table in sequence.tables for block in table)
+    for sequence in scheduler.running:
+        own = [*sequence.state.next_blocks, *sequence.state.recent] if sequence.state else []
+        holders.update([*own, *sequence.snapshot, *sequence.loaded])
+        assert not scheduler.pool._keys.keys() & own, "a published block would be written"
     del holders[FREED]
     pool = scheduler.pool
     assert {block for block in range(pool.num_touched) if pool.is_used(block)} == holders.keys()
@@ -47,7 +58,7 @@ def check_accounting(scheduler, max_num_seqs):
     assert pool.num_touched <= pool.num_blocks
     assert len(scheduler.running) <= max_num_seqs
     for sequence in scheduler.running:
-        for window, table in zip(pool.windows, sequence.tables, strict=True):
+        for window, table in zip(pool.needs.windows, sequence.tables, strict=True):
             assert all(holders[block] == 1 for block in table[sequence.num_computed // BLOCK_SIZE :])
             assert set(table[: max(0, sequence.num_computed - window + 1) // BLOCK_SIZE] if window else ()) <= {FREED}
 
@@ -68,14 +79,18 @@ def check_result(job, events, stopped):
             assert [event.prompt_logprobs for event in own] == [[None, *scores]] + [None] * (len(own) - 1)
 
 
-@pytest.mark.parametrize("seed", range(240))
-def test_every_request_gets_its_own_tokens_whatever_happens_around_it(seed):
+@pytest.mark.parametrize("seed", range(400))
+def test_every_request_gets_its_own_tokens_whatever_happens_around_it(seed, monkeypatch):
     rng = random.Random(seed)
     windows = rng.choice([(None,), (None,), (None, 2), (None, 17, 17), (33,), (40, 5)])
-    runner = ToyRunner(windows=windows, rope_switch=rng.choice([None, None, 48, 70]))
+    runner = ToyRunner(
+        windows=windows, rope_switch=rng.choice([None, None, 48, 70]), state_blocks=rng.choice([0, 0, 1, 3])
+    )
+    files = rng.choice([None, {}])
+    monkeypatch.setattr("openllm.engine.scheduler._LOADING_SECONDS", rng.choice([-1, 1000]))
     max_num_seqs = rng.choice([1, 2, 5, 64])
     draft = rng.choice([None, ToyRunner(strict=False, windows=rng.choice([(None,), windows, (None, 3)]))])
-    one_sequence = blocks_needed(with_draft(windows, draft.cache_needs.windows) if draft else windows, 8)
+    one_sequence = blocks_needed(with_draft(runner.cache_needs, draft.cache_needs) if draft else runner.cache_needs, 8)
     engine = toy_engine(
         runner,
         num_blocks=one_sequence + rng.choice([0, 1, 4, 12, 200]),
@@ -83,16 +98,21 @@ def test_every_request_gets_its_own_tokens_whatever_happens_around_it(seed):
         max_num_seqs=max_num_seqs,
         prompt_lookup=rng.random() < 0.7,
         draft=draft,
+        disk=files,
     )
     engine._pacer.prefill_budget = lambda decode_work: rng.choice([4, 7, 20, 50, 512])
     arriving = [random_job(rng) for _ in range(10)]
     jobs, events, stopped = [], defaultdict(list), defaultdict(set)
+    num_idle_steps = 0
     while arriving or not engine.is_idle:
         while arriving and (engine.is_idle or rng.random() < 0.4):
             jobs.append(arriving.pop())
             engine.add(jobs[-1])
         outcomes = engine.step()
-        assert outcomes, "no progress"
+        num_idle_steps = 0 if outcomes else num_idle_steps + 1
+        assert num_idle_steps <= (24 if files else 0), "no progress"
+        if files and rng.random() < 0.1:
+            files[rng.choice(list(files))] = None
         for job, new_events, error in outcomes:
             assert error is None
             events[job] += new_events
@@ -118,7 +138,7 @@ def test_a_full_pool_preempts_and_every_request_still_ends_rightly():
 
 def test_a_window_holds_only_its_blocks_however_long_the_sequence():
     windows = (None, 32, 32)
-    length = tokens_that_fit(windows, 106, most=10_000)
+    length = tokens_that_fit(CacheNeeds(windows), 106, most=10_000)
     assert length == 100 * BLOCK_SIZE
     engine = toy_engine(ToyRunner(windows=windows), num_blocks=106)
     job = toy_job(text(length - 100), max_new_tokens=100)
@@ -226,7 +246,7 @@ def test_a_short_prompt_does_not_wait_for_a_long_one():
 def test_a_stream_keeps_its_pace_while_a_long_prompt_is_read(floor, per_token):
     """On a simulated clock, for models of about 135M, 360M and 1.7B parameters."""
     pacer = Pacer()
-    scheduler = Scheduler(BlockPool(1000), 8, pacer, lambda sequence_id: None)
+    scheduler = Scheduler(Cache(BlockPool(1000)), 8, pacer, lambda sequence_id: None)
 
     def step():
         plan = scheduler.schedule()
@@ -234,7 +254,7 @@ def test_a_stream_keeps_its_pace_while_a_long_prompt_is_read(floor, per_token):
         if any(work.end - work.start > 1 for work in plan):
             pacer.observe(cost_of(plan), seconds)
         for work in plan:
-            scheduler.advance(work.sequence, work.end)
+            scheduler.cache.advance(work.sequence, work.end)
         stream.token_ids.append(0)
         return seconds
 

@@ -50,7 +50,9 @@ def cache_and_attend(cache, format, blocks, keys, values, queries, window, sinks
     pages = Pages(pointer(cache, np.uint8), cache.shape[1], cache.shape[1], size, format, pointer(blocks, np.int64))
     for position in range(len(keys)):
         write_token(pages, position, at(keys[position]), at(values[position]), at(scratch))
-    asking = Queries(at(queries), num_tokens, group_size, len(keys) - num_tokens, window, 0.0, at(sinks))
+    asking = Queries(
+        at(queries), num_tokens, group_size, len(keys) - num_tokens, window, 0.0, at(sinks), pointer(0, np.uint16), 0
+    )
     if format == FLOAT32:
         attend(asking, pages, FLOAT32, at(scratch), at(out), group_size * size)
     else:

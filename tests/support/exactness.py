@@ -15,12 +15,13 @@ import numpy as np
 import torch
 import transformers
 
-from openllm.engine.cache.windows import first_place
+from openllm.engine.cache.needs import first_place
 from openllm.engine.sequence import FREED
-from openllm.runners.step import BLOCK_SIZE, Chunk
+from openllm.runners.step import BLOCK_SIZE, Chunk, State
 from tests.support.tiny import auto_class_for
 
 NUM_BLOCKS = 96
+NUM_STATES = 8
 
 
 def reference_model(path, adapter=None, *, trust_remote_code=False):
@@ -61,6 +62,7 @@ class Sequence:
     blocks: list = attrs.Factory(list)
     """Each stands for one block in each of the runner's tables."""
     num_computed: int = 0
+    state: State | None = None
 
 
 class Harness:
@@ -78,7 +80,15 @@ class Harness:
         self._random = random.Random(0)
         # Out of order and reused, so that a runner can rely neither on neighbouring blocks nor on clean ones.
         self._free = self._random.sample(range(NUM_BLOCKS), NUM_BLOCKS)
-        runner.allocate(NUM_BLOCKS * len(runner.cache_needs.windows))
+        windows, _, num_state_blocks, num_recent_blocks = runner.cache_needs
+        num_pages, for_states = NUM_BLOCKS * len(windows), NUM_STATES * (num_state_blocks + num_recent_blocks)
+        self._free_for_states = self._random.sample(range(num_pages, num_pages + for_states), for_states)
+        runner.allocate(num_pages + for_states)
+
+    def new_state(self):
+        _, _, *sizes = self.runner.cache_needs
+        own, recent = ([self._free_for_states.pop() for _ in range(size)] for size in sizes)
+        return State(0, (), own, recent) if own else None
 
     def reference(self, adapter=None):
         if adapter not in self._references:
@@ -101,6 +111,7 @@ class Harness:
         rows = iter(logits)
         for (sequence, _, _), chunk in zip(work, chunks, strict=True):
             sequence.num_computed += len(chunk.token_ids)
+            sequence.state = chunk.state and chunk.state.after(sequence.num_computed)
             for position in range(sequence.num_computed - chunk.num_logits, sequence.num_computed):
                 expected = self.expected(sequence, position)
                 error = np.abs(next(rows) - expected).max() / np.ptp(expected)
@@ -125,7 +136,8 @@ class Harness:
         self._free += dict.fromkeys(block for sequence in sequences for block in sequence.blocks)
         for sequence in sequences:
             self.runner.release(sequence.id)
-            sequence.blocks, sequence.num_computed = [], 0
+            self._free_for_states += [*sequence.state.next_blocks, *sequence.state.recent] if sequence.state else []
+            sequence.blocks, sequence.num_computed, sequence.state = [], 0, None
 
     def _chunk(self, sequence, num_tokens, num_logits):
         start, end = sequence.num_computed, sequence.num_computed + num_tokens
@@ -134,7 +146,7 @@ class Harness:
             sequence.blocks.append(self._free.pop())
         if self.reference(sequence.adapter).config.is_encoder_decoder:
             num_logits = min(num_logits, max(0, end - sequence.num_prompt_tokens + 1))
-        windows, switch = self.runner.cache_needs
+        windows, switch, *_ = self.runner.cache_needs
         first, *others = (
             [
                 FREED if place < first_place(window, start) else block + index * NUM_BLOCKS
@@ -144,7 +156,11 @@ class Harness:
         )
         chunk = Chunk(sequence.id, sequence.tokens[start:end], start, first, num_logits, sequence.num_prompt_tokens)
         return chunk._replace(
-            adapter=sequence.adapter, more_blocks=others, is_long=len(sequence.tokens) > (switch or np.inf)
+            adapter=sequence.adapter,
+            more_blocks=others,
+            is_long=len(sequence.tokens) > (switch or np.inf),
+            state=sequence.state or self.new_state(),
+            previous_ids=sequence.tokens[:start][-BLOCK_SIZE:],
         )
 
 
@@ -181,6 +197,8 @@ def prefix_hit(harness, adapter=None):
     if harness.runner.is_paged(adapter):
         for other in others:
             other.blocks, other.num_computed = first.blocks[:2], num_shared
+            if first.state:
+                other.state = harness.new_state()._replace(position=num_shared, blocks=first.state.blocks)
     harness.step((first, 1, 1), *[(other, other.num_prompt_tokens - other.num_computed, 1) for other in others])
     harness.finish(first, *others)
 
@@ -198,9 +216,10 @@ def preemption(harness, adapter=None):
 
 
 def stepping_back(harness, adapter=None):
-    """Guesses that reach into a new block are rejected, and other tokens take their places."""
-    sequence, other = harness.sequence(29, 6, adapter), harness.sequence(5, 6, adapter)
-    harness.step((sequence, 29, 1), (other, 5, 1))
+    """Guesses are rejected, and other tokens take their places. They reach into a new block, if a runner allows it."""
+    length = 26 if harness.runner.cache_needs.state_blocks else 29
+    sequence, other = harness.sequence(length, 6, adapter), harness.sequence(5, 6, adapter)
+    harness.step((sequence, length, 1), (other, 5, 1))
     for num_kept, num_tokens in ((2, 5), (1, 4)):
         harness.step((other, 1, 1), (sequence, num_tokens, num_tokens))
         sequence.num_computed -= num_tokens - num_kept

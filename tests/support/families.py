@@ -36,6 +36,62 @@ SMALL_GEMMA4 = {
     "layer_types": [f"{kind}_attention" for kind in ("sliding", "full", "sliding", "sliding", "full")],
 }
 GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 21}
+DELTA_NET = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 22,
+}
+QWEN3_5 = {**ODD, **DELTA_NET, "head_dim": 24, "num_hidden_layers": 3, "full_attention_interval": 2}
+SHARED_EXPERT = {"num_experts": 5, "moe_intermediate_size": 21, "shared_expert_intermediate_size": 19}
+QWEN4 = {**QWEN3_5, "hc_count": 3, "hc_lowrank": 7, "partial_rotary_factor": 0.25, "indexer_head_dim": 10}
+# With few heads some groups would tie at 0, and torch breaks ties as it likes.
+QWEN4 |= {"indexer_n_heads": 24, "indexer_budget": 12}
+NGRAMS = {"ple_layer_ids": [1, 3], "ple_embed_dim": 30, "heads_per_ngram": 3, "ngram_vocab_size_base": 50}
+NGRAMS |= {"split_ngram_parts": 4, "eos_token_id": [7, 2]}
+LFM = {
+    "hidden_size": 150,
+    "num_attention_heads": 3,
+    "num_key_value_heads": 1,
+    "num_hidden_layers": 3,
+    "conv_bias": True,
+}
+LFM["layer_types"] = ["conv", "full_attention", "conv"]
+LFM3 = {**LFM, "num_hidden_layers": 5, "layer_types": None, "sliding_window": 19, "attention_bias": True}
+GRANITE4 = {**GRANITE, "num_hidden_layers": 3, "layer_types": ["mamba", "attention", "mamba"], "mamba_proj_bias": True}
+GRANITE4 |= {"mamba_n_heads": 6, "mamba_n_groups": 2, "mamba_d_state": 10, "mamba_chunk_size": 32}
+GRANITE4["shared_intermediate_size"] = 19
+NEMOTRON = {**ODD, "hybrid_override_pattern": "M-*ME", "mamba_num_heads": 6, "mamba_head_dim": 22, "n_groups": 3}
+NEMOTRON |= {"ssm_state_size": 10, "chunk_size": 32, "moe_shared_expert_intermediate_size": 19}
+NEMOTRON_EXPERTS = {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
+NEMOTRON_EXPERTS |= {"moe_latent_size": 25, "routed_scaling_factor": 2.5, "mlp_bias": True, "use_bias": True}
+
+HYBRIDS = {
+    "qwen3_5": ("qwen3_5_text", {**QWEN3_5, "attention_bias": True}),
+    "qwen3_5, multimodal": ("qwen3_5_text", {**QWEN3_5, "num_hidden_layers": 2, "linear_key_head_dim": 32}, "qwen3_5"),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {**QWEN3_5, **SHARED_EXPERT, "dtype": "bfloat16"}),
+    "qwen3_5_moe, multimodal": ("qwen3_5_moe_text", {**QWEN3_5, **SHARED_EXPERT}, "qwen3_5_moe"),
+    "qwen4": ("qwen4_text", {**QWEN4, "output_gate_type": "sigmoid", "num_hidden_layers": 4}),
+    "qwen4, multimodal": ("qwen4_text", {**QWEN4, "indexer_compress_ratio": 3}, "qwen4"),
+    "qwen4_moe": ("qwen4_moe_text", {**QWEN4, **SHARED_EXPERT, **NGRAMS, "norm_topk_prob": False}),
+    "qwen4_moe, multimodal": (
+        "qwen4_moe_text",
+        {**QWEN4, **SHARED_EXPERT, **NGRAMS, "ngram_size": 6, "ple_conv_kernel_size": 5},
+        "qwen4_moe",
+    ),
+    "lfm2": ("lfm2", {**LFM, "block_multiple_of": 7, "block_ffn_dim_multiplier": 1.3}),
+    "lfm2_moe": ("lfm2_moe", {**LFM, "num_dense_layers": 1, "routed_scaling_factor": 1.7}),
+    "lfm3": ("lfm3", LFM3),
+    "lfm3, plain": ("lfm3", {**LFM, "use_sandwich_norm": False, "use_attention_gate": False, "conv_L_cache": 1}),
+    "granitemoehybrid": ("granitemoehybrid", {**GRANITE4, **EXPERTS, "time_step_limit": [0.9, 1.6]}),
+    "granitemoehybrid, dense": (
+        "granitemoehybrid",
+        {**GRANITE4, "num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope"},
+    ),
+    "granitemoehybrid, no attention": ("granitemoehybrid", {**GRANITE4, "layer_types": None, "use_cache": False}),
+    "nemotron_h": ("nemotron_h", {**NEMOTRON, "norm_topk_prob": False, "use_conv_bias": False}),
+    "nemotron_h, latent experts": ("nemotron_h", {**NEMOTRON, **NEMOTRON_EXPERTS}),
+}
 
 
 def rope(kind, **parameters):
@@ -81,6 +137,7 @@ MODELS = {
     "gemma4, experts": ("gemma4_text", {**LARGE_GEMMA4, **GEMMA4_EXPERTS, "hidden_size_per_layer_input": 0}),
     "gemma4_unified": ("gemma4_unified_text", LARGE_GEMMA4),
     "gemma4_unified, multimodal": ("gemma4_unified_text", LARGE_GEMMA4, "gemma4_unified"),
+    **HYBRIDS,
 }
 """The model type, its settings, and the multimodal type around it, if any."""
 
@@ -89,6 +146,7 @@ _TOWERS = {
     "gemma3": {**_TOWER, "image_size": 32, "patch_size": 2},
     "mistral3": {**_TOWER, "model_type": "pixtral", "head_dim": 8, "image_size": 32, "patch_size": 2},
     "gemma4": {**_TOWER, "num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8},
+    **{name: {**_TOWER, "depth": 1, "num_heads": 2} for name in ("qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe")},
 }
 
 

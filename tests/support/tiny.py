@@ -32,6 +32,7 @@ _SIZES = {
     "num_experts": 4,
     "num_experts_per_tok": 2,
 }
+_LEARNT_BUFFERS = ("layer_scalar", "expert_bias", "e_score_correction_bias")
 
 
 def tiny_config(architecture, **overrides):
@@ -76,9 +77,11 @@ def auto_class_for(config):
 @torch.no_grad()
 def _randomise(model):
     # A fresh model's norms are 1, its biases 0 and its attention nearly uniform, which would hide most mistakes.
-    scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+    scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith(_LEARNT_BUFFERS)]
     for name, weight in (*model.named_parameters(), *scalars):
-        if weight.ndim == 1 or "A_log" in name:
+        if "A_log" in name and weight.ndim == 1:  # Some heads forget at once, and others remember for long.
+            weight.copy_(torch.linspace(-5, 2, len(weight)))
+        elif weight.ndim == 1 or "A_log" in name:
             weight.add_(0.2 * torch.randn_like(weight))
             if "k_norm" in name and model.config.model_type.startswith("gemma4"):
                 weight.mul_(0.25)  # It has no other scale for its scores.

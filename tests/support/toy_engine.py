@@ -1,12 +1,14 @@
 """A model small enough to run thousands of steps, whose logits depend on every slot that its block table names."""
 
+import itertools
 import zlib
 from collections import defaultdict
 
 import numpy as np
 
 from openllm.engine.cache.blocks import BlockPool
-from openllm.engine.cache.windows import with_draft
+from openllm.engine.cache.cache import Cache
+from openllm.engine.cache.needs import with_draft
 from openllm.engine.engine import Engine
 from openllm.engine.job import Job
 from openllm.engine.sampling.continuation import Continuation
@@ -50,8 +52,8 @@ class ToyRunner:
     context_length = 100_000
     block_bytes = 1
 
-    def __init__(self, pull=2.0, strict=True, windows=(None,), rope_switch=None):
-        self.cache_needs = CacheNeeds(windows, rope_switch)
+    def __init__(self, pull=2.0, strict=True, windows=(None,), rope_switch=None, state_blocks=0):
+        self.cache_needs = CacheNeeds(windows, rope_switch, state_blocks, min(state_blocks, 2))
         self.pull, self.strict = pull, strict
         self.slots = defaultdict(lambda: (0, 0))
         self.steps = []
@@ -72,6 +74,8 @@ class ToyRunner:
             tables = zip(self.cache_needs.windows, (chunk.blocks, *chunk.more_blocks), strict=False)
             by_table = [self._run_table(chunk, index, *table, written) for index, table in enumerate(tables)]
             assert not self.strict or by_table.count(by_table[0]) == len(by_table), "the tables hold different prefixes"
+            if self.strict and self.cache_needs.state_blocks:
+                assert self._run_state(chunk, written) == by_table[0], "the state is of another prefix"
             wanted = list(zip(by_table[0], chunk.token_ids, strict=True))[len(chunk.token_ids) - chunk.num_logits :]
             rows += [_logits(state, token_id, self.pull) for state, token_id in wanted]
         return np.array(rows, np.float32).reshape(-1, VOCAB_SIZE)
@@ -96,6 +100,36 @@ class ToyRunner:
             self.slots[places[position]] = token_id, state, table, chunk.is_long
         return states
 
+    def _run_state(self, chunk, written):
+        """Every block of a state holds its digest, in all slots, so that any other use of one shows."""
+        position, blocks, next_blocks, recent = chunk.state
+        assert position <= chunk.start <= position + BLOCK_SIZE
+        assert bool(blocks) == bool(position)
+
+        def read(blocks, slots, kind):
+            (stored,) = {self.slots[block, slot] for block in blocks for slot in slots}
+            assert stored[2:] == (kind, chunk.is_long), "a block of the state holds something else"
+            return stored[:2]
+
+        def write(blocks, slots, *value):
+            for place in itertools.product(blocks, slots):
+                assert place not in written, "two sequences write one slot"
+                self.slots[place] = *value, chunk.is_long
+
+        at, state = read(blocks, range(BLOCK_SIZE), "state") if position else (0, _root(chunk.adapter))
+        assert at == position
+        earlier = [read(recent, [slot], "recent")[0] for slot in range(chunk.start - position)]
+        assert len(chunk.previous_ids) == min(chunk.start, BLOCK_SIZE)
+        assert chunk.previous_ids[len(chunk.previous_ids) - len(earlier) :] == earlier
+        states = []
+        for at, token_id in enumerate([*earlier, *chunk.token_ids], position):
+            if at > position and at % BLOCK_SIZE == 0:
+                write(next_blocks, range(BLOCK_SIZE), at, state, "state")
+            write(recent, [at % BLOCK_SIZE], token_id, 0, "recent")
+            states.append(state := _fold(state, token_id))
+        written.update(itertools.product([*next_blocks, *recent], range(BLOCK_SIZE)))
+        return states[len(earlier) :]
+
     def release(self, sequence_id):
         self.live.discard(sequence_id)
 
@@ -103,18 +137,42 @@ class ToyRunner:
         self.closed = True
 
 
-def toy_engine(runner=None, *, num_blocks=1000, max_cached=None, max_num_seqs=64, prompt_lookup=False, draft=None):
+class ToyDisk:
+    """Keeps a toy runner's blocks in the dict `files`, at once. A file that is None is damaged."""
+
+    def __init__(self, pool, runner, files):
+        self.pool, self.slots, self.files = pool, runner.slots, files
+        self.has = files.__contains__
+
+    def read(self, key, blocks):
+        stored = self.files.pop(key, None)
+        for index, place in enumerate(itertools.product(blocks, range(BLOCK_SIZE))):
+            self.slots[place] = stored[index] if stored else (0, 0, "damaged", False)
+        self.files |= {key: stored} if stored else {}
+        return bool(stored)
+
+    def save(self, entries, used_ns):
+        for key, *_ in entries:
+            if key not in self.files and (blocks := self.pool.find(key)):
+                self.files[key] = [self.slots[place] for place in itertools.product(blocks, range(BLOCK_SIZE))]
+
+
+def toy_engine(
+    runner=None, *, num_blocks=1000, max_cached=None, max_num_seqs=64, prompt_lookup=False, draft=None, disk=None
+):
     drafter = draft and Drafter(draft, VOCAB_SIZE, cost=0.05)
     speculator = Speculator(prompt_lookup=prompt_lookup, drafter=drafter)
     speculator.pricing.observe = lambda *args: None  # or the clock would decide what a test covers
     runner = runner or ToyRunner()
-    windows = with_draft(runner.cache_needs.windows, draft.cache_needs.windows) if draft else runner.cache_needs.windows
-    return Engine(runner, BlockPool(num_blocks, max_cached, windows), max_num_seqs, speculator)
+    pool = BlockPool(
+        num_blocks, max_cached, with_draft(runner.cache_needs, draft.cache_needs) if draft else runner.cache_needs
+    )
+    return Engine(runner, Cache(pool, None if disk is None else ToyDisk(pool, runner, disk)), max_num_seqs, speculator)
 
 
-def toy_job(prompt, adapter=None, *, paged=True, **fields):
+def toy_job(prompt, adapter=None, *, paged=True, marks=(), **fields):
     config = GenerationConfig(**{"max_new_tokens": 8, "seed": 0} | fields)
-    request = Request(id="toy", token_ids=list(prompt), config=config, adapter=adapter)
+    request = Request(id="toy", token_ids=list(prompt), config=config, adapter=adapter, marks=marks)
     return Job(request, salt=repr(adapter).encode() if paged else None)
 
 

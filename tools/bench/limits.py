@@ -26,10 +26,10 @@ from openllm.models.description import HEAD, Architecture, Attention, Experts, P
 from openllm.models.reading import read_architecture
 from openllm.runners.fused import load_fused
 from openllm.runners.fused.packing import name_of
+from openllm.runners.step import lone_chunk
 from openllm.weights.folder import FolderCheckpoint
 from openllm.weights.packed_file import PackedFile
 from openllm_core.engine_config import EngineConfig
-from tools.bench import steps
 from tools.bench.options import Options, quantize_of
 from tools.bench.random_checkpoints import CONFIGS
 from tools.bench.report import Row
@@ -105,11 +105,11 @@ def limits_of(options: Options, mode: str) -> Iterator[Row]:
         num_bytes = bytes_per_token(architecture, runner.weights)
         memory = aligned_zeros(NUM_TASKS, num_bytes // (4 * NUM_TASKS * LANES) * LANES)
         memory += 1  # Pages that were never written are all one page.
-        steps.allocate(runner, PROMPT_TOKENS)
+        runner.allocate(lone_chunk(runner.cache_needs, range(PROMPT_TOKENS), 0)[1])
 
         def step(num_tokens: int) -> None:
             token_ids = rng.choices(range(runner.vocab_size), k=num_tokens)  # Equal ones would share their experts.
-            runner.run(steps.whole_prompt(runner, token_ids, 1))
+            runner.run(lone_chunk(runner.cache_needs, token_ids, 1)[:1])
 
         works: list[Callable[[], object]] = [partial(step, count) for count in (1, PROMPT_TOKENS)]
         works += [partial(team.run, function, memory) for function in (read_memory, multiply_in_registers)]

@@ -21,9 +21,9 @@ from tokenizers import Tokenizer
 from openllm import store
 from openllm.machine.cpus import usable_cpus
 from openllm.runners.fused import load_fused
+from openllm.runners.step import lone_chunk
 from openllm_core.backend import ModelFiles
 from openllm_core.engine_config import EngineConfig
-from tools.bench import steps
 from tools.bench.options import GGUF_TYPES, Options, quantize_of
 from tools.bench.report import Row
 
@@ -108,9 +108,9 @@ def cached_reference(files: ModelFiles, windows: Tokens, folder: Path) -> Floats
 
 def our_logprobs(files: ModelFiles, mode: str, windows: Tokens) -> Iterator[Floats]:
     with closing(load_fused(files, EngineConfig(quantize=quantize_of(mode)), {})) as runner:
-        steps.allocate(runner, WINDOW)
+        runner.allocate(lone_chunk(runner.cache_needs, range(WINDOW), 0)[1])
         for window in windows[:, :-1].tolist():
-            yield log_softmax(runner.run(steps.whole_prompt(runner, window, NUM_SCORED)))
+            yield log_softmax(runner.run(lone_chunk(runner.cache_needs, window, NUM_SCORED)[:1]))
 
 
 def llama_score(llama_bin: Path, gguf: Path, reference: Floats, windows: Tokens) -> Score:

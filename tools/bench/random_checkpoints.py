@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
 from openllm import store
-from openllm.models.blocks import FULL, SLIDING
-from openllm.models.description import EMBEDDING, HEAD
+from openllm.models.blocks import FULL, LINEAR, SLIDING
+from openllm.models.description import EMBEDDING, HEAD, Vector
 from openllm.models.reading import read_architecture
 from tools.bench.options import SMALL_MODEL
 from tools.race import Json
@@ -67,15 +67,34 @@ CONFIGS: dict[str, Json] = {
         "tie_word_embeddings": False,
         "quantization_config": {"quant_method": "mxfp4"},
     },
+    "random-qwen3.5-0.6B": {
+        "architectures": ["Qwen3_5ForCausalLM"],
+        "model_type": "qwen3_5_text",
+        "vocab_size": 49152,
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_hidden_layers": 24,
+        "layer_types": [LINEAR, LINEAR, LINEAR, FULL] * 6,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "linear_conv_kernel_dim": 4,
+        **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 16),
+        **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 128),
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+        | {"mrope_section": [11, 11, 10], "mrope_interleaved": True},
+        "rms_norm_eps": 1e-6,
+        "tie_word_embeddings": True,
+    },
 }
 _COMMON = {"max_position_embeddings": 131072, "bos_token_id": 1, "eos_token_id": 2, "dtype": "bfloat16"}
 _POOL_SIZE = 2**21
 """A tensor is made of runs from a pool of random numbers, since drawing each number would take minutes."""
 
 
-def write_all(folder: Path) -> None:
-    for name, config in CONFIGS.items():
-        write(folder / name, config)
+def write_all(folder: Path, names: Sequence[str] = ()) -> None:
+    for name in names or CONFIGS:
+        write(folder / name, CONFIGS[name])
         print(folder / name, flush=True)
 
 
@@ -84,7 +103,9 @@ def write(folder: Path, config: Json) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config, indent=1))
     _write_tokenizer(folder, config)
-    _write_weights(folder / "model.safetensors", dict(_shapes(config)))
+    vectors = read_architecture(config | {"quantization_config": None}).find(Vector)
+    offsets = {vector.tensor: vector.offset for vector in vectors}
+    _write_weights(folder / "model.safetensors", dict(_shapes(config)), offsets)
 
 
 def _shapes(config: Json) -> Iterator[tuple[str, Shape]]:
@@ -107,22 +128,24 @@ def _is_bytes(name: str) -> bool:
     return name.endswith(("_blocks", "_scales"))
 
 
-def _pool(name: str, shape: Shape, is_tied: bool, rng: np.random.Generator) -> NDArray[Any]:
+def _pool(name: str, shape: Shape, is_tied: bool, offset: float, rng: np.random.Generator) -> NDArray[Any]:
     size = 2 * min(math.prod(shape), _POOL_SIZE)
     if _is_bytes(name):
         return rng.integers(*((0, 256) if name.endswith("_blocks") else (118, 121)), size, np.uint8)
     noise = rng.standard_normal(size, np.float32)
     if name.endswith("bias"):
         values = 0.02 * noise
+    elif name.endswith("A_log"):  # Some heads forget at once, and others remember for long.
+        values = 2 * noise - 2
     elif len(shape) == 1:  # Gemma 4 has no scale for its scores but the gain of its keys.
-        values = (1 + 0.05 * noise) * (shape[0] ** -0.5 if "k_norm" in name else 1)
+        values = (1 + 0.05 * noise) * (shape[0] ** -0.5 if "k_norm" in name and not offset else 1) - offset
     else:
         # A token's own embedding must outweigh what all tokens share, or they would all choose the same experts.
         values = noise * (1 if name.startswith(EMBEDDING) and not is_tied else shape[-1] ** -0.5)
     return values.astype(bfloat16)
 
 
-def _write_weights(path: Path, shapes: dict[str, Shape]) -> None:
+def _write_weights(path: Path, shapes: dict[str, Shape], offsets: dict[str, float]) -> None:
     """The safetensors format by hand, since the library wants every tensor in memory at once."""
     header, end, rng = {}, 0, np.random.default_rng(0)
     for name, shape in shapes.items():
@@ -134,7 +157,7 @@ def _write_weights(path: Path, shapes: dict[str, Shape]) -> None:
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name, shape in shapes.items():
-            pool = _pool(name, shape, f"{HEAD}.weight" not in shapes, rng)
+            pool = _pool(name, shape, f"{HEAD}.weight" not in shapes, offsets.get(name, 0), rng)
             for left in range(math.prod(shape), 0, -_POOL_SIZE):
                 file.write(pool[rng.integers(len(pool) // 2) :][: min(left, _POOL_SIZE)].view(np.uint8).data)
 

@@ -16,7 +16,7 @@ from safetensors.numpy import save
 from openllm.models.config_values import ROPE_PARAMETERS
 from openllm.models.reading import FIELDS, FOREIGN_FIELDS, read_architecture
 from openllm.runners.fused import load_fused
-from openllm.runners.step import Chunk
+from openllm.runners.step import lone_chunk
 from openllm.weights.adapters import read_adapter
 from openllm_core.backend import ModelFiles
 from openllm_core.engine_config import EngineConfig
@@ -39,7 +39,19 @@ _OWN_FIELDS: dict[str, list[Any]] = {
     **{name: [3] for name in ("num_local_experts", "num_experts")},
     **{name: [1, 2, 3] for name in ("num_experts_per_tok", "top_k_experts")},
     **{name: [False, True] for name in ("enable_moe_block", "attention_k_eq_v", "use_double_wide_mlp")},
-    "moe_intermediate_size": [5, 32],
+    **{
+        name: [5, 32]
+        for name in ("moe_intermediate_size", "shared_expert_intermediate_size", "shared_intermediate_size")
+    },
+    **{name: [5, 32] for name in ("linear_key_head_dim", "linear_value_head_dim", "mamba_head_dim", "hc_lowrank")},
+    **{name: [5, 32] for name in ("mamba_d_state", "ssm_state_size", "moe_shared_expert_intermediate_size")},
+    **{name: [1, 2] for name in ("linear_num_key_heads", "mamba_n_heads", "n_groups", "full_attention_interval")},
+    **{name: [2, 6] for name in ("linear_num_value_heads", "mamba_num_heads", "indexer_n_heads", "indexer_budget")},
+    **{
+        name: [1, 4, 19] for name in ("linear_conv_kernel_dim", "conv_L_cache", "conv_kernel", "indexer_compress_ratio")
+    },
+    "full_attn_idxs": [[1]],
+    "num_dense_layers": [1],
     "sliding_window": [1, 7, 64],
     "hidden_size_per_layer_input": [0, 5],
     "num_kv_shared_layers": [0, 2],
@@ -81,11 +93,10 @@ def prepare(folder: Path) -> Callable[[random.Random], None]:
         except (ModelLoadError, UnsupportedError) as error:
             assert "\n" not in str(error), error
             return
-        num_tables = len(runner.cache_needs.windows)
-        runner.allocate(2 * num_tables)
-        blocks, *more_blocks = ([2 * table + 1, 2 * table] for table in range(num_tables))
         tokens = [rng.randrange(runner.vocab_size) for _ in range(min(20, runner.context_length))]
-        logits = runner.run([Chunk(0, tokens, 0, blocks, 1, len(tokens), "lora" if has_adapter else None, more_blocks)])
+        chunk, num_blocks = lone_chunk(runner.cache_needs, tokens, 1)
+        runner.allocate(num_blocks)
+        logits = runner.run([chunk._replace(adapter="lora" if has_adapter else None)])
         assert logits.shape == (1, runner.vocab_size)
         runner.close()
 
@@ -100,7 +111,7 @@ def _checkpoint(rng: random.Random) -> tuple[Json, Tensors]:
         config |= {"vocab_size": rng.randint(1, 70), "hidden_size": rng.randint(1, 70)}
         config |= {"intermediate_size": rng.randint(1, 70), "head_dim": 2 * rng.randint(1, 70), "rope_parameters": {}}
         config |= {"num_attention_heads": 2 * rng.choice([1, 3, 25, 50])}
-    if config["model_type"].startswith(("gemma3", "gemma4")):
+    if config["model_type"].startswith(("gemma3", "gemma4", "lfm3")):
         config["rope_parameters"] = dict.fromkeys(_LAYER_TYPES, config["rope_parameters"])
         config |= {"num_hidden_layers": 4, "layer_types": _LAYER_TYPES * 2, "global_head_dim": config["head_dim"]}
     config["vocab_size_per_layer_input"] = config["vocab_size"]

@@ -66,7 +66,7 @@ class AutoConfig:
     @staticmethod
     def infer_class_from_name(name: str) -> type[LLMConfig]:
         """The family that is registered under `name`, or whose own `model_name` it is."""
-        families = {family.start_name: family for family in CONFIG_MAPPING.values()} | dict(CONFIG_MAPPING)
+        families = {_dashed(family.model_name): family for family in CONFIG_MAPPING.values()} | dict(CONFIG_MAPPING)
         if _dashed(name) not in families:
             hint = did_you_mean(name, families) or f" The families are {', '.join(CONFIG_MAPPING)}."
             raise NotFoundError(f"There is no model family named {name!r}.{hint}")

@@ -37,6 +37,8 @@ class Request:
     constraint: Constraint | None = None
     cache_salt: bytes = b""
     """Only requests with the same salt may share a cached prefix: a hit tells what another request held."""
+    marks: Sequence[int] = ()
+    """Positions at which later prompts are likely to part from this one, for a backend with the capability `marks`."""
 
 
 @attrs.define(kw_only=True)
@@ -85,7 +87,7 @@ class Backend(Protocol):
 
     @property
     def capabilities(self) -> frozenset[str]:
-        """The generation fields that it honours, and `constraint` and `adapter` if it honours those."""
+        """The generation fields that it honours, and `constraint`, `adapter` and `marks` if it honours those."""
 
     @property
     def context_length(self) -> int:

@@ -41,6 +41,7 @@ class LLMConfig:
     family: ClassVar[Family]
     model_name: ClassVar[str]
     start_name: ClassVar[str]
+    """The name on the command line. It follows the class's name, unless the class sets it."""
     own_fields: ClassVar[Mapping[str, fields.Field]] = {}
     _family_defaults: ClassVar[Mapping[str, Any]] = {}
 
@@ -65,7 +66,7 @@ class LLMConfig:
             cls.family = Family(**(cls.family.changed_values() if hasattr(cls, "family") else {}) | {**cls.__config__})
             words = _WORD_START.split(cls.__name__.removesuffix("Config"))
             cls.model_name = ("_" if cls.family.name_type == "dasherize" else "").join(words).lower().replace("-", "_")
-            cls.start_name = cls.model_name.replace("_", "-")
+            cls.start_name = vars(cls).get("start_name") or cls.model_name.replace("_", "-")
         declared = vars(vars(cls).get("GenerationConfig", object))
         defaults = {name: value for name, value in declared.items() if not name.startswith("_")}
         cls._family_defaults = {**cls._family_defaults, **GenerationConfig.checked(defaults)}

@@ -51,6 +51,9 @@ class EngineConfig(Settings):
         None, "The most memory for the KV cache, such as 2GiB. Unset, it follows the free memory.", above=0
     )
     kv_cache_dtype: Literal["auto", "float16", "float32"] = setting("auto", "The type of cached keys and values.")
+    disk_cache_size: ByteSize | None = setting(
+        None, "Keep up to this much of past prompts on disk, such as 10GiB, to outlast a restart. Unset, none.", above=0
+    )
     max_num_seqs: int = setting(64, "The most sequences that run at once.", minimum=1)
     max_queue: int = setting(512, "The most sequences that wait. Further requests are refused.", minimum=0)
     prompt_lookup: bool | None = setting(

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from openllm.runners.fused import load_fused
-from openllm.runners.step import Chunk
+from openllm.runners.step import Chunk, lone_chunk
 from openllm.weights.adapters import read_adapter
 from openllm_core.backend import ModelFiles
 from openllm_core.engine_config import EngineConfig
@@ -21,6 +21,8 @@ from tests.support.exactness import SCENARIOS, Harness, mixed_adapters, referenc
 from tests.support.families import MODELS, family_checkpoint
 from tests.support.models import SMOLLM, checkpoint
 from tests.support.tiny import tiny_adapter, tiny_checkpoint
+
+SOME_HYBRIDS = ["qwen3_5", "qwen4_moe", "lfm3", "nemotron_h, latent experts"]
 
 
 @pytest.fixture
@@ -44,16 +46,17 @@ def edit_config(path, **changes):
 
 def logits_of(runner, tokens, cuts=(), company=()):
     """Every position's logits, with the tokens cut into chunks, and other tokens in the same steps."""
-    num_tables = len(runner.cache_needs.windows)
-    runner.allocate(64 * num_tables)
+    whole, num_blocks = lone_chunk(runner.cache_needs, tokens, 0)
+    other, num_more = lone_chunk(runner.cache_needs, company or [0], 0, first_block=num_blocks)
+    runner.allocate(num_blocks + num_more)
 
-    def chunk(token_ids, start, num_logits, first_block, end_block):
-        blocks, *more = (range(64 * table + first_block, 64 * table + end_block) for table in range(num_tables))
-        return Chunk(first_block, token_ids, start, blocks, num_logits, len(tokens), more_blocks=more)
+    def piece(start, end):
+        state, previous_ids = whole.state and whole.state.after(start), tokens[:start][-16:]
+        chunk = whole._replace(token_ids=tokens[start:end], start=start, num_logits=end - start)
+        return chunk._replace(state=state, previous_ids=previous_ids)
 
-    others = [chunk(company, 0, 0, 62, 64)] if company else []
-    chunks = [chunk(tokens[a:b], a, b - a, 0, 62) for a, b in itertools.pairwise([0, *cuts, len(tokens)])]
-    return np.concatenate([runner.run([*others, each]).copy() for each in chunks])
+    pieces = itertools.starmap(piece, itertools.pairwise([0, *cuts, len(tokens)]))
+    return np.concatenate([runner.run([other, each] if company else [each]).copy() for each in pieces])
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -81,8 +84,27 @@ def test_contexts_of_several_stretches(window, tmp_path, load):
     harness.finish(sequence)
 
 
+def test_no_ngram_reaches_back_past_the_end_of_a_text(tmp_path, load):
+    path = family_checkpoint(tmp_path / "model", "qwen4_moe, multimodal")
+    harness = Harness(load(path, dtype="float32"), path, tolerance=1e-5)
+    sequence = harness.sequence(20, 3, prefix=[9, 7, 11, 12, 7, 7, 13, 2, 14, 15, 16, 17, 18, 19, 20, 7])
+    for count in (5, 1, 11, 3):
+        harness.step((sequence, count, count))
+    harness.finish(sequence)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen4_moe", "granitemoehybrid"])
+def test_a_hybrid_stays_exact_over_many_blocks(name, tmp_path, load):
+    path = family_checkpoint(tmp_path / "model", name, max_position_embeddings=1024)
+    harness = Harness(load(path, dtype="float32"), path, tolerance=2e-5)
+    sequence = harness.sequence(800, 20)
+    for count in (250, 30, 520):
+        harness.step((sequence, count, count))
+    harness.finish(sequence)
+
+
 @pytest.mark.parametrize("quantize", [None, "int8", "int4"])
-@pytest.mark.parametrize("name", ["llama", "granitemoe", "gpt_oss", "gemma4, small", "gemma4, experts"])
+@pytest.mark.parametrize("name", ["llama", "granitemoe", "gpt_oss", "gemma4, small", "gemma4, experts", *SOME_HYBRIDS])
 def test_logits_do_not_depend_on_chunks_company_or_threads(name, quantize, tmp_path, load):
     path = family_checkpoint(tmp_path / "model", name)
     tokens = np.random.default_rng(0).integers(259, size=600).tolist()
@@ -92,7 +114,9 @@ def test_logits_do_not_depend_on_chunks_company_or_threads(name, quantize, tmp_p
     np.testing.assert_array_equal(pieces, whole)
 
 
-@pytest.mark.parametrize("name", ["granitemoe", "mixtral", "gpt_oss", "gemma3", "gemma4, small", "gemma4, experts"])
+@pytest.mark.parametrize(
+    "name", ["granitemoe", "mixtral", "gpt_oss", "gemma3", "gemma4, small", "gemma4, experts", *SOME_HYBRIDS]
+)
 def test_int8_stays_near_the_original(name, tmp_path, load):
     """A rounding may tip the choice of an expert, so the median counts."""
     path, tokens = family_checkpoint(tmp_path / "model", name), list(range(5, 65))
@@ -159,7 +183,10 @@ def test_quantised_smollm_stays_near_the_original(quantize, most_divergence, loa
     assert 0 < (original.exp() * (original - rounded)).sum(-1).mean() < most_divergence
 
 
-@pytest.mark.parametrize("name", ["llama, odd sizes and biases", "phi3", "granite", "gemma4, small", "gemma4, experts"])
+@pytest.mark.parametrize(
+    "name",
+    ["llama, odd sizes and biases", "phi3", "granite", "gemma4, small", "gemma4, experts", "qwen3_5", "qwen4", "lfm3"],
+)
 def test_loras_mixed_in_a_batch_match_peft(name, tmp_path, load):
     path = family_checkpoint(tmp_path / "model", name)
     adapters = {

@@ -168,6 +168,17 @@ class QwenConfig(LLMConfig):
     }
 
 
+class Qwen3_5Config(LLMConfig):
+    start_name = "qwen3.5"
+    __config__ = {
+        "default_id": "Qwen/Qwen3.5-0.8B",
+        "model_ids": [f"Qwen/Qwen3.5-{size}" for size in ("0.8B", "2B", "4B", "9B", "27B", "35B-A3B")],
+        "architecture": "Qwen3_5ForConditionalGeneration",
+        "url": "https://huggingface.co/Qwen",
+        "fine_tune_strategies": [lora("q_proj", "k_proj", "v_proj", "o_proj", "in_proj_qkv", "out_proj")],
+    }
+
+
 class SmolLMConfig(LLMConfig):
     __config__ = {
         "default_id": "HuggingFaceTB/SmolLM2-360M-Instruct",

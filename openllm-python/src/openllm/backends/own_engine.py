@@ -36,6 +36,8 @@ class OwnEngineBackend:
         self.capabilities = _FIELDS | {"adapter"} | ({"constraint"} if grammars else set())
         if decoder_opening:
             self.capabilities -= {"prompt_logprobs"}
+        if engine.scheduler.pool.needs.state_blocks:
+            self.capabilities |= {"marks"}
         self._salts = salts
         self._grammars = grammars
         self._decoder_opening = decoder_opening

@@ -13,13 +13,13 @@ from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import UnsupportedError
 from openllm_core.json_files import read_json
 
-_TORCH_ONLY = {"draft_model", "adapter_map", "load_model", "device_map", "import_kwargs", "runner"}
+_TORCH_ONLY = {"draft_model", "adapter_map", "load_model", "device_map", "import_kwargs", "runner", "disk_cache_size"}
 _ONE_DEVICE = {"tensor_parallel_size", "pipeline_parallel_size", "ray_address"}
 _KERAS = ("flax", "tf")
 _LACKS = {
     "pt": {"ray_address"},
     **dict.fromkeys(_KERAS, _TORCH_ONLY | _ONE_DEVICE | {"quantize", "kv_cache_dtype"}),
-    "vllm": {"load_model", "device_map", "runner"},
+    "vllm": {"load_model", "device_map", "runner", "disk_cache_size"},
     "ggml": _TORCH_ONLY | _ONE_DEVICE,
     "ctranslate": _TORCH_ONLY | _ONE_DEVICE | {"kv_cache_size", "kv_cache_dtype"},
 }

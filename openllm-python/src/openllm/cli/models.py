@@ -61,7 +61,8 @@ def import_(model: str | None, model_id: str | None, output: Output, **flags: An
 def models(model: str | None, families: bool, output: Output) -> None:
     """List the stored models and their sizes, the newest first.
 
-    DERIVED is the size of the packed, quantised and converted files that were made from a model.
+    DERIVED is the size of the packed, quantised and converted files that were made from a model. PROMPTS is the part
+    of that which `--disk-cache-size` has kept.
     `--output porcelain` gives their tags, which every command takes as MODEL. A Bento's tag lists what it needs.
     """
     if families:
@@ -80,7 +81,7 @@ def models(model: str | None, families: bool, output: Output) -> None:
 
 @click.command(cls=GroupedCommand)
 @_stored_model_argument
-@click.option("--derived-only", is_flag=True, help="Keep the models. Delete only the files that were made from them.")
+@click.option("--derived-only", is_flag=True, help="Keep the models. Delete their derived files and cached prompts.")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 @output_flag
 def prune(model: str | None, derived_only: bool, yes: bool, output: Output) -> None:
@@ -138,10 +139,11 @@ def _show_models(found: Sequence[store.StoredModel], *, err: bool = False) -> No
             each.format,
             readable_size(each.size) if each.in_store else "-",
             readable_size(each.derived_size),
+            readable_size(size) if (size := each.prompts_size) else "-",
         ]
         for each in found
     ]
-    show_table(["MODEL", "VERSION", "FORMAT", "SIZE", "DERIVED"], rows, err=err)
+    show_table(["MODEL", "VERSION", "FORMAT", "SIZE", "DERIVED", "PROMPTS"], rows, err=err)
 
 
 def _short_version(model: store.StoredModel) -> str:

@@ -5,7 +5,7 @@ import time
 from typing import NamedTuple
 
 from openllm.engine.backlog import Backlog, Computed
-from openllm.engine.cache.blocks import BlockPool
+from openllm.engine.cache.cache import Cache
 from openllm.engine.constraints.messages import ConstraintError
 from openllm.engine.job import Job
 from openllm.engine.pacing import Pacer
@@ -30,13 +30,13 @@ class Outcome(NamedTuple):
 class Engine:
     """Synchronous, and for one thread."""
 
-    def __init__(self, runner: Runner, pool: BlockPool, max_num_seqs: int, speculator: Speculator) -> None:
+    def __init__(self, runner: Runner, cache: Cache, max_num_seqs: int, speculator: Speculator) -> None:
         self.speculator = speculator
         self._runner = runner
         self._pacer = Pacer()
         self._backlog = Backlog()
         self._jobs: dict[int, Job] = {}
-        self.scheduler = Scheduler(pool, max_num_seqs, self._pacer, self._release, runner.cache_needs.rope_switch)
+        self.scheduler = Scheduler(cache, max_num_seqs, self._pacer, self._release)
 
     @property
     def is_idle(self) -> bool:
@@ -64,6 +64,7 @@ class Engine:
         return [self._conclude(job, error) for job, error in errors.items()]
 
     def close(self) -> None:
+        self.scheduler.cache.shut_down()
         self._runner.close()
         if self.speculator.drafter is not None:
             self.speculator.drafter.runner.close()
@@ -101,7 +102,7 @@ class Engine:
         return None
 
     def _advance(self, work: Work, num_accepted: int) -> None:
-        self.scheduler.advance(work.sequence, work.end + num_accepted)
+        self.scheduler.cache.advance(work.sequence, work.end + num_accepted)
         self.speculator.record(work, num_accepted)
 
     def _conclude(self, job: Job, failure: OpenLLMException | None) -> Outcome:

@@ -100,4 +100,5 @@ class Job:
             group=self.id,
             adapter=self.request.adapter,
             salt=self._salt,
+            marks=self.request.marks,
         )

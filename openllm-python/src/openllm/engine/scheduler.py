@@ -1,18 +1,22 @@
-"""Decides which tokens each step computes, and in which blocks."""
+"""Decides which tokens each step computes."""
 
+import time
 from collections.abc import Callable
 
 import attrs
 
-from openllm.engine.cache.blocks import BlockPool
-from openllm.engine.cache.windows import blocks_for, blocks_needed, first_place
+from openllm.engine.cache.cache import Cache
+from openllm.engine.cache.needs import blocks_for
+from openllm.engine.cache.stops import leader_of
 from openllm.engine.pacing import Pacer, token_cost
-from openllm.engine.sequence import FREED, Sequence
+from openllm.engine.sequence import Sequence
 from openllm.engine.waiting import WaitingQueue
 from openllm.runners.step import BLOCK_SIZE, Chunk
 
 MAX_SCORED_ROWS = 128
 """The most prompt positions that get logits in one step. Each row is as long as the vocabulary."""
+_LOADING_SECONDS = 0.1
+"""How long a step may read prompts from the disk cache."""
 
 
 @attrs.define(eq=False)
@@ -33,8 +37,14 @@ class Work:
     def chunk_of(self, token_ids: list[int], start: int, num_logits: int, adapter: str | None = None) -> Chunk:
         sequence, (blocks, *more_blocks) = self.sequence, self.sequence.tables
         num_prompt_tokens, is_long = sequence.num_prompt_tokens, sequence.is_long
-        return Chunk(
+        chunk = Chunk(
             sequence.id, token_ids, start, blocks, num_logits, num_prompt_tokens, adapter, more_blocks, is_long
+        )
+        if not sequence.state:
+            return chunk
+        known = sequence.token_ids[max(0, start - BLOCK_SIZE) : min(start, self.end)]
+        return chunk._replace(
+            state=sequence.state.after(start), previous_ids=known + self.guesses[: max(0, start - self.end)]
         )
 
 
@@ -43,28 +53,21 @@ def cost_of(plan: list[Work]) -> float:
 
 
 class Scheduler:
-    """Continuous batching. Any one sequence must fit the pool by itself.
+    """Continuous batching. Any one sequence must fit the cache by itself.
 
-    `on_release` hears the id of each sequence that loses its blocks, by ending or by preemption. `rope_switch` is the
-    runner's.
+    `on_release` hears the id of each sequence that loses its blocks, by ending or by preemption.
     """
 
-    def __init__(
-        self,
-        pool: BlockPool,
-        max_num_seqs: int,
-        pacer: Pacer,
-        on_release: Callable[[int], None],
-        rope_switch: int | None = None,
-    ) -> None:
-        self.pool = pool
+    def __init__(self, cache: Cache, max_num_seqs: int, pacer: Pacer, on_release: Callable[[int], None]) -> None:
+        self.cache = cache
+        self.pool = cache.pool
         self.waiting = WaitingQueue()
         self.running: list[Sequence] = []  # oldest first
         self.num_preemptions = 0
         self._max_num_seqs = max_num_seqs
         self._pacer = pacer
         self._on_release = on_release
-        self._rope_switch = rope_switch
+        self._rope_switch = self.pool.needs.rope_switch
         self._shortest_first = False
 
     def schedule(self) -> list[Work]:
@@ -72,29 +75,22 @@ class Scheduler:
         if self._rope_switch:
             self._restart_long()
         self._admit()
+        self._load()
         plan = self._plan_decodes()
         if len(plan) < len(self.running):
-            plan += self._plan_prefills(self._pacer.prefill_budget(cost_of(plan)))
+            plan += self._plan_prefills(self._pacer.prefill_budget(cost_of(plan)), {work.sequence for work in plan})
+        for work in plan:
+            work.sequence.num_planned = work.end
         return plan
 
-    def reserve(self, sequence: Sequence, end: int) -> int:
-        """Give a sequence free blocks for the positions below `end`. Return the end that they reach."""
+    def reserve_guesses(self, work: Work, count: int) -> int:
+        """Find room for up to this many guesses, and return how many. A guess is not worth a preemption."""
+        sequence, end = work.sequence, work.end + count
         if self._rope_switch and not sequence.is_long:
-            end = min(end, self._rope_switch)  # Only a guess could lie beyond it.
-        while sequence.num_places * BLOCK_SIZE < end:
-            if self.pool.num_free < len(sequence.tables):
-                return sequence.num_places * BLOCK_SIZE
-            for table in sequence.tables:
-                table.append(self.pool.take())
-        return end
-
-    def advance(self, sequence: Sequence, num_computed: int) -> None:
-        """Record that positions were written, publish the blocks that this fills, and free those left behind."""
-        if sequence.salt is not None:
-            for place in range(sequence.num_computed // BLOCK_SIZE, num_computed // BLOCK_SIZE):
-                for index, table in enumerate(sequence.tables):
-                    self.pool.publish(table[place], sequence.block_hash(place, index))
-        self._move_to(sequence, num_computed)
+            end = min(end, self._rope_switch)
+        if sequence.state:  # A token in the next block would move the state past the guesses before it, for good.
+            end = min(end, blocks_for(work.end) * BLOCK_SIZE)
+        return self.cache.reserve(sequence, end) - work.end
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:
@@ -102,14 +98,6 @@ class Scheduler:
             self._release(sequence)
         else:
             self.waiting.remove(sequence)
-
-    def _move_to(self, sequence: Sequence, num_computed: int) -> None:
-        for window, table in zip(self.pool.windows, sequence.tables, strict=True):
-            if window:
-                left = slice(first_place(window, sequence.num_computed), first_place(window, num_computed))
-                self.pool.release([block for block in table[left] if block != FREED])
-                table[left] = [FREED] * len(table[left])
-        sequence.num_computed = num_computed
 
     def _is_newly_long(self, sequence: Sequence) -> bool:
         return self._rope_switch is not None and not sequence.is_long and len(sequence.token_ids) > self._rope_switch
@@ -123,28 +111,24 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self._max_num_seqs:
             return
         # Each running sequence is owed the rest of its prompt and a place to grow into, or it would soon be preempted.
-        num_tables = len(self.pool.windows)
-        num_owed = sum(self._num_missing(sequence) + num_tables for sequence in self.running)
+        cache, num_tables = self.cache, len(self.pool.needs.windows)
+        num_owed = sum(cache.num_missing(sequence) + num_tables for sequence in self.running)
         while self.waiting and len(self.running) < self._max_num_seqs:
             sequence = self.waiting.peek()
             if self._is_newly_long(sequence):
                 sequence.become_long()
-            # A shared block within a window saves nothing: the sequence needs one of its own once the window moves on.
-            whole = [
-                table
-                for window, table in zip(self.pool.windows, self._find_cached(sequence), strict=True)
-                if not window
-            ]
-            num_shared = sum(self.pool.is_used(block) for table in whole for block in table)
-            if self._num_missing(sequence) - num_shared > self.pool.num_free - num_owed:
+            shortfall = cache.num_missing(sequence) + num_owed - self.pool.num_free
+            if shortfall > 0 and shortfall > cache.num_shared(sequence):
                 return
+            cache.open(sequence, self.running)
             self.running.append(self.waiting.pop())
-            sequence.tables = [[] for _ in range(num_tables)]
-            self._reuse_cached(sequence)
-            num_owed += self._num_missing(sequence) + num_tables
+            num_owed += cache.num_missing(sequence) + num_tables
 
-    def _num_missing(self, sequence: Sequence) -> int:
-        return blocks_needed(self.pool.windows, max(0, blocks_for(len(sequence.token_ids)) - sequence.num_places))
+    def _load(self) -> None:
+        deadline = time.perf_counter() + _LOADING_SECONDS
+        for sequence in self.running:
+            if sequence.unloaded:
+                self.cache.load(sequence, deadline)
 
     def _plan_decodes(self) -> list[Work]:
         plan = []
@@ -156,7 +140,7 @@ class Scheduler:
     def _make_room(self, sequence: Sequence) -> bool:
         """Preempt the youngest sequences until this one's next token has a slot. False if it had to go itself."""
         end = len(sequence.token_ids)
-        while self.reserve(sequence, end) < end:
+        while self.cache.reserve(sequence, end) < end:
             youngest = self.running.pop()
             self._release(youngest)
             self.waiting.add(youngest, first=True)
@@ -165,20 +149,23 @@ class Scheduler:
                 return False
         return True
 
-    def _plan_prefills(self, budget: float) -> list[Work]:
+    def _plan_prefills(self, budget: float, served: set[Sequence]) -> list[Work]:
         plan: list[Work] = []
         in_flight: set[bytes] = set()
         num_rows_left = MAX_SCORED_ROWS
-        for sequence in self._prefills_in_turn():
-            self._reuse_cached(sequence)
+        for in_turn in self._prefills_in_turn():
+            sequence = self._stand_in(in_turn, served)
+            if sequence in served:
+                continue
+            served.add(sequence)
             reusable = sequence.reusable_blocks
-            if reusable and sequence.block_hash(reusable[0]) in in_flight:
+            if reusable and not sequence.state and sequence.block_hash(reusable[0]) in in_flight:
                 continue  # another sequence computes its next block in this very step
             start = sequence.num_computed
             num_tokens = round(budget / token_cost(start)) or int(not plan)
             if sequence.num_scored is not None:
                 num_tokens = min(num_tokens, num_rows_left)
-            end = self.reserve(sequence, _chunk_end(sequence, num_tokens))
+            end = self.cache.reserve(sequence, _chunk_end(sequence, num_tokens))
             if end <= start:
                 continue
             plan.append(Work(sequence, start, end))
@@ -186,68 +173,37 @@ class Scheduler:
             budget -= (end - start) * token_cost(start)
             if sequence.num_scored is not None:
                 num_rows_left -= end - start
-            elif end < len(sequence.token_ids):
+            elif end < sequence.next_pause:
                 break  # the budget is spent, but for what rounding to a block left
         return plan
 
     def _prefills_in_turn(self) -> list[Sequence]:
         """Oldest first and shortest first, by turns: no short prompt waits for a long one, and none starves."""
-        prefills = [sequence for sequence in self.running if not (sequence.is_decoding or sequence.is_held)]
+        prefills = [each for each in self.running if not (each.is_decoding or each.is_held or each.unloaded)]
         if self._shortest_first:
             prefills.sort(key=lambda sequence: sequence.num_pending)
         self._shortest_first = not self._shortest_first
         return prefills
 
-    def _find_cached(self, sequence: Sequence) -> list[list[int]]:
-        """For each table, the blocks of the longest run of next places after which the sequence could go on."""
-        windows, places = self.pool.windows, sequence.reusable_blocks
-        found: list[list[int]] = [[] for _ in windows]
-        last_gaps, end = [FREED for _ in windows], places.start
-        for place in places:
-            for index, table in enumerate(found):
-                block = self.pool.find(sequence.block_hash(place, index))
-                table.append(FREED if block is None else block)
-                if block is None:
-                    last_gaps[index] = place
-            gaps = list(zip(windows, last_gaps, strict=True))
-            if all(gap < first_place(window, (place + 1) * BLOCK_SIZE) for window, gap in gaps):
-                end = place + 1
-            elif any(not window and gap == place for window, gap in gaps):
+    def _stand_in(self, sequence: Sequence, served: set[Sequence]) -> Sequence:
+        """A sequence gives its turn to one that is further on the way to a snapshot that it waits for."""
+        while sequence not in served:
+            self.cache.reuse(sequence)
+            if (leader := leader_of(sequence, self.running)) is sequence:
                 break
-        firsts = [first_place(window, end * BLOCK_SIZE) for window in windows]
-        return [
-            [block if place >= first else FREED for place, block in zip(range(places.start, end), table, strict=False)]
-            for first, table in zip(firsts, found, strict=True)
-        ]
-
-    def _reuse_cached(self, sequence: Sequence) -> None:
-        found, first = self._find_cached(sequence), sequence.num_computed // BLOCK_SIZE
-        if not found[0]:
-            return
-        for table, blocks in zip(sequence.tables, found, strict=True):
-            self.pool.share([block for block in blocks if block != FREED])
-            self.pool.release(table[first:])  # its own part-written copy of the first of them
-            table[first:] = blocks
-        end = sequence.num_places * BLOCK_SIZE
-        if len(sequence.token_ids) == sequence.num_prompt_tokens:
-            sequence.num_cached_tokens += end - sequence.num_computed
-        self._move_to(sequence, end)
+            sequence = leader
+        return sequence
 
     def _release(self, sequence: Sequence) -> None:
-        self.pool.release([block for place in zip(*sequence.tables, strict=True) for block in place if block != FREED])
-        sequence.tables = [[]]
-        sequence.num_computed = 0
-        sequence.is_held = False
-        if len(sequence.token_ids) == sequence.num_prompt_tokens:
-            sequence.num_cached_tokens = 0
+        self.cache.close(sequence)
         self._on_release(sequence.id)
 
 
 def _chunk_end(sequence: Sequence, num_tokens: int) -> int:
     """A prompt that must be cut is cut at a block's end where possible, since only full blocks can be shared."""
     end = sequence.num_computed + num_tokens
-    if end >= len(sequence.token_ids):
-        return len(sequence.token_ids)
+    if end >= sequence.next_pause:
+        return sequence.next_pause
     aligned = end - end % BLOCK_SIZE
     return aligned if aligned > sequence.num_computed else end
 

@@ -2,11 +2,16 @@
 
 import itertools
 from array import array
+from collections import abc, deque
 from hashlib import blake2b
+from typing import TYPE_CHECKING
 
 import attrs
 
-from openllm.runners.step import BLOCK_SIZE
+from openllm.runners.step import BLOCK_SIZE, State
+
+if TYPE_CHECKING:
+    from openllm.engine.cache.prefixes import Entry
 
 _ids = itertools.count()
 
@@ -29,11 +34,23 @@ class Sequence:
     """Set if every position's logits are wanted and not only the last one's: how many have been seen."""
     guess_until: int = 0
     """Guessed tokens may stand at the positions below this."""
+    marks: abc.Sequence[int] = ()
+    """Positions at which later prompts are likely to part from this one."""
 
     id: int = attrs.field(init=False, factory=_ids.__next__)
     tables: list[list[int]] = attrs.field(init=False, factory=lambda: [[]])
     """Its blocks, in one table for each of the pool's windows. All have the same number of places."""
+    state: State | None = attrs.field(init=False, default=None)
+    stops: dict[int, bytes] = attrs.field(init=False, factory=dict)
+    """The places ahead at which it is to leave a snapshot of its state, with the hash of what comes before each."""
+    unloaded: "deque[Entry]" = attrs.field(init=False, factory=deque)
+    """What it waits for from the disk."""
+    loaded: list[int] = attrs.field(init=False, factory=list)
+    """The blocks that it holds meanwhile."""
+    opened_ns: int = attrs.field(init=False, default=0)
     num_computed: int = attrs.field(init=False, default=0)
+    num_planned: int = attrs.field(init=False, default=0)
+    """Where its last chunk ended. That is past `num_computed` while its logits wait, or if the step failed."""
     num_cached_tokens: int = attrs.field(init=False, default=0)
     """How many prompt tokens came from the cache."""
     is_held: bool = attrs.field(init=False, default=False)
@@ -66,11 +83,34 @@ class Sequence:
             return range(0)
         return range(self.num_computed // BLOCK_SIZE, self.first_wanted // BLOCK_SIZE)
 
+    @property
+    def next_pause(self) -> int:
+        """How far one chunk may go. The state is at a stop only while the block that begins there is the last."""
+        return min([len(self.token_ids), *((place + 1) * BLOCK_SIZE for place in self.stops)])
+
+    @property
+    def snapshot(self) -> abc.Sequence[int]:
+        """The published blocks from which it reads its state, if it does."""
+        return self.state.blocks if self.state and self.state.blocks is not self.state.next_blocks else ()
+
+    @property
+    def has_own_state(self) -> bool:
+        """Whether its own blocks hold its state, and no unrecorded chunk has moved that on."""
+        state = self.state
+        return state is not None and state.blocks is state.next_blocks and state.after(self.num_planned) is state
+
+    def forget_blocks(self) -> None:
+        self.tables, self.state, self.stops, self.unloaded, self.loaded = [[]], None, {}, deque(), []
+        self.num_computed = self.num_planned = 0
+        self.is_held = False
+        if len(self.token_ids) == self.num_prompt_tokens:
+            self.num_cached_tokens = 0
+
     def become_long(self) -> None:
         self.is_long = True
         self._hashes.clear()
 
-    def block_hash(self, index: int, table: int = 0) -> bytes:
+    def block_hash(self, index: int) -> bytes:
         """Identify a full block by the weights, their RoPE, its own tokens and all those before it."""
         hashes = self._hashes
         while len(hashes) <= index:
@@ -78,4 +118,4 @@ class Sequence:
             parent = hashes[-1] if hashes else (self.salt or b"") + bytes([self.is_long])
             tokens = array("i", self.token_ids[start : start + BLOCK_SIZE])
             hashes.append(blake2b(parent + tokens.tobytes(), digest_size=16).digest())
-        return hashes[index] + bytes(table)
+        return hashes[index]

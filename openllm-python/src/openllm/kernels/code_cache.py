@@ -23,7 +23,7 @@ from openllm.kernels.processor import CPU_FEATURES
 
 logger = logging.getLogger("openllm")
 
-_SOURCE_DIGEST = hashlib.sha256(
+SOURCE_DIGEST = hashlib.sha256(
     b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
 ).hexdigest()
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -63,7 +63,7 @@ class CodeCache(NullCache):  # type: ignore[misc]
             storage = CompileResultCacheImpl(self._function)
         except RuntimeError as error:
             raise OSError("no cache folder can be written") from error
-        versions = _SOURCE_DIGEST, storage.locator.get_source_stamp(), numba.__version__, llvmlite.__version__
+        versions = SOURCE_DIGEST, storage.locator.get_source_stamp(), numba.__version__, llvmlite.__version__
         key = repr((signature, versions, codegen.magic_tuple(), sorted(CPU_FEATURES)))
         name = f"{storage.filename_base}.{hashlib.sha256(key.encode()).hexdigest()[:24]}.nbc"
         return storage, Path(storage.locator.get_cache_path(), name)

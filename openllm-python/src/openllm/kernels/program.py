@@ -41,7 +41,10 @@ BATCH = record_type(
     num_places=INT,
     adapted=ADDRESS,  # For each short run of rows with one adapter: an ADAPTED_RUN.
     num_adapted=INT,
+    chunks=ADDRESS,  # For each sequence, if they have recurrent states: a CHUNK.
+    num_chunks=INT,
     cache=ADDRESS,
+    block_bytes=INT,
 )
 RUN = record_type(first=INT, count=INT, position=INT, place=INT)
 ADAPTED_RUN = record_type(first=INT, count=INT, adapter=INT)

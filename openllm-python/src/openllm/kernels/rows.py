@@ -38,6 +38,17 @@ def exp(x: Tile) -> Tile:
 
 
 @kernel
+def sigmoid(x: Tile) -> Tile:
+    return 1.0 / (1.0 + exp(0.0 - x))
+
+
+@kernel
+def write_sigmoids(x: Pointer, size: int, out: Pointer) -> None:
+    for i in range(0, size, LANES):
+        store(out + i, sigmoid(load(x + i)))
+
+
+@kernel
 def rms_norm(x: Pointer, gain: Pointer, size: int, epsilon: float, out: Pointer) -> None:
     """Any size will do, and `out` may be `x`."""
     whole = size - size % LANES
@@ -54,10 +65,33 @@ def rms_norm(x: Pointer, gain: Pointer, size: int, epsilon: float, out: Pointer)
         out[i] = x[i] * scale * gain[i]
 
 
-@operation(x=ROWS, gain=ADDRESS, size=INT, epsilon=FLOAT, out=ROWS)
+@operation(x=ROWS, gain=ADDRESS, num_groups=INT, size=INT, gain_stride=INT, epsilon=FLOAT, out=ROWS)
 def normalize(seat: Seat, op: Record, batch: Record, scratch: Pointer) -> None:
     for row in share(seat, batch.num_rows):
-        rms_norm(row_of(op.x, row), pointer(op.gain, np.float32), op.size, op.epsilon, row_of(op.out, row))
+        for group in range(op.num_groups):
+            gain, start = pointer(op.gain, np.float32) + group * op.gain_stride, group * op.size
+            rms_norm(row_of(op.x, row) + start, gain, op.size, op.epsilon, row_of(op.out, row) + start)
+
+
+@operation(x=ROWS, gates=ROWS, num_heads=INT, size=INT, gate_stride=INT, is_by_head=INT)
+def gate_by_sigmoid(seat: Seat, op: Record, batch: Record, scratch: Pointer) -> None:
+    """In place. Each head has a gate for each of its channels, or one for all."""
+    for row in share(seat, batch.num_rows):
+        for head in range(op.num_heads):
+            x, gates = row_of(op.x, row) + head * op.size, row_of(op.gates, row) + head * op.gate_stride
+            for i in range(0, op.size, LANES):
+                store(scratch + i, sigmoid(zeros(1) + gates[0] if op.is_by_head else load(gates + i)))
+            for i in range(op.size):
+                x[i] *= scratch[i]
+
+
+@operation(x=ROWS, size=INT, out=ROWS)
+def multiply(seat: Seat, op: Record, batch: Record, scratch: Pointer) -> None:
+    """`out *= x`"""
+    for row in share(seat, batch.num_rows):
+        x, out = row_of(op.x, row), row_of(op.out, row)
+        for i in range(op.size):
+            out[i] *= x[i]
 
 
 @operation(x=ROWS, x_scale=FLOAT, size=INT, out=ROWS, out_scale=FLOAT)

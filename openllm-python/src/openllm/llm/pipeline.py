@@ -17,7 +17,7 @@ from openllm.llm.request import GenerationRequest, Keywords, P, Prompt, read_req
 from openllm.llm.streams import ChatStream, GenerationStream, LiveStream, RevisedStream
 from openllm.text.replies.choice import ChoiceText, Detokenizer
 from openllm.text.response_format import Structure
-from openllm.text.templates.chat_format import ChatFormat, ChatPlan, ChatPrompt, Conversation
+from openllm.text.templates.chat_format import ChatFormat, ChatPlan, ChatPrompt, Conversation, common_length
 from openllm.text.tokenizers.tokenizer import Tokenizer, encode_with_one_bos
 from openllm_core.backend import Backend, Request
 from openllm_core.configuration import LLMConfig
@@ -121,7 +121,14 @@ class Pipeline:
             raise copy.copy(chat_format)
         source = structure.constraint and structure.constraint.source
         size = size_of(conversation.messages, conversation.tools, conversation.variables, source)
-        return await in_lane(size, lambda: chat_format.plan(conversation, structure))
+
+        def render() -> ChatPlan:
+            plan = chat_format.plan(conversation, structure)
+            if "marks" in self.backend.capabilities:
+                plan.prompt.forks = chat_format.forks(conversation, plan.prompt)
+            return plan
+
+        return await in_lane(size, render)
 
     def text_of(self, prompt: Prompt) -> str:
         if isinstance(prompt, str):
@@ -162,8 +169,14 @@ class Pipeline:
             adapter=request.adapter,
             constraint=constraint,
             cache_salt=request.cache_salt,
+            marks=self._marks(prompt, token_ids) if isinstance(prompt, ChatPrompt) else (),
         )
         return _Prepared(text, for_backend, asked)
+
+    def _marks(self, prompt: ChatPrompt, token_ids: list[int]) -> list[int]:
+        is_bare = not prompt.has_special_tokens
+        starts = (encode_text(self.tokenizer, prompt[:end], add_special_tokens=is_bare) for end in prompt.forks)
+        return [common_length(start, token_ids) for start in starts]
 
     async def _submit(self, prepared: _Prepared) -> GenerationStream:
         text, request, asked = prepared

@@ -3,7 +3,7 @@
 import itertools
 import math
 
-from openllm.models.config_values import COUNT, Config, Kind, size_up_to
+from openllm.models.config_values import COUNT, MOST_LAYERS, Config, Kind, size_up_to
 from openllm.models.description import Activation, Attention, Block, Body, Dense, Experts, Layer, Part, Product, Vector
 from openllm.models.rope import Rope
 from openllm_core.exceptions import UnsupportedError
@@ -12,8 +12,12 @@ _LARGEST_HEAD = 4096
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 _ACTIVATIONS = {"silu": Activation(), "gelu_pytorch_tanh": Activation(_GELU_SLOPE, 0.044715 * _GELU_SLOPE)}
 
-FULL, SLIDING = "full_attention", "sliding_attention"
-WINDOW_FIELDS = {"sliding_window": COUNT, "layer_types": Kind(list[str], "a list of strings", is_by_layer=True)}
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
+_OLDER_LAYER_TYPES = {"attention": FULL, "mamba": LINEAR, "qwen_sparse_attention": "indexed_attention"}
+LAYER_TYPES = Kind(list[str], "a list of strings", is_by_layer=True)
+LAYER_NUMBERS = Kind(list[int], f"a list of up to {MOST_LAYERS} layers", lambda at: len(at) <= MOST_LAYERS)
+WINDOW_FIELDS = {"sliding_window": COUNT, "layer_types": LAYER_TYPES}
+KERNEL_SIZE = size_up_to(64)
 NUM_EXPERTS = size_up_to(4096)
 EXPERT_FIELDS = dict.fromkeys(("num_local_experts", "num_experts_per_tok"), NUM_EXPERTS)
 ROUTER_TRAINING = frozenset({"output_router_logits", "router_aux_loss_coef", "router_jitter_noise"})
@@ -42,12 +46,17 @@ def head_size(config: Config) -> int:
     return size
 
 
-def slides(config: Config, index: int, otherwise: bool) -> bool:
-    """Whether a layer has the window. `otherwise` holds for a config without `layer_types`."""
-    kind = config["layer_types"][index] if config.get("layer_types") else SLIDING if otherwise else FULL
-    if kind not in (FULL, SLIDING):
+def layer_type(config: Config, index: int, known: tuple[str, ...], otherwise: str) -> str:
+    """`otherwise` holds for a config without `layer_types`."""
+    kind: str = config["layer_types"][index] if config.get("layer_types") else otherwise
+    if (kind := _OLDER_LAYER_TYPES.get(kind, kind)) not in known:
         raise UnsupportedError("it does not know these layer_types")
-    return kind == SLIDING
+    return kind
+
+
+def slides(config: Config, index: int, otherwise: bool) -> bool:
+    """Whether a layer has the window."""
+    return layer_type(config, index, (FULL, SLIDING), SLIDING if otherwise else FULL) == SLIDING
 
 
 def attention(
@@ -102,12 +111,16 @@ def experts(
     config: Config, index: int, count: int, top_k: int, gating: Activation | None = None, *, width: int = 0
 ) -> Experts:
     """A family's `Naming` brings its tensors to these names."""
-    if top_k > count:
+    return routed(config, index, dense(config, index, gating, width=width, prefix="mlp.experts.{}."), count, top_k)
+
+
+def routed(config: Config, index: int, each: Dense, count: int, top_k: int) -> Experts:
+    if not 0 < top_k <= count:
         raise config.error(f"each token takes {top_k} experts, and there are only {count}")
-    gate_up, down, gating = dense(config, index, gating, width=width, prefix="mlp.experts.{}.")
     # Rounding the router would change which experts are chosen, to save next to nothing.
     router = product(index, "mlp.", config["hidden_size"], router=count)._replace(may_quantize=False)
-    return Experts(router, Dense(gate_up._replace(num_experts=count), down._replace(num_experts=count), gating), top_k)
+    gate_up, down = (matrix._replace(num_experts=count) for matrix in each[:2])
+    return Experts(router, Dense(gate_up, down, each.activation), top_k)
 
 
 def pre_norm_layer(config: Config, index: int, mixer: Body, feed_forward: Body, scale: float = 1.0) -> Layer:

@@ -21,6 +21,11 @@ class Vector(NamedTuple):
     factor: float = 1.0
 
 
+class Integers(NamedTuple):
+    tensor: str
+    size: int
+
+
 class Part(NamedTuple):
     """Some rows of a linear module."""
 
@@ -55,6 +60,33 @@ class Activation(NamedTuple):
     cubic: float = 0.0
     limit: float = math.inf
     up_offset: float = 0.0
+    is_relu: bool = False
+    """Then it is `relu(gate) * up`."""
+
+
+class Convolution(NamedTuple):
+    """Causal, and of each channel by itself."""
+
+    module: str | None
+    """None for the mean."""
+    num_channels: int
+    size: int
+    dilation: int = 1
+    is_activated: bool = True
+    """By SiLU."""
+
+
+class Indexer(NamedTuple):
+    """Scores each complete group of tokens by the mean of its keys. Attention sees the best, and the unfinished one."""
+
+    num_heads: int
+    budget: int
+    """In tokens."""
+    projection: Product
+    """The queries, and the one key."""
+    pooling: Convolution
+    query_norm: Vector
+    key_norm: Vector
 
 
 class Attention(NamedTuple):
@@ -74,16 +106,70 @@ class Attention(NamedTuple):
     sinks: Vector | None = None
     source: int | None = None
     """The earlier layer whose keys and values it reads, if it has none of its own."""
+    has_query_gates: bool = False
+    """Whether each head's query is followed by a gate for each channel of its output. Gates go through a sigmoid."""
+    head_gates: Product | None = None
+    indexer: Indexer | None = None
 
     @property
     def group_size(self) -> int:
         return self.num_heads // self.num_kv_heads
 
 
+class ShortConvolution(NamedTuple):
+    projection: Product
+    """A factor before the convolution, a factor after it, and what it is of."""
+    convolution: Convolution
+    out: Product
+
+
+class Recurrence(NamedTuple):
+    """What a delta net and Mamba-2 share: heads whose state is a matrix of [key, value] that decays with each token."""
+
+    num_heads: int
+    num_key_heads: int
+    key_size: int
+    value_size: int
+    projection: Product
+    """The gates of the output, and the channels from which the convolution makes queries, keys and values."""
+    convolution: Convolution
+    steps: Product
+    """A token's decay is `exp(-exp(log_rate) * softplus(step + step_bias))`. A delta net's shares follow the steps."""
+    step_biases: Vector
+    log_rates: Vector
+    norm: Vector
+    out: Product
+
+
+class DeltaNet(NamedTuple):
+    recurrence: Recurrence
+    has_sigmoid_gate: bool = False
+    """Or else SiLU."""
+
+
+class Mamba(NamedTuple):
+    recurrence: Recurrence
+    skips: Vector
+    step_limits: tuple[float, float]
+
+
 class Dense(NamedTuple):
     gate_up: Product
+    """With one part, that is both."""
     down: Product
     activation: Activation
+
+
+class SigmoidRouting(NamedTuple):
+    """Weighs each expert by the sigmoid of its score, and not by a softmax."""
+
+    biases: Vector | None = None
+    """They count for the choice alone."""
+    scale: float = 1.0
+    epsilon: float = 0.0
+    num_groups: int = 1
+    top_groups: int = 1
+    """Experts are chosen from this many of the groups: those whose two best are highest."""
 
 
 class Experts(NamedTuple):
@@ -97,6 +183,9 @@ class Experts(NamedTuple):
     router_norm: Vector | None = None
     """The router reads the residual stream through this, and not the block's input."""
     scales: Vector | None = None
+    sigmoid: SigmoidRouting | None = None
+    latent: tuple[Product, Product] | None = None
+    """Into and out of a narrower space in which the experts work."""
 
 
 class LayerEmbedding(NamedTuple):
@@ -109,13 +198,38 @@ class LayerEmbedding(NamedTuple):
     projection_norm: Vector
 
 
+class NgramEmbedding(NamedTuple):
+    """Each head hashes the last two or more tokens to a row of its part of a table. It adds to all streams."""
+
+    table: str
+    multipliers: Integers
+    sizes: Integers
+    offsets: Integers
+    end_id: int
+    projection: Product
+    """A key for each stream, and the value."""
+    key_norm: Vector
+    convolution_norm: Vector
+    convolution: Convolution
+
+
+class Streams(NamedTuple):
+    """How a block reads a mix of several residual streams, and how much of its output it feeds to each."""
+
+    down: Product
+    up: Product
+    feed: Product | None
+
+
 class Parallel(NamedTuple):
-    """The sum of blocks that all read the residual stream."""
+    """The sum of blocks that all read its input."""
 
     blocks: tuple["Block", ...]
 
 
-Body: TypeAlias = Attention | Dense | Experts | LayerEmbedding | Parallel
+Body: TypeAlias = (
+    Attention | ShortConvolution | DeltaNet | Mamba | Dense | Experts | LayerEmbedding | NgramEmbedding | Parallel
+)
 
 
 class Block(NamedTuple):
@@ -125,11 +239,13 @@ class Block(NamedTuple):
     body: Body
     post_norm: Vector | None = None
     scale: float = 1.0
+    gate: Product | None = None
+    """The sigmoid of its one output is a further scale."""
+    streams: Streams | None = None
 
 
 class Layer(NamedTuple):
     blocks: tuple[Block, ...]
-    """The mixer comes first."""
     scalar: Vector | None = None
     """One number, by which the residual stream is multiplied at the end."""
 
@@ -147,6 +263,8 @@ class Architecture:
     layers: tuple[Layer, ...]
     final_norm: Vector
     naming: Naming
+    num_streams: int = 1
+    final_streams: Streams | None = None
     embedding_scale: float = 1.0
     layer_embedding_size: int = 0
     logit_scale: float = 1.0
@@ -156,7 +274,7 @@ class Architecture:
 
     def find(self, kind: type[Node]) -> list[Node]:
         """All the pieces of one kind, in the order of the layers."""
-        return [node for node in _walk((self.layers, self.final_norm)) if isinstance(node, kind)]
+        return [node for node in _walk((self.layers, self.final_norm, self.final_streams)) if isinstance(node, kind)]
 
     def linear_shapes(self) -> dict[str, tuple[int, int]]:
         """(outputs, inputs) of the layers' linear modules, by name. Experts are left out."""
@@ -164,9 +282,11 @@ class Architecture:
         return {part.module: (part.rows.stop, product.depth) for product in products for part in product.parts}
 
     def tensor_shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
-        """All that a checkpoint must hold, but for the embedding and the head."""
+        """All that a checkpoint must hold, but for the embedding, the head and the tables of n-grams."""
         yield from ((f"{module}.weight", shape) for module, shape in self.linear_shapes().items())
-        yield from ((vector.tensor, (vector.size,)) for vector in self.find(Vector))
+        yield from ((vector.tensor, (vector.size,)) for vector in (*self.find(Vector), *self.find(Integers)))
+        filters = (each for each in self.find(Convolution) if each.module)
+        yield from ((f"{each.module}.weight", (each.num_channels, 1, each.size)) for each in filters)
         for product in (copy for each in self.find(Product) if each.num_experts for copy in each.copies()):
             yield from ((f"{module}.weight", (len(rows), product.depth)) for module, rows in product.parts)
         if self.layer_embedding_size:

@@ -18,6 +18,8 @@ class Family:
     """What transformers reads for this type, beside the fields of all types."""
     defaults: Mapping[str, Any] = {}
     """What transformers assumes for a field that a config leaves out."""
+    derived: Callable[[Config], Mapping[str, Any]] = lambda config: {}
+    """The fields that transformers works out from others, or knows by other names."""
     inert: frozenset[str] = frozenset()
     """Fields that transformers knows for this type, and that have no bearing on the logits."""
     around_layers: Callable[[Config], Mapping[str, Any]] = lambda config: {}

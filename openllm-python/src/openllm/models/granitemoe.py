@@ -10,8 +10,8 @@ from openllm.weights.naming import Naming
 
 _MODULES = {
     "block_sparse_moe": "mlp",
-    "input_linear.weight": "experts.gate_up_proj",
-    "output_linear.weight": "experts.down_proj",
+    "mlp.input_linear.weight": "mlp.experts.gate_up_proj",
+    "mlp.output_linear.weight": "mlp.experts.down_proj",
     "router.layer": "router",
 }
 

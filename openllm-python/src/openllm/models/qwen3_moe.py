@@ -2,6 +2,7 @@
 
 from openllm.models.blocks import (
     EXPERT_FIELDS,
+    LAYER_NUMBERS,
     NUM_EXPERTS,
     ROUTER_TRAINING,
     attention,
@@ -11,7 +12,7 @@ from openllm.models.blocks import (
     pre_norm_layer,
     with_head_norms,
 )
-from openllm.models.config_values import COUNT, MOST_LAYERS, SIZE, SWITCH, Config, Kind
+from openllm.models.config_values import COUNT, SIZE, SWITCH, Config
 from openllm.models.description import Body, Layer
 from openllm.models.family import Family
 from openllm.models.rope import read_rope
@@ -40,7 +41,7 @@ QWEN3_MOE = Family(
         **dict.fromkeys(("use_sliding_window", "norm_topk_prob"), SWITCH),
         "num_experts": NUM_EXPERTS,
         "sliding_window": COUNT,
-        "mlp_only_layers": Kind(list[int], f"a list of up to {MOST_LAYERS} layers", lambda at: len(at) <= MOST_LAYERS),
+        "mlp_only_layers": LAYER_NUMBERS,
     },
     defaults={
         "num_key_value_heads": 4,

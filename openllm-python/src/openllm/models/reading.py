@@ -107,6 +107,7 @@ def _checked(stored: Mapping[str, Any], file: Path) -> Config:
     given = typed_values(stored, fields, file)
     given = {name: value for name, value in given.items() if value is not None or name in _NULL_IS_A_VALUE}
     config = Config({**_COMMON_DEFAULTS, **FAMILIES[model_type].defaults, **given, "model_type": model_type}, file)
+    config = config.updated(FAMILIES[model_type].derived(config))
     if missing := [name for name in _REQUIRED if name not in config]:
         raise UnsupportedError(f"the config lacks {missing[0]}")
     for name, kind in fields.items():

@@ -39,12 +39,14 @@ class Rope:
     original_length: int = 0
     query_growth: float = 0.0
     """Queries grow by this times the logarithm of how many original lengths their position has begun."""
+    shift: int = 0
+    """It is added to each position."""
 
     def fill(self, table: NDArray[np.float32], positions: NDArray[np.float32], is_long: list[bool]) -> None:
         """Write each position's row: the queries' scale, the cosines, the sines."""
         frequencies = self._arrays[np.array(is_long, np.intp)] if self.long_frequencies else self._arrays
         # float32 throughout, as in transformers: at far positions its rounding is part of the model.
-        angles, count = positions[:, None] * frequencies, len(self.frequencies)
+        angles, count = (positions[:, None] + self.shift) * frequencies, len(self.frequencies)
         table[:, 0] = 1 + self.query_growth * np.log1p(positions // self.original_length) if self.query_growth else 1
         table[:, 1 : 1 + count] = np.cos(angles) * self.amplitude
         table[:, 1 + count : 1 + 2 * count] = np.sin(angles) * self.amplitude

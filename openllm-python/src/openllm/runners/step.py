@@ -1,5 +1,6 @@
 """The contract between the scheduler, which plans a step, and the runner, which computes it."""
 
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -9,6 +10,27 @@ if TYPE_CHECKING:
 
 BLOCK_SIZE = 16
 """Tokens in a KV block. Position `p` of a sequence lies in slot `p % BLOCK_SIZE` of `blocks[p // BLOCK_SIZE]`."""
+
+
+class State(NamedTuple):
+    """Where a sequence's recurrent state lies.
+
+    The state is that at the start of a block. What the tokens since then add is kept beside it, token by token, and
+    folded in once the next block begins. So a sequence can step back within its last block, and no further.
+    """
+
+    position: int
+    blocks: Sequence[int]
+    """They hold the state at `position`. There are none at 0."""
+    next_blocks: Sequence[int]
+    """A chunk that reaches a later block writes the state there to these: `blocks`, unless those are shared."""
+    recent: Sequence[int]
+    """They hold what the tokens from `position` on add."""
+
+    def after(self, end: int) -> "State":
+        """Where it lies once the positions below `end` are computed."""
+        position = (end - 1) // BLOCK_SIZE * BLOCK_SIZE
+        return self if position <= self.position else self._replace(position=position, blocks=self.next_blocks)
 
 
 class Chunk(NamedTuple):
@@ -28,6 +50,9 @@ class Chunk(NamedTuple):
     """The block tables after the first, each as long as it. A place that its window has left names no block."""
     is_long: bool = False
     """Whether the sequence is past the runner's `rope_switch`."""
+    state: State | None = None
+    previous_ids: Sequence[int] = ()
+    """With a `state`, the tokens just before `start`: a block's worth, if there are as many."""
 
 
 class CacheNeeds(NamedTuple):
@@ -37,6 +62,20 @@ class CacheNeeds(NamedTuple):
     """For each of its block tables, how many of the latest positions are read. None if all are."""
     rope_switch: int | None = None
     """A sequence that grows longer than this has other keys from its first token on, and is computed again."""
+    state_blocks: int = 0
+    """How many its recurrent state fills."""
+    recent_blocks: int = 0
+
+
+def lone_chunk(needs: CacheNeeds, token_ids: Sequence[int], num_logits: int, first_block: int = 0) -> tuple[Chunk, int]:
+    """A whole prompt in blocks of its own, and how many blocks it takes."""
+    sizes = [-(-len(token_ids) // BLOCK_SIZE)] * len(needs.windows) + [needs.state_blocks, needs.recent_blocks]
+    first, *others, own, recent = (
+        range(*pair) for pair in itertools.pairwise(itertools.accumulate(sizes, initial=first_block))
+    )
+    is_long = needs.rope_switch is not None and len(token_ids) > needs.rope_switch
+    state = State(0, (), own, recent) if own else None
+    return Chunk(0, token_ids, 0, first, num_logits, len(token_ids), None, others, is_long, state), sum(sizes)
 
 
 class Runner(Protocol):

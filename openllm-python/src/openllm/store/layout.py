@@ -1,7 +1,11 @@
 """Where things lie under BentoML's home. A folder's name ends with the version of its format."""
 
+import contextlib
 import os
 from pathlib import Path
+
+PREFIXES = "prefixes-v1"
+"""The folder of the prefix cache, among a model's derived files."""
 
 
 def home() -> Path:
@@ -26,6 +30,11 @@ def derived_dir() -> Path:
     return home() / "openllm" / "derived-v1"
 
 
+def prefix_dirs(*derived: Path) -> list[Path]:
+    """Those among these models' derived files, which may lie in a folder for each content that a tag has had."""
+    return [folder for model in derived for pattern in (PREFIXES, f"*/{PREFIXES}") for folder in model.glob(pattern)]
+
+
 def downloads_dir() -> Path:
     return home() / "openllm" / "downloads-v2"
 
@@ -48,4 +57,8 @@ def files_under(path: Path) -> list[Path]:
 
 
 def size_of(path: Path) -> int:
-    return sum(file.stat().st_size for file in files_under(path))
+    total = 0
+    for file in files_under(path):
+        with contextlib.suppress(FileNotFoundError):  # A server may be evicting cached prompts.
+            total += file.stat().st_size
+    return total

@@ -56,8 +56,13 @@ class StoredModel:
 
     @property
     def derived_size(self) -> int:
-        """The bytes of the packed, quantised and converted files made from it."""
+        """The bytes of the packed, quantised and converted files made from it, and of its cached prompts."""
         return layout.size_of(self.derived_dir)
+
+    @property
+    def prompts_size(self) -> int:
+        """The bytes of its prefix cache on disk."""
+        return sum(map(layout.size_of, layout.prefix_dirs(self.derived_dir)))
 
     @property
     def _fingerprint(self) -> str:
@@ -74,5 +79,6 @@ class StoredModel:
             "in_store": self.in_store,
             "size": self.size,
             "derived_size": self.derived_size,
+            "prompts_size": self.prompts_size,
             "created": self.created.isoformat() if self.created else None,
         }

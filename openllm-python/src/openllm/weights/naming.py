@@ -8,8 +8,8 @@ import attrs
 from numpy.typing import NDArray
 
 _TEXT_MODEL = re.compile(r"^(model\.)?language_model\.(model\.)?")
-_TEXT_MODULES = ("lm_head", "model.layers.", "model.per_layer_model_projection")
-_STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(|_bias|_blocks|_scales)")
+_TEXT_MODULES = ("lm_head", "model.layers.", "model.per_layer_model_projection", "model.hyper_connection_mixer")
+_STACKED = re.compile(r"(.*\.experts)\.(gate_up|up|down)_proj(|_bias|_blocks|_scales)")
 _TENSORS = {"": "weight", "_bias": "bias", "_blocks": "blocks", "_scales": "exponents"}
 _MOST_EXPERTS = 4096
 _KEPT_TENSORS = 3
@@ -37,10 +37,10 @@ class Naming:
         # An adapter that was trained on the text model alone has that model's own names.
         if self.is_multimodal and not (_TEXT_MODEL.match(name) or name.startswith(_TEXT_MODULES)):
             return None
-        name = _TEXT_MODEL.sub("model.", name).replace("model.lm_head", "lm_head") + "."
+        name = "." + _TEXT_MODEL.sub("model.", name).replace("model.lm_head", "lm_head") + "."
         for old, new in self.renames.items():
             name = name.replace(f".{old}.", f".{new}.")
-        return name[:-1]
+        return name[1:-1]
 
 
 class _Source(NamedTuple):
@@ -77,8 +77,8 @@ class NamedTensors:
     def _unstack(self, name: str, shape: tuple[int, ...], prefix: str, kind: str, suffix: str) -> None:
         is_transposed = self._naming.interleaves_experts and not suffix
         height, *rest = shape[:0:-1] if is_transposed else shape[1:]
-        if kind == "down":
-            parts = {"down": slice(None)}
+        if kind != "gate_up":
+            parts = {kind: slice(None)}
         elif self._naming.interleaves_experts:
             parts = {"gate": slice(0, None, 2), "up": slice(1, None, 2)}
         else:

@@ -54,12 +54,20 @@ class PackedFile:
                         if path.exists():
                             logger.warning("%s is damaged, and is made again.", path)
                         _write(path, make_entries, reading)
-            self.arrays = _map(path)
+            self.arrays, self._checksum = _map(path)
         except OSError as error:
             cure = "Free space, or move BENTOML_HOME"
             logger.warning("Packing into memory, since %s cannot be written: %s. %s.", folder, error.strerror, cure)
             with reading():
-                self.arrays = _join(make_entries())
+                self.arrays, self._checksum = _join(make_entries()), b""
+
+    def digest(self) -> bytes:
+        if self._checksum:
+            return self._checksum
+        digest = new_hash()
+        for piece in _pieces(self.arrays.items()):
+            digest.update(piece)
+        return digest.digest()
 
     def matrix_bytes(self) -> int:
         """What steps keep reading. Of a table of embeddings they read only a few rows."""
@@ -133,14 +141,16 @@ def _pieces(entries: Iterable[Entry]) -> Iterator[bytes | memoryview]:
     yield json.dumps(index).encode() + offset.to_bytes(8, "little")
 
 
-def _map(path: Path) -> dict[str, NDArray[Any]]:
+def _map(path: Path) -> tuple[dict[str, NDArray[Any]], bytes]:
+    """Its arrays and its checksum."""
     with path.open("rb") as file:
         memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     # Fewer TLB misses, where the system and its file system offer huge pages.
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     index = json.loads(memory[int.from_bytes(memory[-8:], "little") : -8])
-    return {name: np.ndarray(at["shape"], at["dtype"], memory, at["offset"]) for name, at in index.items()}
+    arrays = {name: np.ndarray(at["shape"], at["dtype"], memory, at["offset"]) for name, at in index.items()}
+    return arrays, memory[:_CHECKSUM_BYTES]
 
 
 def _join(entries: Iterable[Entry]) -> dict[str, NDArray[Any]]:

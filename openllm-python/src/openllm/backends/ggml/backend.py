@@ -17,6 +17,7 @@ from openllm.backends.ggml.tokenizer import GgufTokenizer
 from openllm.backends.own_engine import OwnEngineBackend
 from openllm.engine.cache.blocks import BlockPool
 from openllm.engine.cache.budget import fit_context, num_resident_blocks, num_states
+from openllm.engine.cache.cache import Cache
 from openllm.engine.constraints.grammar import GrammarCompiler
 from openllm.engine.engine import Engine
 from openllm.engine.speculation.speculator import Speculator
@@ -48,7 +49,9 @@ class GgmlBackend(OwnEngineBackend):
         message = "The model runs on llama.cpp, on %s. The KV cache holds %d tokens."
         logger.info(message, where, pool.num_blocks * BLOCK_SIZE)
         super().__init__(
-            Engine(runner, pool, config.max_num_seqs, Speculator(prompt_lookup=config.prompt_lookup is not False)),
+            Engine(
+                runner, Cache(pool), config.max_num_seqs, Speculator(prompt_lookup=config.prompt_lookup is not False)
+            ),
             config,
             vocab_size=runner.vocab_size,
             context_length=fit_context(full_length, pool.num_blocks * BLOCK_SIZE),

@@ -10,6 +10,7 @@ from openllm.backends.keras.framework import start_framework
 from openllm.backends.own_engine import OwnEngineBackend
 from openllm.engine.cache.blocks import BlockPool
 from openllm.engine.cache.budget import fit_context, num_resident_blocks
+from openllm.engine.cache.cache import Cache
 from openllm.engine.constraints.grammar import GrammarCompiler
 from openllm.engine.engine import Engine
 from openllm.engine.speculation.speculator import Speculator
@@ -40,7 +41,9 @@ class KerasBackend(OwnEngineBackend):
         logger.info(message, self.framework, runner.device, pool.num_blocks * BLOCK_SIZE)
         self._model = runner.backbone
         super().__init__(
-            Engine(runner, pool, config.max_num_seqs, Speculator(prompt_lookup=config.prompt_lookup is not False)),
+            Engine(
+                runner, Cache(pool), config.max_num_seqs, Speculator(prompt_lookup=config.prompt_lookup is not False)
+            ),
             config,
             vocab_size=runner.vocab_size,
             context_length=fit_context(full_length, pool.num_blocks * BLOCK_SIZE),

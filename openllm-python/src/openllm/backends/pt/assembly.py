@@ -4,14 +4,17 @@ import logging
 
 from openllm.engine.cache.blocks import BlockPool
 from openllm.engine.cache.budget import fit_context, plan_pool
-from openllm.engine.cache.windows import Windows, tokens_that_fit, with_draft
+from openllm.engine.cache.cache import Cache
+from openllm.engine.cache.disk import DiskCache
+from openllm.engine.cache.needs import tokens_that_fit, with_draft
 from openllm.engine.engine import Engine
 from openllm.engine.speculation.draft import Drafter
 from openllm.engine.speculation.speculator import Speculator
 from openllm.models.config_values import asked_length
 from openllm.runners.choose import Chosen, choose_runner
 from openllm.runners.fused.runner import FusedRunner
-from openllm.runners.step import BLOCK_SIZE, Runner
+from openllm.runners.step import BLOCK_SIZE, CacheNeeds, Runner
+from openllm.store.prefix_files import PrefixFiles
 from openllm.weights.folder import FolderCheckpoint
 from openllm.weights.quantized_config import AT_LOAD, checkpoint_method
 from openllm_core.backend import ModelFiles, ModelSpec
@@ -29,17 +32,19 @@ def assemble(spec: ModelSpec, target: Chosen, *, is_encoder_decoder: bool) -> tu
     runners = [target.runner] if drafter is None else [target.runner, drafter.runner]
     num_contexts = 2 if is_encoder_decoder else 1  # its prompt and its output may each fill the context
     full_length = _asked_length(spec.engine.max_model_len, target)
-    windows = target.runner.cache_needs.windows
+    needs = target.runner.cache_needs
     if drafter is not None:
-        windows = with_draft(windows, drafter.runner.cache_needs.windows)
-    pool = _plan_pool(spec, target, runners, num_contexts * full_length, windows)
+        needs = with_draft(needs, drafter.runner.cache_needs)
+    pool = _plan_pool(spec, target, runners, num_contexts * full_length, needs)
+    _log_size(pool, sum(runner.block_bytes for runner in runners), target.runner.is_paged(None))
     for runner in runners:
         runner.allocate(pool.num_blocks)
     context_length = fit_context(
-        full_length, tokens_that_fit(windows, pool.num_blocks, num_contexts * full_length) // num_contexts
+        full_length, tokens_that_fit(needs, pool.num_blocks, num_contexts * full_length) // num_contexts
     )
     speculator = Speculator(prompt_lookup=spec.engine.prompt_lookup is not False, drafter=drafter)
-    return Engine(target.runner, pool, spec.engine.max_num_seqs, speculator), context_length
+    cache = Cache(pool, _open_disk_cache(spec, pool, runners))
+    return Engine(target.runner, cache, spec.engine.max_num_seqs, speculator), context_length
 
 
 def _asked_length(asked: int | None, target: Chosen) -> int:
@@ -48,19 +53,42 @@ def _asked_length(asked: int | None, target: Chosen) -> int:
     return asked_length(asked, limit) if target.model is None else min(asked or limit, limit)
 
 
-def _plan_pool(spec: ModelSpec, target: Chosen, runners: list[Runner], max_tokens: int, windows: Windows) -> BlockPool:
+def _plan_pool(spec: ModelSpec, target: Chosen, runners: list[Runner], max_tokens: int, needs: CacheNeeds) -> BlockPool:
     block_bytes = sum(runner.block_bytes for runner in runners)
     if target.model is None:
         num_mapped = sum(runner.weights.matrix_bytes() for runner in runners if isinstance(runner, FusedRunner))
-        pool = plan_pool(spec.engine, block_bytes, max_tokens, num_weight_bytes=num_mapped, windows=windows)
-    else:
-        from openllm.runners.pytorch.devices import gpu_kv_budget
+        return plan_pool(spec.engine, block_bytes, max_tokens, num_weight_bytes=num_mapped, needs=needs)
+    from openllm.runners.pytorch.devices import gpu_kv_budget
 
-        gpu_bytes = gpu_kv_budget(target.model, spec.engine)
-        pool = plan_pool(spec.engine, block_bytes, max_tokens, gpu_bytes=gpu_bytes, windows=windows)
-    message = "The KV cache holds up to %d tokens, in %d MiB."
-    logger.info(message, pool.num_blocks // len(windows) * BLOCK_SIZE, pool.num_blocks * block_bytes // 2**20)
-    return pool
+    return plan_pool(
+        spec.engine, block_bytes, max_tokens, gpu_bytes=gpu_kv_budget(target.model, spec.engine), needs=needs
+    )
+
+
+def _log_size(pool: BlockPool, block_bytes: int, keeps_prefixes: bool) -> None:
+    def size(num_blocks: int) -> str:
+        num_tokens = num_blocks // len(pool.needs.windows) * BLOCK_SIZE
+        return f"{num_tokens} tokens, in {num_blocks * block_bytes // 2**20} MiB"
+
+    message = f"The KV cache holds up to {size(pool.num_blocks)}."
+    if keeps_prefixes:
+        message += f" Of past prompts it keeps {size(pool.max_cached)}."
+    if pool.needs.state_blocks:
+        message += f" A snapshot of the recurrent state takes the room of {size(pool.needs.state_blocks)}."
+    logger.info(message)
+
+
+def _open_disk_cache(spec: ModelSpec, pool: BlockPool, runners: list[Runner]) -> DiskCache | None:
+    if spec.engine.disk_cache_size is None:
+        return None
+    fused = [runner for runner in runners if isinstance(runner, FusedRunner)]
+    if len(fused) < len(runners):
+        message = "Only the fused runner, on a CPU, keeps prompts on disk: leave out --disk-cache-size."
+        raise UnsupportedError(message, param="disk_cache_size")
+    files = PrefixFiles(spec.files.cache_dir, int(spec.engine.disk_cache_size))
+    logger.info("Up to %d MiB of past prompts are kept in %s.", spec.engine.disk_cache_size // 2**20, files.folder)
+    identity = b"".join(runner.identity() for runner in fused)
+    return DiskCache(pool, [runner.memory for runner in fused], files, identity)
 
 
 def _load_drafter(spec: ModelSpec, files: ModelFiles, target: Chosen) -> Drafter:

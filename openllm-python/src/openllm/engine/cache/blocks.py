@@ -1,29 +1,42 @@
-"""Who holds which KV block, and which free blocks still hold a prefix worth finding."""
+"""Who holds which block, and which free blocks still hold something worth finding."""
 
 from collections import OrderedDict
+from collections.abc import Callable, Sequence
 
-from openllm.engine.cache.windows import Windows
+from openllm.runners.step import CacheNeeds
+
+_ONE_TABLE = CacheNeeds()
 
 
 class BlockPool:
     """Counts references to block ids.
 
-    A free block is blank (used before, holds nothing), cached (holds a published prefix) or untouched. An untouched
+    A free block is blank (used before, holds nothing), cached (part of a published entry) or untouched. An untouched
     block costs no memory until it is written, so it is handed out only when there is no blank one and fewer than
     `max_cached` are cached. The memory in use thus stays within the peak load plus `max_cached` blocks.
+
+    An entry is one block of keys and values, or the blocks of a snapshot, which are held and evicted together.
     """
 
-    def __init__(self, num_blocks: int, max_cached: int | None = None, windows: Windows = (None,)) -> None:
-        """A sequence has one table of these blocks for each of `windows`."""
+    def __init__(
+        self,
+        num_blocks: int,
+        max_cached: int | None = None,
+        needs: CacheNeeds = _ONE_TABLE,
+        share_now: Callable[[int], int] | None = None,
+    ) -> None:
+        """Given how many blocks are cached, `share_now` says how many may be, with the memory that is free by now."""
         self.num_blocks = num_blocks
-        self.windows = windows
+        self.max_cached = num_blocks if max_cached is None else min(max_cached, num_blocks)
+        self.needs = needs
         self.num_used = 0
-        self._max_cached = num_blocks if max_cached is None else max_cached
+        self._share_now = share_now
+        self._most_cached = self.max_cached
         self._references: list[int] = []
         self._blank: list[int] = []
         self._cached: OrderedDict[int, None] = OrderedDict()
-        self._block_by_hash: dict[bytes, int] = {}
-        self._hash_by_block: dict[int, bytes] = {}
+        self._entries: dict[bytes, Sequence[int]] = {}
+        self._keys: dict[int, bytes] = {}
 
     @property
     def num_free(self) -> int:
@@ -33,33 +46,33 @@ class BlockPool:
     def num_touched(self) -> int:
         return len(self._references)
 
-    def take(self) -> int:
-        """Hand out a block to write. The caller has checked `num_free`."""
-        if self._blank:
-            block = self._blank.pop()
-        elif self.num_touched < self.num_blocks and len(self._cached) <= self._max_cached:
-            block = self.num_touched
-            self._references.append(0)
-        else:
-            block, _ = self._cached.popitem(last=False)
-            del self._block_by_hash[self._hash_by_block.pop(block)]
-        self._references[block] = 1
-        self.num_used += 1
-        return block
+    def follow_memory(self) -> None:
+        """Other workers and programs grow too, and caches that each kept to their first share could fill the memory."""
+        if self._share_now:
+            self._most_cached = min(self.max_cached, self._share_now(len(self._cached)))
 
-    def publish(self, block: int, block_hash: bytes) -> None:
-        """Let others find a block that is full and written. Of two with equal contents the first stays."""
-        if block_hash not in self._block_by_hash:
-            self._block_by_hash[block_hash] = block
-            self._hash_by_block[block] = block_hash
+    def take(self, count: int) -> list[int]:
+        """Hand out blocks to write. The caller has checked `num_free`."""
+        return [self._take_one() for _ in range(count)]
 
-    def find(self, block_hash: bytes) -> int | None:
-        return self._block_by_hash.get(block_hash)
+    def publish(self, key: bytes, blocks: Sequence[int]) -> bool:
+        """Let others find blocks that will not change again. False if equal ones are there, and in use."""
+        if older := self._entries.get(key):
+            if self.is_used(older[0]):
+                return False
+            self._evict(key)  # It would be evicted before the blocks that follow it, which are useless without it.
+        self._entries[key] = blocks
+        self._keys |= dict.fromkeys(blocks, key)
+        return True
+
+    def find(self, key: bytes) -> Sequence[int] | None:
+        """The very object that was published, for as long as its blocks hold what they did. Any thread may ask."""
+        return self._entries.get(key)
 
     def is_used(self, block: int) -> bool:
         return self._references[block] > 0
 
-    def share(self, blocks: list[int]) -> None:
+    def share(self, blocks: Sequence[int]) -> None:
         """Hold blocks that `find` has just returned."""
         for block in blocks:
             if not self._references[block]:
@@ -67,14 +80,31 @@ class BlockPool:
                 self.num_used += 1
             self._references[block] += 1
 
-    def release(self, blocks: list[int]) -> None:
+    def release(self, blocks: Sequence[int]) -> None:
         # Last block first, so that a prefix is evicted from its end and what remains can still be found.
         for block in reversed(blocks):
             self._references[block] -= 1
             if self._references[block]:
                 continue
             self.num_used -= 1
-            if block in self._hash_by_block:
+            if block in self._keys:
                 self._cached[block] = None
             else:
                 self._blank.append(block)
+
+    def _take_one(self) -> int:
+        if not self._blank:
+            if self.num_touched < self.num_blocks and len(self._cached) <= self._most_cached:
+                self._blank.append(self.num_touched)
+                self._references.append(0)
+            else:
+                self._evict(self._keys[next(iter(self._cached))])
+        block = self._blank.pop()
+        self._references[block] = 1
+        self.num_used += 1
+        return block
+
+    def _evict(self, key: bytes) -> None:
+        for block in self._entries.pop(key):
+            del self._keys[block], self._cached[block]
+            self._blank.append(block)

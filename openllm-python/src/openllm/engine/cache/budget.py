@@ -3,16 +3,17 @@
 import logging
 
 from openllm.engine.cache.blocks import BlockPool
-from openllm.engine.cache.windows import Windows, blocks_for, blocks_needed
+from openllm.engine.cache.needs import blocks_for, blocks_needed
 from openllm.machine.memory import available_memory
+from openllm.runners.step import CacheNeeds
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import ModelLoadError
 
 logger = logging.getLogger("openllm")
 
 _HOST_SHARE = 0.5
-_MAX_IDLE_BYTES = 512 * 2**20
-_MIN_IDLE_TOKENS = 8192
+_IDLE_SHARE = 0.25
+"""Of the free memory, for prefixes that no request is using."""
 _RESIDENT_TOKENS = 16384
 
 
@@ -24,23 +25,28 @@ def plan_pool(
     num_weight_bytes: int = 0,
     gpu_bytes: int | None = None,
     state_bytes: int = 0,
-    windows: Windows = (None,),
+    needs: CacheNeeds | None = None,
 ) -> BlockPool:
-    """Size the pool for sequences of up to `max_tokens`, each of which also has `state_bytes` of recurrent state.
+    """Size the pool for sequences of up to `max_tokens`, each of which also has `state_bytes` outside the pool.
 
     `gpu_bytes` is the room on the GPU, if the cache is there.
     """
-    block_bytes = max(block_bytes, 1)
-    max_idle = max(_MAX_IDLE_BYTES // block_bytes, len(windows) * blocks_for(_MIN_IDLE_TOKENS))
-    max_cached = max_idle if config.kv_cache_size is None and gpu_bytes is None else None
+    block_bytes, needs = max(block_bytes, 1), needs or CacheNeeds()
     budget, all_states = _budget(config, num_weight_bytes, gpu_bytes), config.max_num_seqs * state_bytes
-    if budget < (least := all_states + 2 * len(windows) * block_bytes):
+    if budget < (least := all_states + blocks_needed(needs, 2) * block_bytes):
         raise ModelLoadError(
             f"The KV cache has {max(budget, 0)} bytes and needs at least {least}: "
             "raise kv_cache_size or gpu_memory_utilization, or free some memory."
         )
-    num_usable = config.max_num_seqs * blocks_needed(windows, blocks_for(max_tokens)) + max_idle
-    return BlockPool(min((budget - all_states) // block_bytes, num_usable), max_cached, windows)
+
+    def idle_share(num_cached: int) -> int:
+        return int((_free_bytes(num_weight_bytes) / block_bytes + num_cached) * _IDLE_SHARE)
+
+    num_blocks = (budget - all_states) // block_bytes
+    num_running = config.max_num_seqs * blocks_needed(needs, blocks_for(max_tokens))
+    if config.kv_cache_size is not None or gpu_bytes is not None:
+        return BlockPool(min(num_blocks, num_running + available_memory() // block_bytes), needs=needs)
+    return BlockPool(min(num_blocks, num_running + idle_share(0)), idle_share(0), needs, idle_share)
 
 
 def num_states(config: EngineConfig, state_bytes: int, num_weight_bytes: int = 0) -> int:
@@ -54,9 +60,13 @@ def _budget(config: EngineConfig, num_weight_bytes: int, gpu_bytes: int | None) 
         return int(config.kv_cache_size)
     if gpu_bytes is not None:
         return gpu_bytes
+    return int(_free_bytes(num_weight_bytes) * _HOST_SHARE)
+
+
+def _free_bytes(num_weight_bytes: int) -> float:
     # Mapped weights count as available, since the system could drop them. It would then read them for every token.
     available = available_memory()
-    return int(max(available - num_weight_bytes, available / 4) * _HOST_SHARE)
+    return max(available - num_weight_bytes, available / 4)
 
 
 def num_resident_blocks(
@@ -65,7 +75,7 @@ def num_resident_blocks(
     """For a cache that takes all of its memory at the start, and so is smaller by default."""
     pool = plan_pool(config, block_bytes, max_tokens, num_weight_bytes=num_weight_bytes, state_bytes=state_bytes)
     if config.kv_cache_size is not None:
-        return pool.num_blocks
+        return min(pool.num_blocks, (config.max_num_seqs + 1) * blocks_for(max_tokens))
     num_tokens = max(_RESIDENT_TOKENS, config.max_model_len or 0)
     return min(pool.num_blocks, blocks_for(num_tokens), config.max_num_seqs * blocks_for(max_tokens))
 

@@ -23,8 +23,7 @@ class Speculator:
     def propose(self, plan: list[Work], scheduler: Scheduler) -> None:
         to_draft = {}
         for work, offer, count in self._choose(plan):
-            # A guess takes only free blocks. It is not worth a preemption.
-            count = scheduler.reserve(work.sequence, work.end + count) - work.end
+            count = scheduler.reserve_guesses(work, count)
             if count and offer.time:
                 to_draft[work] = count
             elif count:

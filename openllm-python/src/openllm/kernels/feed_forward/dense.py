@@ -10,10 +10,10 @@ from openllm.kernels.rows import exp
 from openllm.kernels.team import Seat, share
 from openllm.kernels.tiles import LANES, fma, maximum, minimum
 
-ACTIVATION = record_type(slope=FLOAT, cubic=FLOAT, limit=FLOAT, up_offset=FLOAT)
+ACTIVATION = record_type(slope=FLOAT, cubic=FLOAT, limit=FLOAT, up_offset=FLOAT, is_relu=INT)
 """`gate * sigmoid(slope * gate + cubic * gate**3) * (up + up_offset)`, which covers SiLU and GELU's tanh form.
 
-The gate is first held below `limit`, and `up` within it on both sides.
+The gate is first held below `limit`, and `up` within it on both sides. With `is_relu` it is `relu(gate) * up`.
 """
 
 
@@ -23,7 +23,10 @@ def gate_row(activation: Record, gate: Pointer, up: Pointer, size: int, out: Poi
     up_offset = np.float32(activation.up_offset)
     for i in range(0, size, LANES):
         gates, ups = minimum(limit, load(gate + i)), minimum(limit, maximum(-limit, load(up + i)))
-        store(out + i, gates / (1.0 + exp(0.0 - gates * fma(gates * cubic, gates, slope))) * (ups + up_offset))
+        if activation.is_relu:
+            store(out + i, maximum(0.0, gates) * ups)
+        else:
+            store(out + i, gates / (1.0 + exp(0.0 - gates * fma(gates * cubic, gates, slope))) * (ups + up_offset))
 
 
 @operation(activation=ACTIVATION, gate=ROWS, up=ROWS, size=INT, out=ROWS)

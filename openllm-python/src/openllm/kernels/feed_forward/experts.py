@@ -27,11 +27,17 @@ GROUP = record_type(expert=INT, first=INT, count=INT)
     num_experts=INT,
     top_k=INT,
     renormalizes=INT,
-    scales=ADDRESS,  # A factor for each expert, if any.
+    is_sigmoid=INT,
+    biases=ADDRESS,  # If any, they count for the choice and not for the weights.
+    num_sets=INT,  # Experts are chosen from the `top_sets` of these equal parts whose two best are highest.
+    top_sets=INT,
+    epsilon=FLOAT,
+    scales=ADDRESS,  # A factor for each expert.
     gate_up=ADDRESS,  # A MATRIX for each expert.
     down=ADDRESS,
     activation=ACTIVATION,
-    inner_size=INT,  # These two are whole panels.
+    inner_size=INT,  # These three are whole panels.
+    up_column=INT,  # 0 if the gate is the up too.
     hidden_size=INT,
     picks=ADDRESS,
     groups=ADDRESS,
@@ -49,11 +55,11 @@ def mix_experts(seat: Seat, op: Record, batch: Record, scratch: Pointer) -> None
         pick = record_at(op.picks, index, PICK)
         matrix = record_at(op.gate_up, pick.expert, MATRIX)
         _prepare(matrix, row_of(op.x, index // op.top_k), row_of(op.inputs, pick.slot), scratch)
-    _multiply(seat, op, op.gate_up, 2 * op.inner_size // LANES, num_picks)
+    _multiply(seat, op, op.gate_up, (op.up_column + op.inner_size) // LANES, num_picks)
     for index in share(seat, num_picks):
         pick = record_at(op.picks, index, PICK)
         gate = row_of(op.outputs, pick.slot)
-        gate_row(op.activation, gate, gate + op.inner_size, op.inner_size, scratch)
+        gate_row(op.activation, gate, gate + op.up_column, op.inner_size, scratch)
         for i in range(op.inner_size, op.inner_size + WIDEST_GROUP, LANES):
             store(scratch + i, zeros(1))
         matrix = record_at(op.down, pick.expert, MATRIX)
@@ -65,28 +71,52 @@ def mix_experts(seat: Seat, op: Record, batch: Record, scratch: Pointer) -> None
 
 @kernel
 def _choose(op: Record, row: int, odds: Pointer) -> None:
-    """Pick the experts with the highest scores, and weigh them by a softmax."""
-    scores, first = row_of(op.scores, row), row * op.top_k
+    """Pick the experts with the highest scores, and weigh them by a softmax or by sigmoids."""
+    scores, first, ranks = row_of(op.scores, row), row * op.top_k, odds + op.num_experts
     peak, total, chosen_total = scores[0], 0.0, 0.0
     for expert in range(op.num_experts):
         peak = max(peak, scores[expert])
     for expert in range(op.num_experts):
-        odds[expert] = np.exp(scores[expert] - peak)
-        total += odds[expert]
+        odds[expert] = 1 / (1 + np.exp(-scores[expert])) if op.is_sigmoid else np.exp(scores[expert] - peak)
+        ranks[expert] = odds[expert] + (pointer(op.biases, np.float32)[expert] if op.biases else np.float32(0))
+        total += ranks[expert]
+    if op.top_sets < op.num_sets:
+        _rule_out_sets(op, ranks, ranks + op.num_experts)
     for index in range(first, first + op.top_k):
-        best = 0
-        for expert in range(op.num_experts):
-            if odds[expert] > odds[best]:
-                best = expert
+        best = _take_best(ranks, op.num_experts)
         pick = record_at(op.picks, index, PICK)
         pick.expert, pick.weight = best, odds[best]
         chosen_total += odds[best]
-        odds[best] = -1
-    # A NaN among the scores that were not chosen must not go unseen.
-    divisor = chosen_total + 0 * total if op.renormalizes else total
+    divisor = chosen_total + op.epsilon if op.renormalizes else 1.0 if op.is_sigmoid else total
+    divisor += 0 * total  # A NaN among the scores that were not chosen must not go unseen.
     for index in range(first, first + op.top_k):
         pick = record_at(op.picks, index, PICK)
-        pick.weight *= (pointer(op.scales, np.float32)[pick.expert] if op.scales else 1.0) / divisor
+        pick.weight *= pointer(op.scales, np.float32)[pick.expert] / divisor
+
+
+@kernel
+def _take_best(ranks: Pointer, count: int) -> int:
+    best = 0
+    for index in range(count):
+        if ranks[index] > ranks[best]:
+            best = index
+    ranks[best] = -np.inf
+    return best
+
+
+@kernel
+def _rule_out_sets(op: Record, ranks: Pointer, set_ranks: Pointer) -> None:
+    size = op.num_experts // op.num_sets
+    for index in range(op.num_sets):
+        best = second = np.float32(-np.inf)
+        for expert in range(index * size, (index + 1) * size):
+            best, second = max(best, ranks[expert]), max(second, min(best, ranks[expert]))
+        set_ranks[index] = best + second if size > 1 else best
+    for _ in range(op.top_sets):
+        _take_best(set_ranks, op.num_sets)
+    for expert in range(op.num_experts):
+        if set_ranks[expert // size] != -np.inf:
+            ranks[expert] = -np.inf
 
 
 @kernel

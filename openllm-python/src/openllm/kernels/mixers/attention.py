@@ -53,9 +53,13 @@ class Queries(NamedTuple):
     """Scores approach it along a tanh. 0 for none."""
     sinks: Pointer
     """For each head, a score that takes its share of the softmax and has no value."""
+    masks: Pointer
+    """For each token and page, a bit for each token there that it may see."""
+    mask_stride: int
+    """0 if there are no masks."""
 
 
-CACHE = record_type(table=INT, offset=INT, block_bytes=INT, page_bytes=INT, format=INT, num_heads=INT, head_size=INT)
+CACHE = record_type(table=INT, offset=INT, page_bytes=INT, format=INT, num_heads=INT, head_size=INT)
 """A layer's KV heads. Their pages lie one after the other, from `offset` on, in each block of one table."""
 POSITIONS = record_type(gain=ADDRESS, epsilon=FLOAT, num_pairs=INT, table=ADDRESS, stride=INT)
 """A norm, if any, and RoPE. The table has for each row the queries' scale, then the cosines, then the sines."""
@@ -131,6 +135,10 @@ def attend(queries: Queries, pages: Pages, format: int, scratch: Pointer, out: P
             if queries.score_cap:
                 _cap(weights, count, np.float32(queries.score_cap))
             _mask(weights, count, seen - queries.window, seen)
+            if queries.mask_stride:
+                _hide(
+                    weights, len(span), queries.masks + (row // queries.group_size * queries.mask_stride + span.start)
+                )
             _soften(weights, count, peaks + row, totals + row, sums + row * width, width)
         _add_values(scores, num_rows, pages, span, sums, width, format)
 
@@ -168,6 +176,14 @@ def _mask(scores: Pointer, count: int, first_seen: int, end_seen: int) -> None:
         scores[i] = -np.inf
     for i in range(max(end_seen, 0), count):
         scores[i] = -np.inf
+
+
+@kernel
+def _hide(scores: Pointer, num_pages: int, mask: Pointer) -> None:
+    for page in range(num_pages):
+        for slot in range(PAGE_TOKENS):
+            if not mask[page] >> slot & 1:
+                scores[page * PAGE_TOKENS + slot] = -np.inf
 
 
 @kernel
@@ -216,11 +232,11 @@ def _weigh(tile: Tile, weights: Pointer, pages: Pages, span: range, offset: int,
 def _pages(cache: Record, batch: Record, head: int, place: int) -> Pages:
     start = pointer(batch.cache, np.uint8) + (cache.offset + head * cache.page_bytes)
     blocks = pointer(batch.blocks, np.int64) + (cache.table * batch.num_places + place)
-    return Pages(start, cache.block_bytes, cache.page_bytes, cache.head_size, cache.format, blocks)
+    return Pages(start, batch.block_bytes, cache.page_bytes, cache.head_size, cache.format, blocks)
 
 
 @kernel
-def _position(positions: Record, row: int, head: Pointer, size: int) -> None:
+def position_head(positions: Record, row: int, head: Pointer, size: int) -> None:
     if positions.gain:
         rms_norm(head, pointer(positions.gain, np.float32), size, positions.epsilon, head)
     cos = pointer(positions.table, np.float32) + (row * positions.stride + 1)
@@ -240,7 +256,7 @@ def remember(seat: Seat, op: Record, batch: Record, scratch: Pointer) -> None:
             if op.value_gain:
                 rms_norm(value, pointer(op.value_gain, np.float32), size, op.positions.epsilon, scratch + LANES)
                 value = scratch + LANES
-            _position(op.positions, row, key, size)
+            position_head(op.positions, row, key, size)
             write_token(pages, run.position + row - run.first, key, value, scratch)
 
 
@@ -255,14 +271,17 @@ def attention_operation(format: int) -> Operation:
             run = record_at(batch.runs, index, RUN)
             for token in range(run.count):
                 row = run.first + token
-                group = row_of(op.queries, row) + head * width
-                for start in range(0, width, size):
-                    _position(op.positions, row, group + start, size)
                 scale = np.float32(op.scale) * pointer(op.positions.table, np.float32)[row * op.positions.stride]
-                for i in range(width):
-                    scratch[token * width + i] = group[i] * scale
+                for member in range(op.group_size):
+                    query = row_of(op.queries, row) + (head * op.group_size + member) * op.query_stride
+                    position_head(op.positions, row, query, size)
+                    for i in range(size):
+                        scratch[token * width + member * size + i] = query[i] * scale
             sinks = pointer(op.sinks, np.float32) + head * op.group_size
-            queries = Queries(scratch, run.count, op.group_size, run.position, op.window, op.score_cap, sinks)
+            masks = pointer(op.masks, np.uint16) + run.first * op.mask_stride
+            queries = Queries(
+                scratch, run.count, op.group_size, run.position, op.window, op.score_cap, sinks, masks, op.mask_stride
+            )
             rest = scratch + -(-run.count * width // LANES) * LANES
             out = row_of(op.out, run.first) + head * width
             attend(queries, _pages(op.cache, batch, head, run.place), format, rest, out, op.out.stride)
@@ -271,11 +290,14 @@ def attention_operation(format: int) -> Operation:
         cache=CACHE,
         positions=POSITIONS,
         queries=ROWS,
+        query_stride=INT,  # From head to head.
         group_size=INT,
         window=INT,
         scale=FLOAT,
         score_cap=FLOAT,
         sinks=ADDRESS,  # Minus infinity for a head that has none.
+        masks=ADDRESS,
+        mask_stride=INT,
         out=ROWS,
     )
     return Operation(attention, fields, format)

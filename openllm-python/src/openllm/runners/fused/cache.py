@@ -1,4 +1,4 @@
-"""Where each layer's keys and values lie, and in which format.
+"""Where each layer's keys, values and recurrent state lie, and in which format.
 
 All blocks have one size, so that one pool serves all layers. Layers with the same window share a block table, or
 several if they need more room than the other kind. The engine frees a table's blocks as its window leaves them.
@@ -13,9 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from openllm.kernels.memory import FLOAT16, FLOAT32
+from openllm.kernels.mixers import convolution, recurrence
 from openllm.kernels.mixers.attention import page_bytes
-from openllm.models.description import Architecture, Attention, Block, Vector
-from openllm.runners.fused.packing import lengths_name, name_of
+from openllm.kernels.mixers.indexer import index_bytes
+from openllm.models.description import Architecture, Attention, Block, Convolution, Recurrence, Vector
+from openllm.runners.fused.packing import input_gain, lengths_name, name_of
 from openllm.runners.fused.products import columns_of
 from openllm.weights.adapters import Adapter, LoraPair
 from openllm.weights.cache_precision import AttentionWeights, Projection, product_row_lengths
@@ -24,6 +26,7 @@ from openllm_core.engine_config import EngineConfig
 
 logger = logging.getLogger("openllm")
 
+_CACHE_LINE = 64
 _USUAL_MOST_TABLES = 8
 """Each table costs the scheduler a little, so a block is not made much smaller than this share of all layers."""
 
@@ -33,7 +36,6 @@ class LayerCache(NamedTuple):
 
     table: int
     offset: int
-    block_bytes: int
     page_bytes: int
     format: int
     num_heads: int
@@ -47,18 +49,40 @@ class CachePlan(NamedTuple):
     block_bytes: int
 
 
+class StateLayout:
+    """Lays the pieces of a recurrent state into blocks, one after the other."""
+
+    def __init__(self, block_bytes: int) -> None:
+        self._block_bytes = block_bytes
+        self._end = 0
+
+    @property
+    def num_blocks(self) -> int:
+        return -(-self._end // self._block_bytes)
+
+    def place(self, num_bytes: int, count: int) -> NDArray[np.int64]:
+        """The places of `count` more pieces, as the kernels take them."""
+        places = np.empty(count, np.int64)
+        for index in range(count):
+            if self._end + num_bytes > self.num_blocks * self._block_bytes:
+                self._end = self.num_blocks * self._block_bytes
+            places[index], self._end = self._end, self._end + num_bytes
+        return places
+
+
 def plan_cache(
     architecture: Architecture, file: PackedFile, adapters: Iterable[Adapter], config: EngineConfig
 ) -> CachePlan:
     mixers, formats = architecture.find(Attention), _formats(architecture, file, adapters, config)
     pages = {layer: page_bytes(mixers[layer].head_size, format) for layer, format in formats.items()}
-    sizes = {layer: mixers[layer].num_kv_heads * page for layer, page in pages.items()}
+    sizes = {layer: mixers[layer].num_kv_heads * page + _index_bytes(mixers[layer]) for layer, page in pages.items()}
     longest = min(architecture.context_length, config.max_model_len or architecture.context_length)
     by_window = defaultdict(list)
     for layer in sizes:
         by_window[min(mixers[layer].window or longest, longest)].append(layer)
     totals = [sum(sizes[layer] for layer in layers) for layers in by_window.values()]
-    room = max(min(totals), *sizes.values(), sum(totals) // _USUAL_MOST_TABLES)
+    piece = _largest_piece(architecture)
+    room = max(min(totals, default=0), *sizes.values(), sum(totals) // _USUAL_MOST_TABLES, piece)
 
     windows: list[int | None] = []
     places = {}
@@ -70,12 +94,22 @@ def plan_cache(
                 offset = 0
             places[layer] = len(windows) - 1, offset
             offset += sizes[layer]
-    block_bytes = max(offset + sizes[layer] for layer, (_, offset) in places.items())
+    block_bytes = max([piece, *(offset + sizes[layer] for layer, (_, offset) in places.items())])
     caches = [
-        LayerCache(*places[own], block_bytes, pages[own], formats[own], mixer.num_kv_heads, mixer.head_size)
+        LayerCache(*places[own], pages[own], formats[own], mixer.num_kv_heads, mixer.head_size)
         for mixer, own in zip(mixers, _sources(mixers), strict=True)
     ]
-    return CachePlan(caches, tuple(windows), block_bytes)
+    return CachePlan(caches, tuple(windows) or (None,), block_bytes)
+
+
+def _index_bytes(mixer: Attention) -> int:
+    return index_bytes(mixer.indexer.key_norm.size, mixer.indexer.pooling.size) if mixer.indexer else 0
+
+
+def _largest_piece(architecture: Architecture) -> int:
+    sizes = [convolution.piece_bytes(each.size, each.dilation) for each in architecture.find(Convolution)]
+    sizes += [recurrence.piece_bytes(each.key_size, each.value_size) for each in architecture.find(Recurrence)]
+    return max([_CACHE_LINE, *map(max, sizes)])
 
 
 def _sources(mixers: list[Attention]) -> list[int]:
@@ -120,9 +154,12 @@ def _weights(
         part, column = mixer.qkv.parts[index], columns_of(mixer.qkv)[index]
         lengths, bias = file.arrays[lengths_name(part)], file.matrix(name_of(mixer.qkv.parts[0])).bias
         if pair := lora.get(part.module):
-            read = pair.a.astype(np.float64) * (file.arrays[norm.tensor] if norm else 1)
+            read = pair.a.astype(np.float64) * (input_gain(file.arrays[norm.tensor], mixer) if norm else 1)
             lengths = lengths + product_row_lengths(pair.b[part.rows.start : part.rows.stop], read)
-        return Projection(lengths, 0.0 if bias is None else bias[column : column + len(part.rows)], gain)
+        biases = np.zeros(len(lengths)) if bias is None else bias[column : column + len(part.rows)]
+        if mixer.has_query_gates and index == 0:
+            lengths, biases = (each.reshape(mixer.num_heads, 2, -1)[:, 0].ravel() for each in (lengths, biases))
+        return Projection(lengths, biases, gain)
 
     (_, mixer), (_, writer) = reader, source
     output_lengths = file.arrays[lengths_name(mixer.out.parts[0])]

@@ -1,5 +1,6 @@
 """Turns a checkpoint into the entries of a packed file, a slab at a time."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +18,9 @@ from openllm.models.description import (
     Architecture,
     Attention,
     Block,
+    Convolution,
+    Integers,
+    NgramEmbedding,
     Part,
     Product,
     Vector,
@@ -34,6 +38,11 @@ def name_of(part: Part) -> str:
 
 def lengths_name(part: Part) -> str:
     return f"{name_of(part)}.lengths"
+
+
+def input_gain(gain: NDArray[Any], mixer: Attention) -> NDArray[Any]:
+    """The most by which the norm before a mixer multiplies each channel, in any residual stream."""
+    return np.asarray(np.abs(gain).reshape(-1, mixer.qkv.depth).max(axis=0))
 
 
 @attrs.frozen
@@ -58,6 +67,11 @@ class Packer:
                 yield name, self._read(f"{module}.weight", rows)
         for vector in dict.fromkeys(architecture.find(Vector)):
             yield vector.tensor, self._vector(vector)
+        for filter in architecture.find(Convolution):
+            if filter.module:
+                yield filter.module, self._taps(filter.module)
+        for ngrams in architecture.find(NgramEmbedding):
+            yield from self._ngram_table(ngrams)
         for block in architecture.find(Block):
             if isinstance(block.body, Attention):
                 yield from self._attention_lengths(block.body, block.norm)
@@ -92,13 +106,37 @@ class Packer:
 
     def _attention_lengths(self, mixer: Attention, norm: Vector | None) -> Iterator[Entry]:
         """What the cache's format is chosen by: the lengths of the rows of `qkv`, and of the columns of `out`."""
-        gain = self._vector(norm) if norm else 1.0
+        gain = input_gain(self._vector(norm), mixer) if norm else 1.0
         for part in mixer.qkv.parts:
             for slab in self._float_slabs(part, mixer.qkv.depth):
                 yield lengths_name(part), row_lengths(slab, gain)
         (part,) = mixer.out.parts
         by_slab = [row_lengths(slab.T) for slab in self._float_slabs(part, mixer.out.depth)]
         yield lengths_name(part), row_lengths(np.transpose(by_slab))
+
+    def _taps(self, module: str) -> NDArray[np.float32]:
+        """As the kernel takes them: the biases, and then a row for each tap."""
+        taps, has_bias = self._read(f"{module}.weight")[:, 0].T, f"{module}.bias" in self.checkpoint.shapes
+        biases = self._read(f"{module}.bias") if has_bias else np.zeros(taps.shape[1])
+        return padded(np.vstack([biases.astype(np.float32), taps.astype(np.float32)]), 1, LANES)
+
+    def _ngram_table(self, ngrams: NgramEmbedding) -> Iterator[Entry]:
+        hashing = {each.tensor: self.checkpoint.read(each.tensor) for each in ngrams if isinstance(each, Integers)}
+        shards, width = self._shards(ngrams), ngrams.projection.depth // ngrams.sizes.size
+        sizes, offsets = (hashing[each.tensor].astype(np.float64) for each in (ngrams.sizes, ngrams.offsets))
+        fits = sizes.min() > 0 <= offsets.min() and (sizes + offsets).max() <= sum(shards.values())
+        if not fits or any(array.dtype != np.int64 for array in hashing.values()):
+            raise ModelLoadError(f"The hashes of {ngrams.table} do not fit it. Download the model again.")
+        yield from hashing.items()
+        for name, num_rows in shards.items():
+            yield from ((ngrams.table, self._read(name, rows)) for rows in slabs_of(range(num_rows), width))
+
+    def _shards(self, ngrams: NgramEmbedding) -> dict[str, int]:
+        """The tensors of a table, which may be saved in parts, with the rows of each."""
+        shapes = self.checkpoint.shapes
+        numbered = (f"{ngrams.table}.shard_{index}.weight" for index in itertools.count())
+        names = [*itertools.takewhile(shapes.__contains__, numbered)] or [f"{ngrams.table}.weight"]
+        return {name: (shapes.get(name) or (0,))[0] for name in names}
 
     def _vector(self, vector: Vector) -> NDArray[np.float32]:
         return np.asarray((self._read(vector.tensor).astype(np.float32) + vector.offset) * vector.factor)
@@ -126,12 +164,15 @@ class Packer:
         expected: dict[str, tuple[int, ...]] = {}
         for name, shape in architecture.tensor_shapes():
             expected[name] = shape
-            if len(shape) == 2 and (bias := f"{name.removesuffix('weight')}bias") in found:
+            if len(shape) > 1 and (bias := f"{name.removesuffix('weight')}bias") in found:
                 expected[bias] = shape[:1]
             if len(expected) > 4 * len(found):  # A config may ask for millions, which no runner should start to build.
                 found = {name: found[name] for name in found if name in expected}
                 break
         expected |= {f"{module}.weight": (architecture.vocab_size, architecture.hidden_size) for module in tables}
+        for ngrams in architecture.find(NgramEmbedding):
+            width = ngrams.projection.depth // ngrams.sizes.size
+            expected |= {name: (num_rows, width) for name, num_rows in self._shards(ngrams).items()}
         unused = tuple(f"{module}." for module in architecture.unused)
         for name in found:
             if name not in expected and not name.startswith(unused) and not name.endswith("rotary_emb.inv_freq"):

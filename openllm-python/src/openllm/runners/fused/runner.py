@@ -1,23 +1,31 @@
 """Runs a model's program on a step's chunks."""
 
 import contextlib
+import inspect
 import mmap
+import platform
 import sys
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
+import attrs
+import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from openllm.kernels.code_cache import SOURCE_DIGEST
 from openllm.kernels.matrix import address, aligned_zeros, round_up
 from openllm.kernels.mixers.attention import ROWS_PER_TASK
+from openllm.kernels.processor import CPU_FEATURES
 from openllm.kernels.program import run
 from openllm.kernels.team import Team
 from openllm.kernels.tiles import LANES
 from openllm.models.description import Architecture, Attention
+from openllm.runners.fused.builder import ADAPTED_ROWS_PER_TASK, MOST_ROWS
 from openllm.runners.fused.cache import CachePlan
-from openllm.runners.fused.program import ADAPTED_ROWS_PER_TASK, MOST_ROWS, Program
+from openllm.runners.fused.program import Program
 from openllm.runners.layout import Layout
-from openllm.runners.step import BLOCK_SIZE, CacheNeeds, Chunk
+from openllm.runners.step import BLOCK_SIZE, CacheNeeds, Chunk, lone_chunk
 from openllm.weights.adapters import Adapter
 from openllm.weights.packed_file import PackedFile
 
@@ -31,28 +39,44 @@ class FusedRunner:
         self.vocab_size = architecture.vocab_size
         self.context_length = architecture.context_length
         self.block_bytes = cache.block_bytes
-        self.cache_needs = CacheNeeds(cache.windows, min(switches, default=None))
         self.weights = file
         self._architecture = architecture
-        self._program = Program(architecture, file, adapters, cache)
+        self._plan = cache
+        self._program = program = Program(architecture, file, adapters, cache)
+        switch = min(switches, default=None)
+        self.cache_needs = CacheNeeds(cache.windows, switch, program.num_state_blocks, program.num_recent_blocks)
         self._adapter_indices = {adapter.name: index for index, adapter in enumerate(adapters)}
         self._team = Team(num_threads)
         self._scratch = aligned_zeros(num_threads, self._program.scratch_size)
-        self._run_length = max(1, ROWS_PER_TASK // max(mixer.group_size for mixer in mixers))
+        self._run_length = max(1, ROWS_PER_TASK // max((mixer.group_size for mixer in mixers), default=1))
         self._make_logits(1)
         # One step now brings the weights into memory.
-        self.allocate(len(cache.windows))
-        self.run([Chunk(0, [0], 0, [0], 1, 1, more_blocks=[[table] for table in range(1, len(cache.windows))])])
+        chunk, num_blocks = lone_chunk(self.cache_needs, [0], 1)
+        self.allocate(num_blocks)
+        self.run([chunk])
 
     def is_paged(self, adapter: str | None) -> bool:
         return True
 
     def allocate(self, num_blocks: int) -> None:
-        memory = mmap.mmap(-1, num_blocks * self.block_bytes, access=mmap.ACCESS_COPY)
+        memory = mmap.mmap(-1, (num_blocks + 1) * self.block_bytes, access=mmap.ACCESS_COPY)
         if sys.platform == "linux":
             with contextlib.suppress(OSError):
                 memory.madvise(mmap.MADV_HUGEPAGE)
-        self._cache = np.frombuffer(memory, np.uint8).reshape(num_blocks, self.block_bytes)
+        self.memory = np.frombuffer(memory, np.uint8).reshape(num_blocks + 1, self.block_bytes)
+        """The blocks, and one of zeros that stands for each block of the state before the first token."""
+
+    def identity(self) -> bytes:
+        """All that decides what a block holds for given tokens, but for their adapter."""
+        code = (
+            SOURCE_DIGEST,
+            _own_source(),
+            sorted(CPU_FEATURES),
+            numba.__version__,
+            np.__version__,
+            platform.libc_ver(),
+        )
+        return repr((self.weights.digest(), attrs.astuple(self._architecture), self._plan, code)).encode()
 
     def run(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
         first, *others = _passes(chunks)
@@ -70,7 +94,7 @@ class FusedRunner:
         """A sequence has no state here but its blocks."""
 
     def close(self) -> None:
-        del self.weights, self._program, self._team, self._cache, self._logits
+        del self.weights, self._program, self._team, self.memory, self._logits
 
     def _make_logits(self, num_rows: int) -> None:
         self._logits = np.empty((num_rows, round_up(self.vocab_size, LANES)), np.float32)
@@ -81,13 +105,13 @@ class FusedRunner:
         num_wanted = len(layout.logit_rows)
         if len(self._logits) < num_wanted:
             self._make_logits(num_wanted)
-        if len(self.cache_needs.windows) > 1:
+        if len(self.cache_needs.windows) > 1 or chunks[0].state:
             self._clear_new_blocks(chunks)
-        program.embed(layout.token_ids)
+        program.embed(layout)
         code = self._code
         if num_wanted < len(layout.token_ids):
             self._execute(code[: program.cut], layout)
-            for buffer in program.carried:
+            for buffer in program.buffers if num_wanted else ():
                 buffer[:num_wanted] = buffer[sorted(layout.logit_rows)]
             layout = Layout([_cut(chunk, len(chunk.token_ids) - chunk.num_logits)[1] for chunk in chunks])
             code = code[program.cut :]
@@ -97,12 +121,12 @@ class FusedRunner:
         return logits[layout.logit_rows] if layout.adapter_rows else logits
 
     def _clear_new_blocks(self, chunks: Sequence[Chunk]) -> None:
-        """Attention multiplies a block's unwritten values by 0, and what another table left there may read as NaN."""
+        """Attention multiplies a block's unwritten values by 0, and what another use left there may read as NaN."""
         for chunk in chunks:
             place, num_filled = divmod(chunk.start + len(chunk.token_ids), BLOCK_SIZE)
             if 0 < num_filled <= len(chunk.token_ids):
                 for table in (chunk.blocks, *chunk.more_blocks)[: len(self.cache_needs.windows)]:
-                    self._cache[table[place]] = 0
+                    self.memory[table[place]] = 0
 
     def _execute(self, code: NDArray[np.int64], layout: Layout) -> None:
         tables: list[list[int]] = [[] for _ in self.cache_needs.windows]
@@ -121,15 +145,38 @@ class FusedRunner:
             for first in range(rows.start, rows.stop, ADAPTED_ROWS_PER_TASK)
         ]
         arrays = [np.array(values, np.int64) for values in (runs, tables, adapted)]
+        states, _state_blocks = self._states(layout)
         batch = (  # The fields of a BATCH.
             len(layout.token_ids),
             *(address(arrays[0]), len(runs) // 4),
             *(address(arrays[1]), len(tables[0])),
             *(address(arrays[2]), len(adapted)),
-            address(self._cache),
+            *(address(states), len(states)),
+            *(address(self.memory), self.block_bytes),
         )
         self._program.position(layout.positions, is_long)
         self._team.run(run, code, np.array(batch, np.int64), self._scratch)
+
+    def _states(self, layout: Layout) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """A CHUNK for each sequence, and the array of blocks to which they point."""
+        needs, records = self.cache_needs, []
+        blocks: list[int] = []
+        for first, chunk in layout.placed if needs.state_blocks else ():
+            assert chunk.state
+            position, current, *others = chunk.state
+            records.append([first, len(chunk.token_ids), chunk.start, position])
+            for each in (current or [len(self.memory) - 1] * needs.state_blocks, *others):
+                records[-1].append(8 * len(blocks))
+                blocks += each
+        states, array = np.array(records, np.int64).reshape(-1, 7), np.array(blocks, np.int64)
+        states[:, 4:] += address(array)
+        return states, array
+
+
+def _own_source() -> list[bytes]:
+    """It decides where things lie in a block, and the families' files how a step's positions are worked out."""
+    folders = Path(__file__).parent, Path(inspect.getfile(Architecture)).parent
+    return [file.read_bytes() for folder in folders for file in sorted(folder.glob("*.py"))]
 
 
 def _passes(chunks: Sequence[Chunk]) -> Iterator[Sequence[Chunk]]:
@@ -140,7 +187,7 @@ def _passes(chunks: Sequence[Chunk]) -> Iterator[Sequence[Chunk]]:
     for chunk in chunks:
         while len(chunk.token_ids) > room:
             head, chunk = _cut(chunk, room)
-            yield [*taken, head]
+            yield [*taken, head] if room else taken
             taken, room = [], size
         taken.append(chunk)
         room -= len(chunk.token_ids)
@@ -149,7 +196,11 @@ def _passes(chunks: Sequence[Chunk]) -> Iterator[Sequence[Chunk]]:
 
 def _cut(chunk: Chunk, at: int) -> tuple[Chunk, Chunk]:
     num_later = min(chunk.num_logits, len(chunk.token_ids) - at)
+    later = chunk._replace(token_ids=chunk.token_ids[at:], start=chunk.start + at, num_logits=num_later)
+    if chunk.state:
+        previous_ids = [*chunk.previous_ids, *chunk.token_ids[:at]][-BLOCK_SIZE:]
+        later = later._replace(state=chunk.state.after(later.start), previous_ids=previous_ids)
     return (
         chunk._replace(token_ids=chunk.token_ids[:at], num_logits=chunk.num_logits - num_later),
-        chunk._replace(token_ids=chunk.token_ids[at:], start=chunk.start + at, num_logits=num_later),
+        later,
     )

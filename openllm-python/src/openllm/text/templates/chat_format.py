@@ -1,5 +1,8 @@
 """How one model chats: the prompt that a conversation becomes, and what its replies look like."""
 
+import bisect
+import contextlib
+import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -88,6 +91,8 @@ class ChatPrompt(str):
     turn_ends: tuple[str, ...] = ()
     is_unfinished: bool = False
     """It ends within a message's text, which the reply continues."""
+    forks: tuple[int, ...] = ()
+    """How many of its characters later prompts are likely to share."""
 
 
 class ChatPlan(NamedTuple):
@@ -191,6 +196,22 @@ class ChatFormat:
             return ChatPlan(prompt, either, ReplyFormat(read_bare_calls, use.callable, use.parallel), structure.parse)
         return ChatPlan(prompt, constraint, ReplyFormat(), structure.parse)
 
+    def forks(self, conversation: Conversation, prompt: str) -> tuple[int, ...]:
+        """Where the prompt parts from a new conversation's, and from its own once the user speaks after a tool loop.
+
+        Some templates then drop the thoughts of the whole loop.
+        """
+        messages, question = conversation.messages, {"role": "user", "content": _MARK}
+        sequels = [[*itertools.takewhile(lambda message: message["role"] == "system", messages), question]]
+        if messages[-1]["role"] == "tool":
+            sequels.append([*messages, {"role": "assistant", "content": _MARK}, question])
+        forks = []
+        for sequel in sequels:
+            with contextlib.suppress(ValidationError):
+                text = self._render(attrs.evolve(conversation, messages=sequel, continue_final_message=None))
+                forks.append(common_length(text, prompt))
+        return tuple(forks)
+
     def _is_thinking(self, prompt: str) -> bool:
         return self._thinking is not None and prompt.rstrip().endswith(self._thinking.open)
 
@@ -198,6 +219,11 @@ class ChatFormat:
     def _has_system_role(self) -> bool:
         messages = [{"role": "system", "content": _MARK}, {"role": "user", "content": "Hello"}]
         return _MARK in (self._default.probe(messages, add_generation_prompt=True) or "")
+
+
+def common_length(first: Sequence[object], second: Sequence[object]) -> int:
+    lengths = range(1, min(len(first), len(second)) + 1)
+    return bisect.bisect(lengths, False, key=lambda length: first[:length] != second[:length])
 
 
 def _render_unfinished(template: ChatTemplate, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:

@@ -5,6 +5,7 @@ say how text is split. To give the same ids we do the same, for the classes that
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +20,8 @@ from openllm_core.json_files import read_json, read_text
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_QWEN3_5_WORDS = _QWEN_WORDS.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
+"""Combining marks are part of a word."""
 _END_OF_TEXT = "<|endoftext|>"
 _AS_DECLARED = "the class that the checkpoint names"
 _CLASS_BY_MODEL_TYPE = {
@@ -26,7 +29,10 @@ _CLASS_BY_MODEL_TYPE = {
     **dict.fromkeys(("gemma2", "gemma3", "gemma3_text", "gemma4", "gemma4_text"), _AS_DECLARED),
     **dict.fromkeys(("gemma4_unified", "gemma4_unified_text"), _AS_DECLARED),
     **dict.fromkeys(("mistral", "mistral3", "ministral3", "mixtral"), "TokenizersBackend"),
-    **dict.fromkeys(("granite", "granitemoe", "phi3"), "TokenizersBackend"),
+    **dict.fromkeys(("granite", "granitemoe", "granitemoehybrid", "phi3"), "TokenizersBackend"),
+    **dict.fromkeys(("lfm2", "lfm2_moe", "lfm3", "nemotron_h"), _AS_DECLARED),
+    **dict.fromkeys(("qwen3_5_text", "qwen4", "qwen4_text", "qwen4_moe", "qwen4_moe_text"), _AS_DECLARED),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
     "qwen2": "Qwen2Tokenizer",
 }
 """What `AutoTokenizer` picks. A type that is not listed is left to transformers, which only costs its import."""
@@ -138,9 +144,9 @@ def _arrange_gpt2(backend: tokenizers.Tokenizer, settings: Settings) -> None:
     backend.model.ignore_merges = False
 
 
-def _arrange_qwen2(backend: tokenizers.Tokenizer, settings: Settings) -> None:
+def _arrange_qwen(pattern: str, backend: tokenizers.Tokenizer, settings: Settings) -> None:
     backend.normalizer = normalizers.NFC()
-    words = pre_tokenizers.Split(tokenizers.Regex(_QWEN_WORDS), behavior="isolated")
+    words = pre_tokenizers.Split(tokenizers.Regex(pattern), behavior="isolated")
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")), use_regex=False)
     backend.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
     backend.decoder = decoders.ByteLevel()
@@ -170,12 +176,14 @@ class _Class(NamedTuple):
     default_tokens: Mapping[str, str]
 
 
+_QWEN_TOKENS = dict.fromkeys(["eos_token", "unk_token", "pad_token"], _END_OF_TEXT)
 _CLASSES = {
     "TokenizersBackend": _Class(_keep_as_saved, {}),
     "GemmaTokenizer": _Class(
         _arrange_gemma, {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")}
     ),
     "GPT2Tokenizer": _Class(_arrange_gpt2, dict.fromkeys(["bos_token", "eos_token", "unk_token"], _END_OF_TEXT)),
-    "Qwen2Tokenizer": _Class(_arrange_qwen2, dict.fromkeys(["eos_token", "unk_token", "pad_token"], _END_OF_TEXT)),
+    "Qwen2Tokenizer": _Class(partial(_arrange_qwen, _QWEN_WORDS), _QWEN_TOKENS),
+    "Qwen3_5Tokenizer": _Class(partial(_arrange_qwen, _QWEN3_5_WORDS), _QWEN_TOKENS),
     "LlamaTokenizer": _Class(_arrange_llama, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}),
 }

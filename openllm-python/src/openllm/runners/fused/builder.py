@@ -1,0 +1,114 @@
+"""Collects a step's instructions, with the buffers and tables that they work on."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from openllm.kernels.feed_forward.dense import activate
+from openllm.kernels.matrix import WIDEST_GROUP, address, aligned_zeros, round_up
+from openllm.kernels.products import SPARE_ROWS, adapt, project, record_of
+from openllm.kernels.program import Instruction
+from openllm.kernels.rows import add, gate_by_sigmoid, normalize
+from openllm.kernels.tiles import LANES
+from openllm.models.description import Activation, Architecture, Product, Vector
+from openllm.models.rope import Rope
+from openllm.runners.fused.cache import CachePlan, StateLayout
+from openllm.runners.fused.packing import name_of
+from openllm.runners.fused.products import columns_of, pack_loras
+from openllm.weights.adapters import Adapter
+from openllm.weights.packed_file import PackedFile
+
+Floats: TypeAlias = NDArray[np.float32]
+
+MOST_ROWS = 512
+"""In one run of the program. Rows that are never written take no memory."""
+ADAPTED_ROWS_PER_TASK = 24
+
+
+class Builder:
+    def __init__(self, architecture: Architecture, file: PackedFile, adapters: list[Adapter], cache: CachePlan) -> None:
+        self.architecture, self.file = architecture, file
+        self.layer_caches = iter(cache.layers)
+        self.state, self.recent = StateLayout(cache.block_bytes), StateLayout(cache.block_bytes)
+        self.instructions: list[Instruction] = []
+        self.rope_tables: dict[Rope | None, Floats] = {}
+        self.scratch_size = LANES
+        """The floats that each thread needs for itself."""
+        self.num_caching = 0
+        """How many of the instructions it takes to fill the cache."""
+        self._adapters = adapters
+        self._buffers: dict[tuple[str, int], Floats] = {}
+        self._owned: list[object] = []
+        depth = round_up(max(each.depth for each in architecture.find(Product)), WIDEST_GROUP)
+        self.spans = aligned_zeros(MOST_ROWS + SPARE_ROWS, 2 * depth + LANES)
+
+    def emit(self, instruction: Instruction, scratch_size: int = 0, *, writes_cache: bool = False) -> None:
+        self.instructions.append(instruction)
+        self.scratch_size = max(self.scratch_size, round_up(scratch_size, LANES))
+        if writes_cache:
+            self.num_caching = len(self.instructions)
+
+    def array(self, vector: Vector) -> NDArray[Any]:
+        return self.file.arrays[vector.tensor]
+
+    def buffer(self, name: str, width: int, num_rows: int = MOST_ROWS) -> Floats:
+        """One for each name and width, so that no wider row leaves its numbers in the padding."""
+        if (name, width) not in self._buffers:
+            # The odd tile keeps rows from falling on the same cache sets.
+            self._buffers[name, width] = aligned_zeros(num_rows + SPARE_ROWS, round_up(width, WIDEST_GROUP) + LANES)
+        return self._buffers[name, width]
+
+    def row_buffers(self) -> list[Floats]:
+        return [buffer for buffer in self._buffers.values() if len(buffer) == MOST_ROWS + SPARE_ROWS]
+
+    def positions(self, rope: Rope | None, norm: Vector | None) -> tuple[object, ...]:
+        """The kernels' POSITIONS."""
+        num_pairs = len(rope.frequencies) if rope else 0
+        table = self.rope_tables.setdefault(rope, np.ones((MOST_ROWS, 1 + 2 * num_pairs), np.float32))
+        gain = address(self.array(norm)) if norm else 0
+        return gain, self.architecture.epsilon, num_pairs, address(table), table.shape[1]
+
+    def project(self, product: Product, x: Floats, out: Floats | str = "projected", accumulate: bool = False) -> Floats:
+        """`out` may be the name of a buffer."""
+        out = self.buffer(out, columns_of(product)[-1]) if isinstance(out, str) else out
+        matrix = record_of(self.file.matrix(name_of(product.parts[0])))
+        self.emit(project(matrix=matrix, x=x, out=out, accumulate=accumulate, spans=self.spans))
+        loras, matrices = pack_loras(product, self._adapters)
+        if matrices:
+            self._owned += matrices
+            room = (ADAPTED_ROWS_PER_TASK + SPARE_ROWS) * max(matrix.width for matrix in matrices[::2])
+            self.emit(adapt(loras=loras, num_parts=len(product.parts), x=x, out=out), room)
+        return out
+
+    def project_parts(self, product: Product, x: Floats, name: str = "projected") -> list[Floats]:
+        projected = self.project(product, x, name)
+        return [projected[:, column:] for column in columns_of(product)[:-1]]
+
+    def normalize(
+        self,
+        x: Floats,
+        gain: Vector,
+        out: Floats,
+        *,
+        groups: tuple[int, int] | None = None,
+        epsilon_factor: float = 1.0,
+    ) -> Floats:
+        """`groups` are the number and size of runs that have a norm each. A gain as long as one serves them all."""
+        num_groups, size = groups or (1, gain.size)
+        shape = {"num_groups": num_groups, "size": size, "gain_stride": 0 if gain.size == size else size}
+        epsilon = self.architecture.epsilon * epsilon_factor
+        self.emit(normalize(x=x, gain=self.array(gain), epsilon=epsilon, out=out, **shape))
+        return out
+
+    def activate(self, activation: Activation, gate: Floats, up: Floats, size: int) -> Floats:
+        gated = self.buffer("gated", size)
+        self.emit(activate(activation=activation, gate=gate, up=up, size=size, out=gated))
+        return gated
+
+    def gate(self, x: Floats, gates: Floats, num_heads: int, size: int, gate_stride: int, *, is_by_head: bool) -> None:
+        shape = {"num_heads": num_heads, "size": size, "gate_stride": gate_stride}
+        self.emit(gate_by_sigmoid(x=x, gates=gates, is_by_head=is_by_head, **shape), size)
+
+    def add(self, x: Floats, x_scale: float, out: Floats, size: int, out_scale: float = 1.0) -> None:
+        self.emit(add(x=x, x_scale=x_scale, size=size, out=out, out_scale=out_scale))
