@@ -26,7 +26,7 @@ from tests.support.exactness import Harness, alone
 from tests.support.families import family_checkpoint
 
 MULTIMODAL_CLASS = re.compile(
-    r"Vision|Audio|Multi[mM]odal|Clippable|ConditionalGen|Classif|PreTrained|\d(Unified)?Model"
+    r"Vision|Audio|Multi[mM]odal|Clippable|ConditionalGen|Classif|PreTrained|\d(Unified|Moe)?Model"
 )
 RUNNERS = ["fused", "paged", "plain"]
 
@@ -57,10 +57,10 @@ def test_every_field_that_transformers_reads_is_accounted_for(model_type):
     source = "".join(map(inspect.getsource, [*of_text, masking_utils, modeling_rope_utils]))
     read = {a or b for a, b in re.findall(r'config\.([a-z]\w+)\b(?!\()|getattr\([\w.]*config, "([a-z]\w+)"', source)}
     declared = {field.name for field in dataclasses.fields(config_class)}
-    # Llama's attention has no window, though the masks' code offers one to every model.
-    unused = {"sliding_window"} if model_type in ("llama", "granite", "granitemoe") else set()
+    # Their attention has no window, though the masks' code offers one to every model.
+    unused = {"sliding_window"} if re.match("llama|granite|lfm2|qwen3_5|qwen4", model_type) else set()
     read -= {"json", "default_theta"}  # A file's name, and a constant of the class.
-    assert {"rms_norm_eps", "head_dim"} <= read
+    assert {"hidden_size", "head_dim"} <= read
     assert (read | declared) - {
         *FIELDS[model_type],
         *FAMILIES[model_type].inert,
@@ -73,7 +73,7 @@ def test_every_field_that_transformers_reads_is_accounted_for(model_type):
 def test_a_field_that_is_left_out_has_the_value_that_transformers_gives_it(model_type):
     saved = json.loads(transformers.CONFIG_MAPPING[model_type]().to_json_string(use_diff=False))
     sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-    bare = {name: saved[name] for name in ("model_type", "max_position_embeddings", *sizes)}
+    bare = {name: saved[name] for name in ("model_type", "max_position_embeddings", *sizes) if name in saved}
     assert attrs.astuple(read_architecture(bare)) == attrs.astuple(read_architecture(saved))
 
 

@@ -145,11 +145,14 @@ class ToyDisk:
         self.has = files.__contains__
 
     def read(self, key, blocks):
-        stored = self.files.pop(key, None)
+        stored = self.files.get(key)
         for index, place in enumerate(itertools.product(blocks, range(BLOCK_SIZE))):
             self.slots[place] = stored[index] if stored else (0, 0, "damaged", False)
-        self.files |= {key: stored} if stored else {}
         return bool(stored)
+
+    def discard(self, entries):
+        for entry in entries:
+            self.files.pop(entry.key, None)
 
     def save(self, entries, used_ns):
         for key, *_ in entries:

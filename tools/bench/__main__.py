@@ -37,6 +37,9 @@ BENCHMARKS = {
     "keras": Benchmark("keras:keras", "the flax and tf backends against pt"),
     "draft": Benchmark("speculation:draft", "the gain from a draft model", model=LARGE_MODEL),
     "lookup": Benchmark("speculation:lookup", "prompt lookup's gain on editing, and its cost elsewhere"),
+    "steered": Benchmark("speculation:steered_lookup", "the same for random weights, with steered replies", "int8"),
+    "restart": Benchmark("disk_cache:restart", "the first token for a long prompt, from the disk cache", "int4"),
+    "disk": Benchmark("disk_cache:writing", "the cost of writing the disk cache", "int8", "crowd,long"),
     "quality": Benchmark("quality:quality", "perplexity and KL divergence against float32", ALL_MODES),
     "limits": Benchmark("limits:limits", "the share of the memory's and the processor's speed that a step reaches"),
     "start": Benchmark("operation:start", "the time from a second start to the first answer"),
@@ -116,6 +119,7 @@ def make_parser() -> argparse.ArgumentParser:
     chart.add_argument("--model", default=SMALL_MODEL, help="whose race")
     checkpoints = commands.add_parser("checkpoints", help="write random checkpoints of large models' widths")
     checkpoints.add_argument("folder", type=Path, help="each gets a folder of its own in this one")
+    checkpoints.add_argument("names", nargs="*", help="only these, such as random-qwen3.5-0.6B")
     return parser
 
 
@@ -151,7 +155,7 @@ def main() -> None:
     elif command == "checkpoints":
         from tools.bench.random_checkpoints import write_all
 
-        write_all(args["folder"])
+        write_all(args["folder"], args["names"])
     else:
         measure(command, Options(**args))
 

@@ -8,6 +8,8 @@ from tools.race import LOADS, Load
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+HYBRID = "random-qwen3.5-0.6B"
+"""`checkpoints` writes it."""
 
 PEERS = ("llama", "ik", "vllm")
 GGUF_TYPES = {"default": "F16", "int8": "Q8_0", "int4": "Q4_0"}

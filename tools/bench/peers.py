@@ -7,7 +7,7 @@ from pathlib import PurePath
 
 from tools.bench import servers
 from tools.bench.laps import Contender, Round, lead, run_round
-from tools.bench.options import GGUF_TYPES, LARGE_MODEL, MIXTURE, SMALL_MODEL, Options
+from tools.bench.options import GGUF_TYPES, HYBRID, LARGE_MODEL, MIXTURE, SMALL_MODEL, Options
 from tools.bench.report import Row
 
 TARGETS = {
@@ -20,13 +20,14 @@ TARGETS = {
 }
 """Over the best peer."""
 PEER_TARGETS = {
-    MIXTURE: {
+    HYBRID: {("int8", "llama-server Q8_0"): {"solo": 1.3, "crowd": 2.0, "rag": 4.0, "long": 2.0}},
+    PurePath(MIXTURE).name: {
         ("int8", "llama-server Q8_0"): {"solo": 1.4, "crowd": 2.0, "rag": 3.0, "long": 2.0},
         ("int8", "ik_llama.cpp Q8_0"): {"solo": 1.0, "crowd": 1.1, "rag": 1.5, "long": 1.1},
         ("default", "llama-server F16"): {"solo": 1.05, "crowd": 1.5, "rag": 3.0, "long": 1.5},
-    }
+    },
 }
-"""Over one peer, with prompt lookup off."""
+"""By the model's name, over one peer, with prompt lookup off."""
 HOPELESS = 0.7
 """A peer below this share of another peer's speed cannot be the better one, so it sits out a load's later rounds."""
 
@@ -39,7 +40,7 @@ def race(options: Options) -> Iterator[Row]:
             running = contenders
             for n in range(options.rounds):
                 rounds.append(run_round(running, options.load(load), f"{options.seed} {load} {n}"))
-                if options.model not in PEER_TARGETS:
+                if options.model_name not in PEER_TARGETS:
                     names = still_in_the_race(rounds[0], rivals)
                     running = {name: contender for name, contender in contenders.items() if name in names}
             for ours, peers in rivals.items():
@@ -52,12 +53,12 @@ def leads(model: str, load: str, rounds: Sequence[Round], ours: str, peers: Sequ
     """Over the best peer of each round, and over each peer in the rounds that it ran."""
     mode = ours.removeprefix("OpenLLM ")
     name = f"{PurePath(model).name}, {mode}, {load}: lead"
-    if model not in PEER_TARGETS:
+    if PurePath(model).name not in PEER_TARGETS:
         yield lead(name, rounds, ours, peers, TARGETS.get(model, {}).get(mode, {}).get(load))
     for peer in peers:
         own = [laps for laps in rounds if peer in laps]
         ratios = [laps[ours].tokens_per_s / laps[peer].tokens_per_s for laps in own]
-        target = PEER_TARGETS.get(model, {}).get((mode, peer), {}).get(load)
+        target = PEER_TARGETS.get(PurePath(model).name, {}).get((mode, peer), {}).get(load)
         yield lead(f"{name} over {peer} ({min(ratios):.2f} to {max(ratios):.2f})", own, ours, [peer], target)
 
 
@@ -69,7 +70,7 @@ def start_all(options: Options, stack: ExitStack) -> tuple[dict[str, Contender],
     if not pairs or any(peer not in paths for _, peer in pairs):
         raise SystemExit("A race needs its peers: give --llama-bin or --ik-bin with --gguf-dir, or --vllm-python.")
     num_users = max(options.load(name).users for name in options.loads)
-    our_flags = ["--no-prompt-lookup"] if options.model in PEER_TARGETS else []
+    our_flags = ["--no-prompt-lookup"] if options.model_name in PEER_TARGETS else []
     starts = {}
     rivals: dict[str, list[str]] = {}
     for mode, peer in pairs:

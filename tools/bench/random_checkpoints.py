@@ -15,7 +15,7 @@ from openllm import store
 from openllm.models.blocks import FULL, LINEAR, SLIDING
 from openllm.models.description import EMBEDDING, HEAD, Vector
 from openllm.models.reading import read_architecture
-from tools.bench.options import SMALL_MODEL
+from tools.bench.options import HYBRID, SMALL_MODEL
 from tools.race import Json
 
 Shape = tuple[int, ...]
@@ -67,7 +67,7 @@ CONFIGS: dict[str, Json] = {
         "tie_word_embeddings": False,
         "quantization_config": {"quant_method": "mxfp4"},
     },
-    "random-qwen3.5-0.6B": {
+    HYBRID: {
         "architectures": ["Qwen3_5ForCausalLM"],
         "model_type": "qwen3_5_text",
         "vocab_size": 49152,

@@ -1,15 +1,20 @@
 """What a draft model and prompt lookup gain, and what lookup costs where it cannot help."""
 
+import math
+import random
 import statistics
+import time
 from collections.abc import Iterator, Mapping, Sequence
 
+from openllm import LLM
 from tools.bench import servers
 from tools.bench.chat import QUESTIONS, ask
 from tools.bench.costs import kept, with_variants
 from tools.bench.laps import Round, lead
-from tools.bench.options import Options
+from tools.bench.options import Options, quantize_of
 from tools.bench.report import Row
-from tools.race import Lap
+from tools.race import Lap, passage
+from tools.steering import steered
 
 LETTER = """\
 Dear team,
@@ -55,6 +60,35 @@ def lookup(options: Options) -> Iterator[Row]:
             yield from gain(name, {"with": on, "without": off}, EDITS, 112, options, at_least=2)
             hot = [with_variants(server, [TOO_HOT_TO_REPEAT]) for server in (on, off)]
             yield from kept(f"prompt lookup, where nothing repeats ({mode})", hot[0], hot[1], options, at_least=0.97)
+
+
+def steered_lookup(options: Options) -> Iterator[Row]:
+    """In this process. One reply repeats its prompt, and the other is another passage of the same manual."""
+    for mode in options.modes:
+        sides = {
+            side: LLM(options.model, quantize=quantize_of(mode), prompt_lookup=side == "with")
+            for side in ("with", "without")
+        }
+        for repeats, what, at_least in ((True, "repeats its prompt", 1.8), (False, "is other prose", 0.97)):
+            rounds = [
+                _steered_round(sides, f"{options.seed} {repeats} {n}", repeats, options) for n in range(options.rounds)
+            ]
+            name = f"{options.model_name}, {mode}, a steered reply that {what}: gain from prompt lookup"
+            yield lead(name, rounds, "with", ["without"], at_least)
+
+
+def _steered_round(sides: Mapping[str, LLM], seed: str, repeats: bool, options: Options) -> Round:
+    rng, tokenize, laps = random.Random(seed), sides["with"].tokenize, {}
+    prompt, other = (tokenize(passage(rng, 128))[:128] for _ in range(2))
+    reply = (prompt if repeats else other)[: options.num_tokens(128)]
+    with steered(lambda _: reply):
+        for side, llm in sides.items():
+            start = time.perf_counter()
+            (output,) = llm.generate(prompt, max_new_tokens=len(reply), ignore_eos=True).outputs
+            laps[side] = Lap(len(reply) / (time.perf_counter() - start), math.nan)
+            if list(output.token_ids) != reply:
+                raise SystemExit("The reply did not follow the steering.")
+    return laps
 
 
 def gain(

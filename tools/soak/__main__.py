@@ -20,11 +20,15 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
+from openllm import store
+from openllm.store import layout
+from openllm_core.conversion import ByteSize, structure
 from tools.bench import servers
 from tools.bench.__main__ import positive
 from tools.bench.costs import save_random_loras
 from tools.bench.options import SMALL_MODEL
 from tools.bench.report import Row, print_table
+from tools.soak.crashes import kill_in_a_write
 from tools.soak.traffic import Caller, WrongAnswerError, make_cases
 
 HANG_S = 300
@@ -32,6 +36,7 @@ HANG_S = 300
 SAMPLE_S = 2
 DRAIN_S = 10
 MAX_GROWTH_MB = 10
+NUM_KILLS = 4
 
 
 class Outcome(NamedTuple):
@@ -128,25 +133,45 @@ def read_arguments() -> argparse.Namespace:
     parser.add_argument("--clients", type=positive, default=64, help="each sends one request at a time")
     parser.add_argument("--cases", type=positive, default=96, help="requests that are first answered alone")
     parser.add_argument("--kv-cache-size", default="32MiB", help="small enough to force preemption")
+    parser.add_argument("--quantize", help="as for the server")
+    parser.add_argument("--disk-cache-size", help="with it, servers are first killed while they write that cache")
     parser.add_argument("--seed", default="soak", help="picks the traffic")
     return parser.parse_args()
 
 
+@contextlib.contextmanager
+def served(command: Sequence[str], home: Path) -> Iterator[tuple[servers.Server, httpx.Client]]:
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=None)
+    with (
+        servers.serve(command, "/readyz", {"BENTOML_HOME": str(home)}) as server,
+        httpx.Client(base_url=server.url, timeout=HANG_S, limits=limits, trust_env=False) as http,
+    ):
+        yield server, http
+
+
 def main() -> int:
-    args = read_arguments()
+    args, rows = read_arguments(), []
     with tempfile.TemporaryDirectory() as folder:
-        adapters = save_random_loras(args.model, Path(folder))
-        command = [sys.executable, "-m", "openllm", "start", args.model, "--kv-cache-size", args.kv_cache_size]
-        command += [f"--adapter-id={path}" for path in adapters]
-        limits = httpx.Limits(max_connections=None, max_keepalive_connections=None)
-        with (
-            servers.serve(command, "/readyz", {}) as server,
-            httpx.Client(base_url=server.url, timeout=HANG_S, limits=limits, trust_env=False) as http,
-        ):
+        adapters, home = save_random_loras(args.model, Path(folder)), Path(folder, "home")
+        command = [sys.executable, "-m", "openllm", "start", str(store.resolve(args.model).path)]
+        command += ["--kv-cache-size", args.kv_cache_size, *(f"--adapter-id={path}" for path in adapters)]
+        command += ["--quantize", args.quantize] if args.quantize else []
+        with served(command, home) as (_, http):
             cases = make_cases(http, random.Random(args.seed), [path.name for path in adapters], args.cases)
+        if args.disk_cache_size:
+            command += ["--disk-cache-size", args.disk_cache_size]
+            num_torn = 0
+            for number in range(NUM_KILLS):
+                with served(command, home) as (server, http):
+                    num_torn += kill_in_a_write(server, http, cases[number::NUM_KILLS], home)
+            rows.append(Row("Servers killed in the middle of a write", num_torn, at_least=1))
+        with served(command, home) as (server, http):
             print(f"Sending for {args.seconds} s", file=sys.stderr, flush=True)
             callers = [Caller(http, random.Random(f"{args.seed} {number}"), cases) for number in range(args.clients)]
-            rows = list(soak(server, callers, args.seconds))
+            rows += soak(server, callers, args.seconds)
+        if args.disk_cache_size:
+            share = sum(map(layout.size_of, home.rglob("prefixes-v*/"))) / structure(args.disk_cache_size, ByteSize)
+            rows.append(Row("Share of the disk cache's limit in use", share, at_most=1))
     print_table(rows)
     return any(row.is_missed for row in rows)
 

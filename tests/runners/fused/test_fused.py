@@ -192,7 +192,7 @@ def test_loras_mixed_in_a_batch_match_peft(name, tmp_path, load):
     adapters = {
         "all": tiny_adapter(tmp_path / "all", path),
         "wide": tiny_adapter(tmp_path / "wide", path, seed=1, r=35, use_rslora=True),
-        "few": tiny_adapter(tmp_path / "few", path, seed=2, target_modules=["o_proj"], layers_to_transform=[1]),
+        "few": tiny_adapter(tmp_path / "few", path, seed=2, target_modules=["o_proj"], layers_to_transform=[1, 2]),
     }
     mixed_adapters(Harness(load(path, adapters, dtype="float32"), path, adapters=adapters, tolerance=1e-5))
 

@@ -75,6 +75,11 @@ def test_smollm_as_transformers_saves_it(tmp_path):
         ("qwen3_moe", "Qwen2Tokenizer"),
         ("ministral3", "TokenizersBackend"),
         ("mistral3", "LlamaTokenizerFast"),
+        *((name, "Qwen2Tokenizer") for name in ("qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text")),
+        *((name, "Qwen3_5Tokenizer") for name in ("qwen4", "qwen4_moe", "qwen4_text", "qwen4_moe_text")),
+        *((name, "PreTrainedTokenizerFast") for name in ("lfm2", "lfm2_moe", "lfm3", "nemotron_h")),
+        *((name, "TokenizersBackend") for name in ("qwen3_5", "qwen3_5_text", "qwen4", "qwen4_moe_text")),
+        ("granitemoehybrid", "GPT2Tokenizer"),
     ],
 )
 def test_byte_level_vocabularies(tmp_path, model_type, tokenizer_class):

@@ -52,6 +52,18 @@ def column(_: Any, source: Any, stride: Any, like: Any) -> Any:
 
 
 @intrinsic
+def load_rows(_: Any, source: Any, like: Any) -> Any:
+    """A tile as high as `like`, from rows that lie end to end."""
+    result = TileType(source.dtype, like.height)
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        starts = _row_starts(builder, arguments[0], ir.IntType(64)(LANES), like.height)
+        return stack(builder, [_read(builder, start, result.row) for start in starts])
+
+    return result(source, like), emit
+
+
+@intrinsic
 def store_rows(_: Any, target: Any, stride: Any, tile: Any, num_rows: Any, accumulate: Any) -> Any:
     """Write a tile's first rows, or add them to what is there."""
 

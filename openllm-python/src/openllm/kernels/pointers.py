@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import overload
 
-from openllm.kernels.jit import call_llvm, intrinsic
+from openllm.kernels.jit import call_llvm, intrinsic, kernel
 
 Pointer: TypeAlias = Any
 """Indexed and advanced (`pointer + n`) by elements, as in C."""
@@ -70,3 +70,9 @@ def _prefetch_into(level: int) -> Any:
 
 
 prefetch, prefetch_to_l2 = _prefetch_into(1), _prefetch_into(2)
+
+
+@kernel
+def prefetch_floats(start: Pointer, count: int) -> None:
+    for i in range(0, count, 16):
+        prefetch_to_l2(start + i)

@@ -15,6 +15,7 @@ IS_ARM: bool = _TRIPLE.startswith(("aarch64", "arm64"))
 
 _AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 _PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE = 43
+_SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
 
 
 def _arm_has_dot_product() -> bool:
@@ -26,11 +27,19 @@ def _arm_has_dot_product() -> bool:
     return sys.platform == "darwin"  # Every Mac with an Arm has it, from the M1 on.
 
 
+def _may_use_amx() -> bool:
+    """Linux lets a process use the matrix unit only once it has asked."""
+    request = map(ctypes.c_long, (_SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA))
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*request) == 0
+
+
 _IS_FOR_HOST = numba.config.CPU_FEATURES is None
 _ADDED_FLAGS = ["+dotprod"] if IS_ARM and _IS_FOR_HOST and _arm_has_dot_product() else []
 _FLAGS = [*filter(None, _NUMBA_FLAGS.split(",")), *_ADDED_FLAGS]
 
-CPU_FEATURES = frozenset(flag[1:] for flag in _FLAGS if flag.startswith("+"))
+_UNUSABLE = {"amx-int8"} if "+amx-int8" in _FLAGS and not _may_use_amx() else set()
+
+CPU_FEATURES = frozenset(flag[1:] for flag in _FLAGS if flag.startswith("+")) - _UNUSABLE
 """LLVM's names for the instruction sets that kernels may use."""
 
 

@@ -10,11 +10,11 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from openllm.kernels.dots import CODE_OFFSET, FP4_ZERO, byte_dot, finish_nibble_dot, fp4_codes, nibble_dot
+from openllm.kernels import amx
+from openllm.kernels.integers import add_integers, add_integers_by_amx
 from openllm.kernels.jit import Routine, call, entry_point, kernel
 from openllm.kernels.matrix import (
     FORMAT_BITS,
-    GROUP_HEADER_BYTES,
     INTEGER_FORMATS,
     MATRIX,
     SPAN,
@@ -22,13 +22,20 @@ from openllm.kernels.matrix import (
     MatrixRecord,
     address,
 )
-from openllm.kernels.memory import FLOAT16, FLOAT32, FP8, INT4, INT8, MXFP4, column, load, store_rows, widen
+from openllm.kernels.memory import (
+    FLOAT32,
+    FP8,
+    column,
+    load,
+    store_rows,
+    widen,
+)
 from openllm.kernels.pointers import FLOAT_POINTER, Pointer, pointer, prefetch, prefetch_to_l2, record_at
 from openllm.kernels.processor import CPU_FEATURES
 from openllm.kernels.program import ADAPTED_RUN, ADDRESS, INT, ROWS, Record, operation, record_type, row_of
-from openllm.kernels.quantize import SPAN_SCALE, SPAN_SUM, SPAN_WORDS, quantize_row
+from openllm.kernels.quantize import SPAN_WORDS, quantize_row
 from openllm.kernels.team import Board, Seat, share, take_seat
-from openllm.kernels.tiles import LANES, Tile, fma, int_zeros, to_float, zeros
+from openllm.kernels.tiles import LANES, Tile, fma, zeros
 
 Rows: TypeAlias = tuple[Pointer, int]
 """The first row and the distance between rows."""
@@ -36,7 +43,7 @@ Rows: TypeAlias = tuple[Pointer, int]
 # The tallest tiles whose sums stay in registers. A tile may read, but never writes, rows past the last.
 FLOAT_HEIGHT = 12 if "avx512f" in CPU_FEATURES else 6
 INT_HEIGHT = 8 if "avx512f" in CPU_FEATURES else 4
-SPARE_ROWS = FLOAT_HEIGHT
+SPARE_ROWS = amx.HEIGHT
 
 # Values of `accumulate`. Python's own booleans would be constants to Numba, and compile their callees twice.
 ADD, REPLACE = cast(bool, np.True_), cast(bool, np.False_)
@@ -44,6 +51,7 @@ ADD, REPLACE = cast(bool, np.True_), cast(bool, np.False_)
 _ROW_BLOCK_BYTES = 256 * 1024
 """Activations that stay in a core's cache while the panels pass by."""
 _FEWEST_BLOCK_ROWS = 48
+_LOOKAHEAD_BYTES = 4096
 
 LORA = record_type(a=MATRIX, b=MATRIX, column=INT)
 """What one adapter adds to one part of a product, from `column` on. All zeros if nothing."""
@@ -88,42 +96,6 @@ def _add_fp8(
 
 
 @kernel
-def _add_integers(
-    sums: Tile, x: Rows, weights: Pointer, matrix: MatrixRecord, format: int, ahead: Pointer, pace: int
-) -> Tile:
-    spans, stride = x
-    quads_per_span = SPAN // (4 if format == INT8 else 8)
-    for _ in range(0, matrix.depth, matrix.group_size):
-        header = weights
-        weights += LANES if format == MXFP4 else GROUP_HEADER_BYTES
-        for _ in range(0, matrix.group_size, SPAN):
-            dots = int_zeros(sums)
-            for quad in range(quads_per_span):
-                prefetch(ahead)
-                codes, activations = load(pointer(weights, np.int32)), pointer(spans, np.int32) + quad
-                if format == INT8:
-                    dots = byte_dot(dots, codes, column(activations, stride, sums))
-                else:
-                    low, high = codes & 0x0F0F0F0F, (codes >> 4) & 0x0F0F0F0F
-                    if format == MXFP4:
-                        low, high = fp4_codes(low), fp4_codes(high)
-                    dots = nibble_dot(dots, low, column(activations, stride, sums))
-                    dots = nibble_dot(dots, high, column(activations + 4, stride, sums))
-                weights, ahead = weights + 4 * LANES, ahead + pace
-            if format != INT8:
-                dots = finish_nibble_dot(dots)
-            if format == MXFP4:
-                minus_zero, scale = zeros(1) + (CODE_OFFSET - FP4_ZERO), widen(header, MXFP4) * 0.5
-            else:
-                minus_zero = fma(widen(header + 2 * LANES, INT8), -1 / 16 if format == INT4 else -1.0, CODE_OFFSET)
-                scale = widen(header, FLOAT16)
-            scaled = to_float(dots) * column(spans + SPAN_SCALE, stride, sums)
-            sums = fma(fma(minus_zero, column(spans + SPAN_SUM, stride, sums), scaled), scale, sums)
-            spans += SPAN_WORDS
-    return sums
-
-
-@kernel
 def panel_start(matrix: MatrixRecord, panel: int) -> Pointer:
     return pointer(matrix.panels, np.uint8) + panel * matrix.panel_bytes
 
@@ -135,10 +107,11 @@ _ROWS = numba.types.Tuple((FLOAT_POINTER, numba.int64))
 @functools.cache
 def _panel_routine(format: int) -> Routine:
     if format in INTEGER_FORMATS:
-        add, inputs_per_step, (lowest, lower, height) = _add_integers, 32 // FORMAT_BITS[format], (1, 2, INT_HEIGHT)
+        add, inputs_per_step, (lower, height) = add_integers, 32 // FORMAT_BITS[format], (INT_HEIGHT // 2, INT_HEIGHT)
     else:
-        add = _add_fp8 if format == FP8 else _add_floats
-        inputs_per_step, (lowest, lower, height) = 1, (1, 4, FLOAT_HEIGHT)
+        add, inputs_per_step, (lower, height) = _add_fp8 if format == FP8 else _add_floats, 1, (4, FLOAT_HEIGHT)
+    uses_amx = format in INTEGER_FORMATS and "amx-int8" in CPU_FEATURES
+    add_tallest, tallest = (add_integers_by_amx, amx.HEIGHT) if uses_amx else (add, height)
 
     def multiply_panel(
         matrix: MatrixRecord, panel: int, x: Rows, num_rows: int, out: Rows, accumulate: bool, ahead: Pointer
@@ -147,16 +120,23 @@ def _panel_routine(format: int) -> Routine:
         weights = panel_start(matrix, panel)
         bias = load(pointer(matrix.bias, np.float32) + panel * LANES) if matrix.bias else zeros(1)
         # Each tile fetches its part of the panel `ahead`, so that memory is read evenly and never waited for.
-        num_tiles, num_steps = -(-num_rows // height), matrix.depth // inputs_per_step
+        num_tiles, num_steps = -(-num_rows // tallest), matrix.depth // inputs_per_step
         pace = -(-matrix.panel_bytes // (num_steps * num_tiles))
-        for row in range(0, num_rows, height):
+        if num_tiles == 1 and matrix.panel_bytes > _LOOKAHEAD_BYTES:
+            ahead = weights + _LOOKAHEAD_BYTES  # The next panel may be another thread's, so it fetches little of that.
+        for row in range(0, num_rows, tallest):
             rows, target, left = (x[0] + row * x[1], x[1]), out[0] + (row * out[1] + panel * LANES), num_rows - row
-            if left <= lowest:
-                least = add(zeros(lowest), rows, weights, matrix, format, ahead, pace)
+            for index in range(min(left, tallest)):
+                prefetch(target + index * out[1])
+            if left == 1:
+                least = add(zeros(1), rows, weights, matrix, format, ahead, pace)
                 store_rows(target, out[1], least + bias, left, accumulate)
             elif left <= lower:
                 few = add(zeros(lower), rows, weights, matrix, format, ahead, pace)
                 store_rows(target, out[1], few + bias, left, accumulate)
+            elif tallest > height and left > height:
+                most = add_tallest(zeros(tallest), rows, weights, matrix, format, ahead, pace)
+                store_rows(target, out[1], most + bias, left, accumulate)
             else:
                 full = add(zeros(height), rows, weights, matrix, format, ahead, pace)
                 store_rows(target, out[1], full + bias, left, accumulate)

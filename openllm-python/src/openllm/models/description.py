@@ -284,7 +284,8 @@ class Architecture:
     def tensor_shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
         """All that a checkpoint must hold, but for the embedding, the head and the tables of n-grams."""
         yield from ((f"{module}.weight", shape) for module, shape in self.linear_shapes().items())
-        yield from ((vector.tensor, (vector.size,)) for vector in (*self.find(Vector), *self.find(Integers)))
+        yield from ((vector.tensor, (vector.size,)) for vector in self.find(Vector))
+        yield from ((each.tensor, (each.size,)) for each in self.find(Integers))
         filters = (each for each in self.find(Convolution) if each.module)
         yield from ((f"{each.module}.weight", (each.num_channels, 1, each.size)) for each in filters)
         for product in (copy for each in self.find(Product) if each.num_experts for copy in each.copies()):

@@ -40,7 +40,7 @@ class PrefixFiles:
         return (self.folder / name).is_file()
 
     def read(self, name: str, parts: Sequence[memoryview]) -> bool:
-        """Fill the parts. A file that is not whole is deleted, so that it will be written again."""
+        """Fill the parts, and return whether the file was whole."""
         path, digest = self.folder / name, new_hash(name.encode())
         with contextlib.suppress(OSError):
             with path.open("rb") as file:
@@ -49,8 +49,11 @@ class PrefixFiles:
                 if file.tell() == sum(map(len, parts)) and file.read(_CHECKSUM_BYTES + 1) == digest.digest():
                     return True
             logger.warning("%s is damaged, so that part of a prompt is computed again.", path)
-            path.unlink()
         return False
+
+    def discard(self, name: str) -> None:
+        with contextlib.suppress(OSError):
+            (self.folder / name).unlink()
 
     @contextlib.contextmanager
     def writing(self) -> Iterator["Writer"]:

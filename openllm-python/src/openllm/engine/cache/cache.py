@@ -60,13 +60,18 @@ class Cache:
         while self._disk and sequence.unloaded:
             entry = sequence.unloaded.popleft()
             count = self._needs.state_blocks if entry.table is None else 1
-            if blocks := self.pool.find(entry.key):  # Another sequence has brought it since.
-                self.pool.share(blocks)
-            elif count <= self.pool.num_free and self._disk.read(entry.key, blocks := self.pool.take(count)):
+            if found := self.pool.find(entry.key):  # Another sequence has brought it since.
+                self.pool.share(found)
+                sequence.loaded += found
+                continue
+            blocks = self.pool.take(count) if count <= self.pool.num_free else []
+            sequence.loaded += blocks
+            if blocks and self._disk.read(entry.key, blocks):
                 self.pool.publish(entry.key, blocks)
             else:
+                if blocks:  # What follows a bad file is computed again, so it is written again too.
+                    self._disk.discard([entry, *sequence.unloaded])
                 sequence.unloaded.clear()
-            sequence.loaded += blocks or ()
             if time.perf_counter() > deadline:
                 break
 

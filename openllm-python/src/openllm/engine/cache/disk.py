@@ -43,6 +43,10 @@ class DiskCache:
         """If this fails, the blocks hold anything."""
         return self._files.read(self._name(key), self._parts(blocks))
 
+    def discard(self, entries: list[Entry]) -> None:
+        for entry in entries:
+            self._files.discard(self._name(entry.key))
+
     def save(self, entries: list[Entry], used_ns: int) -> None:
         """Have entries written, or just marked as used if they are there."""
         self._unsaved.put((entries, used_ns))

@@ -29,7 +29,7 @@ def plan_stops(sequence: Sequence, cached: Reach, others: Iterable[Sequence]) ->
             other.stops[fork] = other.block_hash(fork - 1)
             helpers.append(other)
     last = (len(sequence.token_ids) - 1) // BLOCK_SIZE
-    sequence.stops = {place: sequence.block_hash(place - 1) for place in places if cached.place < place <= last}
+    sequence.stops = {place: sequence.block_hash(place - 1) for place in places if 0 < place <= last}
     return helpers
 
 

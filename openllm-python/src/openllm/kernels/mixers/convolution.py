@@ -9,13 +9,15 @@ from typing import NamedTuple
 from openllm.kernels.jit import kernel
 from openllm.kernels.memory import load, store
 from openllm.kernels.mixers.state import BLOCK_TOKENS, CHUNK, piece
-from openllm.kernels.pointers import Pointer, record_at
+from openllm.kernels.pointers import Pointer, prefetch_floats, record_at
 from openllm.kernels.program import ADDRESS, INT, ROWS, Record, operation, row_of
 from openllm.kernels.rows import sigmoid
 from openllm.kernels.team import Seat, share
 from openllm.kernels.tiles import LANES, fma
 
 STRIP = 128
+_ROWS_AHEAD = 4
+"""Rows lie too far apart for the processor to fetch the next by itself."""
 
 
 class Inputs(NamedTuple):
@@ -56,6 +58,9 @@ def convolve(seat: Seat, op: Record, batch: Record, scratch: Pointer) -> None:
         )
         inputs = Inputs(state, recent, row_of(op.x, chunk.first) + first, op.x.stride, reach)
         for token in range(chunk.count):
+            if token + _ROWS_AHEAD < chunk.count:
+                prefetch_floats(row_of(op.x, chunk.first + token + _ROWS_AHEAD) + first, width)
+                prefetch_floats(row_of(op.out, chunk.first + token + _ROWS_AHEAD) + first, width)
             _filter(
                 op, chunk, inputs, chunk.position + token, first, width, row_of(op.out, chunk.first + token) + first
             )

@@ -16,8 +16,8 @@ import numpy as np
 from openllm.kernels.jit import kernel
 from openllm.kernels.memory import FLOAT32, load, store, store_rows
 from openllm.kernels.mixers.state import BLOCK_TOKENS, CHUNK, piece
-from openllm.kernels.pointers import Pointer, pointer, record_at
-from openllm.kernels.products import ADD, INT_HEIGHT, REPLACE, add_float_product
+from openllm.kernels.pointers import Pointer, pointer, prefetch_floats, record_at
+from openllm.kernels.products import ADD, INT_HEIGHT, REPLACE, Rows, add_float_product
 from openllm.kernels.program import ADDRESS, FLOAT, INT, ROWS, Record, operation, row_of
 from openllm.kernels.rows import rms_norm
 from openllm.kernels.team import Seat, share
@@ -92,9 +92,20 @@ def recur(seat: Seat, op: Record, batch: Record, scratch: Pointer) -> None:
             readings = scratch + 2 * LANES
             _read(op, batch, head, blocks, recent, row, slot, count, readings)
             for token in range(count):
+                if row + count + token < end:
+                    _fetch(op, head, row + count + token)
                 own = readings + token * (1 + op.is_delta) * stride
                 _emit(op, head, recent, row + token, slot + token, own, own + op.is_delta * stride, scratch)
             row, slot = row + count, slot + count
+
+
+@kernel
+def _fetch(op: Record, head: int, row: int) -> None:
+    """Rows lie too far apart for the processor to fetch the next by itself."""
+    for rows in (op.queries, op.keys):
+        prefetch_floats(row_of(rows, row) + head // op.group_size * op.key_size, op.key_size)
+    for rows in (op.values, op.out):
+        prefetch_floats(row_of(rows, row) + head * op.value_size, op.value_size)
 
 
 @kernel
@@ -105,37 +116,32 @@ def _read(
     size, num_panels, first = op.key_size, -(-op.value_size // LANES), head // op.group_size * op.key_size
     stride, num_rows = (num_panels + 1) * LANES, count * (1 + op.is_delta)
     x = out + 2 * BLOCK_TOKENS * stride
+    ahead = piece(batch, blocks, op.places, head * num_panels)
+    prefetch_floats(ahead, size * LANES // 2)
     for token in range(count):
         query, key = row_of(op.queries, row + token) + first, row_of(op.keys, row + token) + first
         if op.is_delta:
             gains, own = pointer(op.unit_gains, np.float32), x + 2 * token * size
             rms_norm(query, gains, size, _L2_EPSILON / size, own)
             rms_norm(key, gains + size, size, _L2_EPSILON / size, own + size)
-            key = own + size
         else:
             for i in range(size):
                 x[token * size + i] = query[i]
+    for panel in range(num_panels):
+        weights, ahead = ahead, recent.keys
+        if panel + 1 < num_panels:
+            ahead = piece(batch, blocks, op.places, head * num_panels + panel + 1)
+        _multiply((x, size), num_rows, weights, size, (out + panel * LANES, stride), REPLACE, ahead)
+    for token in range(count):
+        key = x + (2 * token + 1) * size if op.is_delta else row_of(op.keys, row + token) + first
         for i in range(size):
             recent.keys[i * LANES + slot + token] = key[i]
-    ahead = piece(batch, blocks, op.places, head * num_panels)
-    for panel in range(num_panels + 1):
-        weights = pointer(ahead, np.uint8)
-        ahead = (
-            piece(batch, blocks, op.places, head * num_panels + panel + 1) if panel + 1 < num_panels else recent.keys
-        )
-        _multiply((x, size), num_rows, weights, size, (out + panel * LANES, stride), REPLACE, pointer(ahead, np.uint8))
+    _multiply((x, size), num_rows, recent.keys, size, (out + num_panels * LANES, stride), REPLACE, recent.updates)
 
 
 @kernel
-def _multiply(
-    x: tuple[Pointer, int],
-    num_rows: int,
-    panel: Pointer,
-    depth: int,
-    out: tuple[Pointer, int],
-    adds: bool,
-    ahead: Pointer,
-) -> None:
+def _multiply(x: Rows, num_rows: int, weights: Pointer, depth: int, out: Rows, adds: bool, next_up: Pointer) -> None:
+    panel, ahead = pointer(weights, np.uint8), pointer(next_up, np.uint8)
     for row in range(0, num_rows, _HEIGHT):
         rows, target, left = (x[0] + row * x[1], x[1]), out[0] + row * out[1], num_rows - row
         if left <= 2:
@@ -208,5 +214,5 @@ def _fold(
         new = piece(batch, next_blocks, op.places, head * num_panels + panel)
         for i in range(0, size * LANES, LANES):
             store(new + i, load(old + i) * total)
-        updates = pointer(recent.updates + panel * _PANEL, np.uint8)
+        updates = recent.updates + panel * _PANEL
         _multiply((scratch, LANES), size, updates, BLOCK_TOKENS, (new, LANES), ADD, updates)

@@ -1,9 +1,11 @@
 """The instructions of each kind of mixer. Each function returns what the mixer's last product reads."""
 
 import math
+from collections.abc import Mapping
 
 import attrs
 import numpy as np
+from numpy.typing import NDArray
 
 from openllm.kernels.matrix import round_up
 from openllm.kernels.mixers import attention, convolution, recurrence
@@ -58,7 +60,9 @@ def attend(code: Builder, mixer: Attention, x: Floats) -> Floats:
     return attended
 
 
-def _choose_tokens(code: Builder, mixer: Attention, indexer: Indexer, cache: LayerCache, x: Floats) -> Floats:
+def _choose_tokens(
+    code: Builder, mixer: Attention, indexer: Indexer, cache: LayerCache, x: Floats
+) -> NDArray[np.uint16]:
     (queries, keys), group_size = code.project_parts(indexer.projection, x, "indexed"), indexer.pooling.size
     size, length = indexer.query_norm.size, code.architecture.context_length
     index = cache.table, cache.offset + cache.num_heads * cache.page_bytes, size, group_size
@@ -116,7 +120,7 @@ def delta_net(code: Builder, mixer: DeltaNet, x: Floats) -> Floats:
     core = mixer.recurrence
     gates, channels = code.project_parts(core.projection, x)
     convolved, key_width = convolve(code, core.convolution, channels), core.num_key_heads * core.key_size
-    gains = np.repeat(np.float32([1 / core.key_size, core.key_size**-0.5]), core.key_size)
+    gains = np.repeat(np.array([1 / core.key_size, core.key_size**-0.5], np.float32), core.key_size)
     own = {"is_delta": True, "unit_gains": gains, "skips": None, "least_step": 0.0, "most_step": math.inf}
     out = _recur(code, core, x, convolved, convolved[:, key_width:], convolved[:, 2 * key_width :], own)
     code.normalize(out, core.norm, out, groups=(core.num_heads, core.value_size))
@@ -145,7 +149,7 @@ def mamba(code: Builder, mixer: Mamba, x: Floats) -> Floats:
 
 
 def _recur(
-    code: Builder, core: Recurrence, x: Floats, queries: Floats, keys: Floats, values: Floats, own: dict[str, object]
+    code: Builder, core: Recurrence, x: Floats, queries: Floats, keys: Floats, values: Floats, own: Mapping[str, object]
 ) -> Floats:
     by_head, out = code.project_parts(core.steps, x, "steps"), code.buffer("recurred", core.out.depth)
     state_bytes, recent_bytes = recurrence.piece_bytes(core.key_size, core.value_size)
