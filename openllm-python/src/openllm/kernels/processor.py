@@ -30,7 +30,7 @@ def _arm_has_dot_product() -> bool:
 def _may_use_amx() -> bool:
     """Linux lets a process use the matrix unit only once it has asked."""
     request = map(ctypes.c_long, (_SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA))
-    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*request) == 0
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*request)
 
 
 _IS_FOR_HOST = numba.config.CPU_FEATURES is None
