@@ -123,6 +123,7 @@ def test_every_request_gets_its_own_tokens_whatever_happens_around_it(seed, monk
         check_accounting(engine.scheduler, max_num_seqs)
     assert (engine.scheduler.pool.num_used, len(engine.scheduler.waiting), runner.live) == (0, 0, set())
     assert draft is None or not draft.live
+    assert files is None or not engine.scheduler.cache._disk.users
     for job in jobs:
         check_result(job, events[job], stopped[job])
 

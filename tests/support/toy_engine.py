@@ -143,6 +143,7 @@ class ToyDisk:
     def __init__(self, pool, runner, files):
         self.pool, self.slots, self.files = pool, runner.slots, files
         self.has = files.__contains__
+        self.users = set()
 
     def read(self, key, blocks):
         stored = self.files.get(key)
@@ -153,6 +154,12 @@ class ToyDisk:
     def discard(self, entries):
         for entry in entries:
             self.files.pop(entry.key, None)
+
+    def yield_to(self, user):
+        self.users.add(id(user))
+
+    def go_on(self, user):
+        self.users.discard(id(user))
 
     def save(self, entries, used_ns):
         for key, *_ in entries:

@@ -40,6 +40,8 @@ class Cache:
         needs, pool = self._needs, self.pool
         sequence.tables, sequence.opened_ns = [[] for _ in needs.windows], time.time_ns()
         pool.follow_memory()
+        if self._disk:
+            self._disk.yield_to(sequence)
         cached = reach(sequence, needs, self._has)
         for mark in sequence.marks if needs.state_blocks and sequence.salt is not None else ():
             self._refresh(sequence, min(mark // BLOCK_SIZE, cached.place))
@@ -114,6 +116,8 @@ class Cache:
         pages = [block for place in zip(*sequence.tables, strict=True) for block in place if block != FREED]
         self.pool.release([*pages, *sequence.loaded])
         sequence.forget_blocks()
+        if self._disk:
+            self._disk.go_on(sequence)
 
     def shut_down(self) -> None:
         if self._disk:

@@ -3,6 +3,7 @@
 import logging
 import queue
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from hashlib import blake2b
 from typing import TYPE_CHECKING
@@ -14,11 +15,16 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    from openllm.store.prefix_files import PrefixFiles
+    from openllm.store.prefix_files import PrefixFiles, Writer
 
 logger = logging.getLogger("openllm")
 
+_Batch = tuple[list[Entry], int]
 _CLOSING_SECONDS = 20
+_SPELL_SECONDS = 0.02
+_BUSY_SHARE = 0.01
+"""Of the time, for writing while requests run. The kernels' threads wait for each other, so one that loses its core to
+the writer stops them all."""
 
 
 class DiskCache:
@@ -32,7 +38,10 @@ class DiskCache:
         self._memories = memories
         self._files = files
         self._identity = blake2b(identity).digest()
-        self._unsaved: queue.SimpleQueue[tuple[list[Entry], int] | None] = queue.SimpleQueue()
+        self._unsaved: queue.SimpleQueue[_Batch | None] = queue.SimpleQueue()
+        self._users: set[int] = set()
+        self._is_idle = threading.Event()
+        self._is_idle.set()
         self._thread = threading.Thread(target=self._serve, name="openllm-disk-cache", daemon=True)
         self._thread.start()
 
@@ -51,28 +60,46 @@ class DiskCache:
         """Have entries written, or just marked as used if they are there."""
         self._unsaved.put((entries, used_ns))
 
+    def yield_to(self, user: object) -> None:
+        """Write slowly until `go_on` is called for the same `user`."""
+        self._users.add(id(user))
+        self._is_idle.clear()
+
+    def go_on(self, user: object) -> None:
+        self._users.discard(id(user))
+        if not self._users:
+            self._is_idle.set()
+
     def close(self) -> None:
         self._unsaved.put(None)
+        self._is_idle.set()
         self._thread.join(_CLOSING_SECONDS)
 
     def _serve(self) -> None:
         last_problem = None
-        while batch := self._unsaved.get():
+        batch: _Batch | None = [], 0
+        while batch and (batch := self._unsaved.get()):
+            start = time.thread_time()
             try:
-                self._write(*batch)
+                with self._files.writing() as writer:
+                    self._write(writer, *batch)
+                    while time.thread_time() < start + _SPELL_SECONDS and not self._unsaved.empty():
+                        if not (batch := self._unsaved.get()):
+                            break
+                        self._write(writer, *batch)
             except OSError as error:
                 if last_problem != (problem := error.strerror or str(error)):
                     logger.warning("Prompts are not being saved in %s: %s.", self._files.folder, problem)
                 last_problem = problem
+            self._is_idle.wait((time.thread_time() - start) / _BUSY_SHARE)
 
-    def _write(self, entries: list[Entry], used_ns: int) -> None:
-        with self._files.writing() as writer:
-            for key, place, _ in entries:
-                # A later place counts as older, so that a prefix is evicted from its end.
-                name, stamp = self._name(key), used_ns - place
-                if not writer.touch(name, stamp) and (blocks := self._pool.find(key)):
-                    size = len(blocks) * sum(memory.shape[1] for memory in self._memories)
-                    writer.write(name, stamp, size, self._copies(key, blocks))
+    def _write(self, writer: "Writer", entries: list[Entry], used_ns: int) -> None:
+        for key, place, _ in entries:
+            # A later place counts as older, so that a prefix is evicted from its end.
+            name, stamp = self._name(key), used_ns - place
+            if not writer.touch(name, stamp) and (blocks := self._pool.find(key)):
+                size = len(blocks) * sum(memory.shape[1] for memory in self._memories)
+                writer.write(name, stamp, size, self._copies(key, blocks))
 
     def _copies(self, key: bytes, blocks: Sequence[int]) -> Iterator[memoryview]:
         """They end early if the entry is evicted, since its blocks may then be written again."""
