@@ -20,9 +20,9 @@ Logprobs = dict[int, float]
 class Constraint:
     """A language that the output must belong to."""
 
-    kind: Literal["json_schema", "regex", "grammar"]
+    kind: Literal["json_schema", "regex", "grammar", "reply"]
     source: str
-    """The schema as JSON, the pattern, or a Lark or GBNF grammar."""
+    """The schema as JSON, the pattern, or a Lark or GBNF grammar. A `reply` is what a chat makes of these."""
 
 
 @attrs.frozen(kw_only=True)

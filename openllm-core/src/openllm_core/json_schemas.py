@@ -33,10 +33,12 @@ def closed(schema: Schema) -> dict[str, Any]:
 def moved(schema: Schema, place: str) -> dict[str, Any]:
     """The schema, with its references to its own parts still right when it lies at `place` within another."""
     copy = _copy(schema)
-    copy.pop("$id", None)
+    own_id = copy.pop("$id", "")
     for part in _parts(copy):
-        if isinstance(target := part.get("$ref"), str) and (target == "#" or target.startswith("#/")):
-            part["$ref"] = place + target[1:]
+        if isinstance(target := part.get("$ref"), str):
+            address, _, pointer = target.partition("#")
+            if address in ("", own_id) and pointer[:1] in ("", "/"):
+                part["$ref"] = place + pointer
     return copy
 
 

@@ -101,6 +101,14 @@ class ToolCall(Schema):
 
 
 @attrs.define
+class TextToken(Schema):
+    token_id: int
+    utf8: list[int]
+    """The bytes that it adds to the text: all of its own, unless the text begins or ends within it."""
+    logprobs: Logprobs
+
+
+@attrs.define
 class ChatOutput(Schema):
     """One choice of a chat reply: all of it, or in a stream what is new."""
 
@@ -115,6 +123,8 @@ class ChatOutput(Schema):
     token_ids: list[int] = attrs.Factory(list)
     logprobs: list[Logprobs] | None = None
     stop_reason: str | None = None
+    text_logprobs: list[TextToken] = attrs.Factory(list)
+    """With `logprobs`, the tokens of `text` alone."""
 
     def model_dump(self) -> dict[str, Any]:
         dumped = super().model_dump()

@@ -6,7 +6,8 @@ import transformers
 
 from openllm.text.replies.tool_formats import LLAMA3, MISTRAL, TAGGED, detect_tool_format
 from openllm.text.response_format import Structure, read_response_format
-from openllm.text.templates.chat_format import ChatFormat, Conversation
+from openllm.text.templates.chat_format import ChatFormat
+from openllm.text.templates.conversation import Conversation
 from openllm.text.templates.tools import plan_tool_use
 from openllm_core import UnsupportedError, ValidationError
 from tests.support.models import SMOLLM, checkpoint

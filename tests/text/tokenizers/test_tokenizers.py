@@ -9,7 +9,8 @@ import tokenizers
 import transformers
 
 from openllm.models.families import FAMILIES, MULTIMODAL
-from openllm.text.templates.chat_format import ChatFormat, Conversation
+from openllm.text.templates.chat_format import ChatFormat
+from openllm.text.templates.conversation import Conversation
 from openllm.text.templates.messages import read_messages
 from openllm.text.tokenizers.auto_tokenizer import TransformersTokenizer, load_transformers_tokenizer
 from openllm.text.tokenizers.light import load_light_tokenizer

@@ -38,7 +38,8 @@ class Connection:
 
     def has_chat_template(self, options: Options) -> bool:
         """Whether the model has a format of its own for conversations, not just the plain transcript."""
-        from openllm.text.templates.chat_format import ChatFormat, Conversation
+        from openllm.text.templates.chat_format import ChatFormat
+        from openllm.text.templates.conversation import Conversation
 
         probe = [{"role": "user", "content": "Hello"}]
         if (adapter := self.adapter(options)) not in self._has_chat_template:

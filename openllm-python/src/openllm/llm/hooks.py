@@ -9,11 +9,13 @@ from typing import Any, TypeVar
 import attrs
 
 from openllm.llm.blocking import in_thread
-from openllm.llm.pipeline import LimitTooHighError, Pipeline, blaming_tools, encode_text, run_batch
+from openllm.llm.pipeline import LimitTooHighError, Pipeline, encode_text, open_chat, run_batch
 from openllm.llm.request import GenerationRequest, Keywords, P, Prompt, cache_scope, salted
 from openllm.llm.streams import ChatStream, GenerationStream, RevisedStream, WholeStream
-from openllm.text.templates.chat_format import Conversation
+from openllm.text.templates.conversation import Conversation
+from openllm.text.templates.literal_text import passing_through_hook
 from openllm.text.templates.messages import Message
+from openllm_core.backend import Constraint
 from openllm_core.exceptions import GenerationError, OverloadedError
 from openllm_core.generation import GenerationConfig
 from openllm_core.schemas import CompletionChunk, GenerationOutput
@@ -95,9 +97,16 @@ class HookedPipeline:
         for_plan = {name: keywords.get(name) for name in ("adapter_name", "response_format")}
         request = self._pipeline.read(conversation, for_plan)
         plan = await self._pipeline.plan(conversation, request.structure, request.adapter)
-        with blaming_tools(conversation):
-            stream = await self._open(plan.prompt, {**keywords, "response_format": plan.constraint}, for_postprocess)
-        return ChatStream(stream, plan.reply_format, plan.parse)
+        if self._generate:  # It runs once, and gets a `response_format` only if the caller has demanded one.
+            plan = plan._replace(
+                constraints=plan.constraints[-1:] if None in plan.constraints else plan.constraints[:1]
+            )
+
+        def open_stream(constraint: Constraint | None) -> Awaitable[GenerationStream]:
+            return self._open(plan.prompt, {**keywords, "response_format": constraint}, for_postprocess)
+
+        with passing_through_hook(plan.prompt):
+            return await open_chat(plan, open_stream, self._pipeline.tokenizer)
 
     async def _open(self, prompt: Prompt, keywords: Keywords, for_postprocess: Keywords) -> GenerationStream:
         if self._generate:

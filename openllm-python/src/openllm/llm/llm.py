@@ -18,7 +18,7 @@ from openllm.llm.pipeline import Pipeline, encode_text, read_token_ids
 from openllm.llm.request import GenerationRequest, Keywords, Prompt
 from openllm.llm.settings import LLMSettings
 from openllm.llm.streams import ChatStream, GenerationStream
-from openllm.text.templates.chat_format import Conversation
+from openllm.text.templates.conversation import Conversation
 from openllm.text.templates.messages import Message
 from openllm.text.templates.tools import Tool
 from openllm_core.backend import BackendStats

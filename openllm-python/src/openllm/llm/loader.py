@@ -304,7 +304,7 @@ class Loader:
         if file := self.settings.model.chat_template:
             return self._format_of(read_given_templates(file), {})
         if config.template and not tokenizer.chat_templates:
-            return ChatFormat.for_instructions(config.template, config.system_message)
+            return ChatFormat.for_instructions(config.template, config.system_message, tokenizer)
         return self._format_of(tokenizer.chat_templates, {})
 
     def _load_adapter_format(self, adapter: str) -> ChatFormat:

@@ -6,20 +6,25 @@ import copy
 import itertools
 import numbers
 import uuid
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar, cast
 
 import attrs
 
+from openllm.engine.constraints.messages import ConstraintError
 from openllm.forks import Owner, finalize
 from openllm.lanes import in_lane, size_of
 from openllm.llm.request import GenerationRequest, Keywords, P, Prompt, read_request
 from openllm.llm.streams import ChatStream, GenerationStream, LiveStream, RevisedStream
+from openllm.text.chat_plan import ChatPlan, plan_chat
 from openllm.text.replies.choice import ChoiceText, Detokenizer
 from openllm.text.response_format import Structure
-from openllm.text.templates.chat_format import ChatFormat, ChatPlan, ChatPrompt, Conversation, common_length
-from openllm.text.tokenizers.tokenizer import Tokenizer, encode_with_one_bos
-from openllm_core.backend import Backend, Request
+from openllm.text.templates import literal_text
+from openllm.text.templates.chat_format import ChatFormat, common_length
+from openllm.text.templates.conversation import Conversation
+from openllm.text.templates.prompt import ChatPrompt
+from openllm.text.tokenizers.tokenizer import Tokenizer
+from openllm_core.backend import Backend, Constraint, Request
 from openllm_core.configuration import LLMConfig
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import ContextLengthError, OverloadedError, UnsupportedError, ValidationError
@@ -100,11 +105,11 @@ class Pipeline:
     async def chat(self, request: GenerationRequest[Conversation]) -> ChatStream:
         plan = await self.plan(request.prompt, request.structure, request.adapter)
         rendered = cast("GenerationRequest[Prompt]", request)
-        with blaming_tools(request.prompt):
-            stream = await self.generate(
-                attrs.evolve(rendered, prompt=plan.prompt, structure=Structure(plan.constraint))
-            )
-        return ChatStream(stream, plan.reply_format, plan.parse)
+
+        def open_stream(constraint: Constraint | None) -> Awaitable[GenerationStream]:
+            return self.generate(attrs.evolve(rendered, prompt=plan.prompt, structure=Structure(constraint)))
+
+        return await open_chat(plan, open_stream, self.tokenizer)
 
     async def batch(self, requests: Sequence[GenerationRequest[Prompt]]) -> list[GenerationOutput]:
         # Every prompt is checked first, so that a bad one does not waste the work on the others.
@@ -123,7 +128,7 @@ class Pipeline:
         size = size_of(conversation.messages, conversation.tools, conversation.variables, source)
 
         def render() -> ChatPlan:
-            plan = chat_format.plan(conversation, structure)
+            plan = plan_chat(chat_format, conversation, structure)
             if "marks" in self.backend.capabilities:
                 plan.prompt.forks = chat_format.forks(conversation, plan.prompt)
             return plan
@@ -145,7 +150,8 @@ class Pipeline:
             self._require("adapter", param="adapter_name")
         if constraint:
             self._require("constraint", param="response_format")
-            if "stop" not in request.given:  # A default stop string would cut an answer that must be whole.
+            # A default stop string would cut an answer that must be whole.
+            if "stop" not in request.given and not (isinstance(prompt, ChatPrompt) and prompt.has_free_answer):
                 final["stop"] = ()
         # Clients send a whole config back.
         if asked.eos_token_id in ((), self._config.generation_config.eos_token_id):
@@ -175,7 +181,7 @@ class Pipeline:
 
     def _marks(self, prompt: ChatPrompt, token_ids: list[int]) -> list[int]:
         is_bare = not prompt.has_special_tokens
-        starts = (encode_text(self.tokenizer, prompt[:end], add_special_tokens=is_bare) for end in prompt.forks)
+        starts = (encode_text(self.tokenizer, prompt.start(end), add_special_tokens=is_bare) for end in prompt.forks)
         return [common_length(start, token_ids) for start in starts]
 
     async def _submit(self, prepared: _Prepared) -> GenerationStream:
@@ -196,13 +202,14 @@ class Pipeline:
     def _new_choice(self, prompt: str, request: Request) -> ChoiceText:
         chat = prompt if isinstance(prompt, ChatPrompt) else None
         hidden_ids = self.tokenizer.special_ids if request.config.skip_special_tokens else frozenset()
-        if chat and chat.markers:
-            hidden_ids = hidden_ids.difference(map(self.tokenizer.token_id, chat.markers))
+        if chat and chat.marker_ids:
+            hidden_ids -= chat.marker_ids
         is_new_text = self._is_encoder_decoder or (chat is not None and not chat.is_unfinished)
         # A constraint has judged the first space too, so it stays.
-        begins_text = is_new_text and request.constraint is None
+        begins_text = is_new_text and (request.constraint is None or bool(chat and chat.has_free_answer))
         detokenizer = Detokenizer(self.tokenizer, hidden_ids=hidden_ids, begins_text=begins_text)
-        return ChoiceText(detokenizer, request.config, chat.turn_ends if chat else ())
+        parser = chat.new_parser() if chat and chat.new_parser else None
+        return ChoiceText(detokenizer, request.config, chat.turn_ends if chat else (), parser)
 
     def _require(self, capability: str, *, param: str) -> None:
         if capability not in self.backend.capabilities:
@@ -252,15 +259,16 @@ async def _likeliest(output: GenerationOutput, asked: GenerationConfig) -> Gener
     return attrs.evolve(output, outputs=chosen)
 
 
-@contextlib.contextmanager
-def blaming_tools(conversation: Conversation) -> Iterator[None]:
-    """The constraint of a forced call is made from the tools, so its refusal names them."""
-    try:
-        yield
-    except ValidationError as error:
-        if conversation.tool_use.mode == "forced" and error.param == "response_format":
-            raise type(error)(f"A call of these tools cannot be forced. {error}", param="tools") from error
-        raise
+async def open_chat(
+    plan: ChatPlan, open_stream: Callable[[Constraint | None], Awaitable[GenerationStream]], tokenizer: Tokenizer
+) -> ChatStream:
+    """With the first of the plan's constraints that the backend can enforce."""
+    *wished, demanded = plan.constraints
+    stream = None
+    for constraint in wished:
+        with contextlib.suppress(ConstraintError, UnsupportedError):
+            stream = stream or await open_stream(constraint)
+    return ChatStream(stream or await open_stream(demanded), plan.new_parser, plan.parse, tokenizer.token_bytes)
 
 
 async def run_batch(
@@ -286,9 +294,8 @@ async def run_batch(
 
 def encode_text(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool) -> list[int]:
     _check_text(text)
-    if add_special_tokens and not (isinstance(text, ChatPrompt) and text.has_special_tokens):
-        return encode_with_one_bos(tokenizer, text)
-    return tokenizer.encode(text, add_special_tokens=False)
+    has_them = isinstance(text, ChatPrompt) and text.has_special_tokens
+    return literal_text.encode(tokenizer, text, add_special_tokens=add_special_tokens and not has_them)
 
 
 def _refuse_huge_text(tokenizer: Tokenizer, text: str, context_length: int, *, param: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Generic, Self, TypeVar
 import attrs
 
 from openllm.text.response_format import Structure, read_response_format
-from openllm.text.templates.chat_format import Conversation
+from openllm.text.templates.conversation import Conversation
 from openllm_core.configuration import LLMConfig
 from openllm_core.exceptions import NotFoundError, UnsupportedError, ValidationError
 from openllm_core.generation import GenerationConfig

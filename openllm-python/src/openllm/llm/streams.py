@@ -10,7 +10,8 @@ from typing import Any, Self
 import attrs
 
 from openllm.text.replies.choice import ChoiceText
-from openllm.text.replies.reply import ReplyFormat, ReplyParser
+from openllm.text.replies.parser import Parser
+from openllm.text.replies.text_tokens import TextTokens
 from openllm_core.backend import Request, TokenStream
 from openllm_core.exceptions import GenerationError
 from openllm_core.schemas import ChatOutput, CompletionChunk, GenerationOutput, ToolCall, Usage
@@ -155,11 +156,18 @@ class RevisedStream(GenerationStream):
 class ChatStream:
     """Each delta belongs to one choice. A choice's last has `finish_reason` and `parsed`, and the very last `usage`."""
 
-    def __init__(self, source: GenerationStream, reply_format: ReplyFormat, parse: Callable[[str], Any] | None) -> None:
+    def __init__(
+        self,
+        source: GenerationStream,
+        new_parser: Callable[[], Parser],
+        parse: Callable[[str], Any] | None,
+        token_bytes: Callable[[int], bytes],
+    ) -> None:
         self.usage = source.usage
         self._source = source
         self._parse = parse
-        self._parsers: defaultdict[int, ReplyParser] = defaultdict(lambda: ReplyParser(reply_format))
+        self._parsers: defaultdict[int, Parser] = defaultdict(new_parser)
+        self._tokens: defaultdict[int, TextTokens] = defaultdict(lambda: TextTokens(token_bytes))
         self._texts: defaultdict[int, list[str]] = defaultdict(list)
         self._ready: deque[ChatOutput] = deque()
 
@@ -191,8 +199,10 @@ class ChatStream:
 
     def _delta(self, chunk: CompletionChunk) -> ChatOutput:
         parser = self._parsers[chunk.index]
-        delta = parser.feed(chunk.text, last=chunk.finish_reason is not None)
+        delta = parser.feed(chunk.text, last=chunk.finish_reason is not None, is_cut=chunk.finish_reason == "length")
         delta.index, delta.token_ids, delta.logprobs = chunk.index, chunk.token_ids, chunk.logprobs
+        if chunk.logprobs is not None:
+            delta.text_logprobs = self._tokens[chunk.index].take(chunk.token_ids, chunk.logprobs, delta.text)
         if self._parse:
             self._texts[chunk.index].append(delta.text)
         if chunk.finish_reason:
@@ -225,4 +235,5 @@ def join_deltas(deltas: Sequence[ChatOutput]) -> ChatOutput:
         ],
         token_ids=[token_id for delta in deltas for token_id in delta.token_ids],
         logprobs=[row for delta in deltas for row in delta.logprobs or ()] or None,
+        text_logprobs=[token for delta in deltas for token in delta.text_logprobs],
     )

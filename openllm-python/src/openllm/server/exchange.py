@@ -15,7 +15,7 @@ from openllm.llm.streams import ChatStream, GenerationStream
 from openllm.server import limits, metrics
 from openllm.server.errors import Failure
 from openllm.server.served import ServedModel
-from openllm.text.templates.chat_format import Conversation
+from openllm.text.templates.conversation import Conversation
 from openllm.text.templates.messages import Message
 from openllm_core.exceptions import ContextLengthError, ValidationError
 from openllm_core.schemas import EmbeddingsOutput, RerankOutput, Usage

@@ -21,6 +21,7 @@ _SAMPLING_KEYS = {
     "general.sampling.penalty_repeat": "repetition_penalty",
 }
 _SPECIAL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+_ADDED = _SPECIAL | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
 
 
 class GgufTokenizer:
@@ -34,9 +35,10 @@ class GgufTokenizer:
             raise UnsupportedError(f"{path} holds no tokenizer: give the model's main .gguf file.", param="model")
         self._pieces: dict[int, bytes] = {}
         self.vocab_size = model.vocab_size
-        self.special_ids = frozenset(
-            id_ for id_ in range(self.vocab_size) if llama_cpp.llama_vocab_get_attr(vocabulary, id_) & _SPECIAL
-        )
+        kinds = [llama_cpp.llama_vocab_get_attr(vocabulary, id_) for id_ in range(self.vocab_size)]
+        self.special_ids = frozenset(id_ for id_, kind in enumerate(kinds) if kind & _SPECIAL)
+        self.added_tokens = {self._text_of([id_]): id_ for id_, kind in enumerate(kinds) if kind & _ADDED}
+        self.response_template = None
         named = {
             "bos_token": llama_cpp.llama_vocab_bos(vocabulary),
             "eos_token": llama_cpp.llama_vocab_eos(vocabulary),

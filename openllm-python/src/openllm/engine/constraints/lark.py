@@ -23,8 +23,8 @@ _SCHEMA_OR_WHAT_HIDES_ONE = re.compile(
 )
 
 
-def to_lark(constraint: Constraint, token_id: Callable[[str], int]) -> str:
-    """Raises `ValueError`, with the cause."""
+def to_lark(constraint: Constraint, token_id: Callable[[str], int], style: dict[str, Any] | None = None) -> str:
+    """`style` is llguidance's options for JSON. Raises `ValueError`, with the cause."""
     source = constraint.source
     if half := re.search("[\ud800-\udfff]", source):
         raise ValueError(f"it holds half of a character, {half[0]!a}. Send the whole surrogate pair.")
@@ -32,7 +32,7 @@ def to_lark(constraint: Constraint, token_id: Callable[[str], int]) -> str:
         return _from_regex(source)
     source = source.removeprefix("\ufeff")
     if constraint.kind == "json_schema":
-        return f"start: %json {_written(json.loads(source), _COMPACT)}"
+        return f"start: %json {_written(json.loads(source), style or _COMPACT)}"
     if is_gbnf(source):
         return write_lark(read_gbnf(source, token_id))
     if source.lstrip().startswith("{"):  # llguidance would take it for a format of its own.

@@ -59,7 +59,7 @@ class ConstraintError(ValidationError):
 
 
 def refusal(constraint: Constraint, reason: str) -> ConstraintError:
-    name = "JSON schema" if constraint.kind == "json_schema" else constraint.kind
+    name = {"json_schema": "JSON schema", "reply": "format of the reply"}.get(constraint.kind, constraint.kind)
     return ConstraintError(f"The {name} cannot be enforced: {one_line(reason)}")
 
 

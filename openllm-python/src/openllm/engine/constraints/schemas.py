@@ -45,7 +45,7 @@ def enforceable(schema: Any, style: dict[str, Any]) -> Part:
         schema = {} if schema else {"allOf": [False]}
     if not isinstance(schema, dict):
         raise ValueError("it must be a JSON object.")
-    parts = list(_parts(schema))
+    parts = list(parts_of(schema))
     options = {"lenient": False, "coerce_one_of": False}
     # A further key could be a listed one in another spelling, such as "\u0061" for "a", with any value.
     has_free_keys = any(map(_has_listed_and_free_keys, parts))
@@ -67,7 +67,7 @@ def enforceable(schema: Any, style: dict[str, Any]) -> Part:
     return schema | {"x-guidance": style | options | escapes}
 
 
-def _parts(schema: Any, skipped: Collection[str] = _HOLD_VALUES) -> Iterator[Part]:
+def parts_of(schema: Any, skipped: Collection[str] = _HOLD_VALUES) -> Iterator[Part]:
     """All that may be a schema. A `$ref` can point under any key."""
     pending: list[Any] = [schema]
     while pending:
@@ -157,7 +157,7 @@ class _Reach:
 
     @staticmethod
     def _steps_and_refs(part: Any) -> tuple[list[Decimal], list[str]]:
-        inside = list(_parts(part, _HOLD_VALUES + _HOLD_DEFINITIONS))
+        inside = list(parts_of(part, _HOLD_VALUES + _HOLD_DEFINITIONS))
         return _steps(inside), [each["$ref"] for each in inside if isinstance(each.get("$ref"), str)]
 
 

@@ -2,6 +2,7 @@
 
 import codecs
 
+from openllm.text.replies.parser import Parser
 from openllm.text.replies.stops import StopScanner
 from openllm.text.tokenizers.tokenizer import Tokenizer
 from openllm_core.backend import Event
@@ -36,8 +37,18 @@ class Detokenizer:
 
 
 class ChoiceText:
-    def __init__(self, detokenizer: Detokenizer, config: GenerationConfig, turn_ends: tuple[str, ...] = ()) -> None:
-        """`turn_ends` are stop strings of the chat format, which the caller never set and is not told of."""
+    def __init__(
+        self,
+        detokenizer: Detokenizer,
+        config: GenerationConfig,
+        turn_ends: tuple[str, ...] = (),
+        parser: Parser | None = None,
+    ) -> None:
+        """`turn_ends` are stop strings of the chat format, which the caller never set and is not told of.
+
+        With a `parser`, the caller's stop strings count only in the answer, and the choice ends with its calls.
+        """
+        self._parser = parser
         self._detokenizer = detokenizer
         self._stops = StopScanner(config.stop + turn_ends)
         self._own_stops = config.stop
@@ -50,12 +61,12 @@ class ChoiceText:
         has_end_token = finish_reason == "stop" and bool(token_ids) and token_ids[-1] in self._end_ids
         text = ""
         for position in range(len(token_ids) - has_end_token):
-            text += stops.feed(self._detokenizer.feed(token_ids[position]))
-            if stops.hit:
-                token_ids = token_ids[: position + 1]
+            text += self._scan(self._detokenizer.feed(token_ids[position]))
+            if stops.hit or (self._parser and self._parser.is_over):
+                token_ids, finish_reason = token_ids[: position + 1], "stop"
                 break
         if finish_reason and not stops.hit:
-            text += stops.feed(self._detokenizer.flush()) + stops.flush()
+            text += self._scan(self._detokenizer.flush()) + stops.flush()
         logprobs = event.logprobs and event.logprobs[: len(token_ids)]
         if logprobs:
             for token_id, row in zip(token_ids, logprobs, strict=True):
@@ -65,3 +76,14 @@ class ChoiceText:
         return CompletionChunk(
             event.index, text, token_ids, self._cumulative_logprob, logprobs, finish_reason, stop_reason
         )
+
+    def _scan(self, text: str) -> str:
+        passed, stops = "", self._stops
+        while True:
+            passed += (new := stops.feed(text))
+            if self._parser:
+                self._parser.feed(new + (stops.hit or ""))
+            if not (self._parser and stops.hit in self._own_stops) or self._parser.ends_with_answer(stops.hit):
+                return passed
+            passed += stops.hit
+            text = stops.pass_over()

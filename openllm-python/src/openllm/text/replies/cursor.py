@@ -8,6 +8,8 @@ import re
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
+import regex
+
 from openllm.text.replies.stops import find_beginning, find_first
 
 T = TypeVar("T")
@@ -26,9 +28,12 @@ class Cursor:
     def __init__(self) -> None:
         self.unread = ""
         self.ended = False
+        self.is_cut = False
+        """Whether a limit has ended the text."""
 
     def peek(self, *literals: str) -> Reading[str | None]:
-        """The literal that comes next, if one does."""
+        """The literal that comes next, if one does. An empty one never does."""
+        literals = tuple(filter(None, literals))
         while True:
             for literal in literals:
                 if self.unread.startswith(literal):
@@ -42,6 +47,26 @@ class Cursor:
         if literal := (yield from self.peek(*literals)):
             self._advance(len(literal))
         return literal
+
+    def take_after_space(self, *literals: str) -> Reading[str | None]:
+        yield from self.space()
+        return (yield from self.take(*literals))
+
+    def match(self, pattern: "regex.Pattern[str]") -> Reading["regex.Match[str] | None"]:
+        """Read what matches next, if anything does. A whole match must be one that more text cannot change."""
+        while (found := pattern.match(self.unread, partial=not self.ended)) and found.partial:
+            yield
+        if found:
+            self._advance(found.end())
+        return found
+
+    def character(self) -> Reading[str]:
+        while not self.unread and not self.ended:
+            yield
+        return self._advance(1)
+
+    def put_back(self, text: str) -> None:
+        self.unread = text + self.unread
 
     def space(self) -> Reading[str]:
         space = ""
@@ -62,11 +87,16 @@ class Cursor:
         sink(self._advance(start))
         return self._advance(len(marker))
 
+    def text_until(self, *markers: str) -> Reading[tuple[str, str | None]]:
+        pieces: list[str] = []
+        marker = yield from self.until(markers, pieces.append)
+        return "".join(pieces), marker
+
     def json_value(self, sink: Sink) -> Reading[None]:
         """Pass one JSON value to the sink. Only its quotes and brackets are looked at."""
         if not (yield from self.peek("{", "[", '"')):
             after = yield from self.until(_SCALAR_END, sink)
-            self.unread = (after or "") + self.unread
+            self.put_back(after or "")
             return
         depth, in_string = 0, False
         while True:
@@ -74,9 +104,7 @@ class Cursor:
             if sign == '"':
                 in_string = not in_string
             elif sign == "\\":
-                while not self.unread and not self.ended:
-                    yield
-                sink(self._advance(1))
+                sink((yield from self.character()))
             elif sign and not in_string:
                 depth += 1 if sign in "{[" else -1
             if not sign or not (depth or in_string):

@@ -7,6 +7,7 @@ from typing import Any
 from openllm.text.replies.cursor import Cursor, Reading, discard
 from openllm.text.replies.reply import Reply
 
+_NAME_KEYS = ("name", "tool_name")
 _ARGUMENT_KEYS = ("arguments", "parameters")
 
 
@@ -25,7 +26,7 @@ def read_json_calls(cursor: Cursor, reply: Reply, *, marked: bool) -> Reading[bo
         if (yield from cursor.take(",", ";")):
             before = yield from cursor.space()
     if not (found and in_array and (yield from cursor.take("]"))):
-        cursor.unread = before + cursor.unread
+        cursor.put_back(before)
     return found
 
 
@@ -47,14 +48,14 @@ def _read_call(cursor: Cursor, reply: Reply, *, marked: bool) -> Reading[bool]:
         value = yield from _read_value(cursor, seen)
         if key in _ARGUMENT_KEYS:
             early_arguments = value
-        elif key == "name" and not is_tool(name := _parse(value)):
+        elif key in _NAME_KEYS and not is_tool(name := _parse(value)):
             break
     else:
         if name and (marked or early_arguments) and (yield from cursor.take("}")):
             reply.begin_call(name)
             reply.arguments(_unquote(early_arguments or "{}"))
             return True
-    cursor.unread = "".join(seen) + cursor.unread
+    cursor.put_back("".join(seen))
     return False
 
 

@@ -12,12 +12,13 @@ class StopScanner:
         self._num_matched = [0] * len(stops)
         """Of each stop. A longer match can never come back, so no place is tried twice."""
         self.hit: str | None = None
+        self._after_hit = ""
 
     def feed(self, text: str) -> str:
         text = self._held + text
         if found := find_first(text, self._stops):
             start, self.hit = found
-            self._held = ""
+            self._held, self._after_hit = "", text[start + len(self.hit) :]
             return text[:start]
         self._num_matched = [
             len(text) - _beginning(text, stop, len(self._held) - num_matched)
@@ -26,6 +27,11 @@ class StopScanner:
         start = len(text) - max(self._num_matched, default=0)
         self._held = text[start:]
         return text[:start]
+
+    def pass_over(self) -> str:
+        """Forget the hit, and return the text after it, which is still to be fed."""
+        self.hit, self._num_matched = None, [0] * len(self._stops)
+        return self._after_hit
 
     def flush(self) -> str:
         held, self._held = self._held, ""

@@ -3,198 +3,109 @@
 import bisect
 import contextlib
 import itertools
-from collections.abc import Callable, Collection, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import attrs
 
-from openllm.text.replies.reply import THINKING_TAGS, ReplyFormat
-from openllm.text.replies.tool_formats import MISTRAL, TAGGED, detect_tool_format, read_bare_calls, read_forced_calls
-from openllm.text.response_format import Structure, schema_constraint, schema_of
-from openllm.text.templates.messages import (
-    Message,
-    check_input,
-    read_messages,
-    with_short_call_ids,
-    without_system_role,
-)
-from openllm.text.templates.template import FAMILY_TEMPLATE, PLAIN_STOPS, PLAIN_TEMPLATE, ChatTemplate
-from openllm.text.templates.tools import (
-    NO_TOOL_USE,
-    Tool,
-    ToolChoice,
-    ToolUse,
-    calls_schema,
-    plan_tool_use,
-    spell_out_tools,
-)
+from openllm.text.replies.declared import check_response_template
+from openllm.text.replies.formats import FRAMINGS, CallFormat, Framing
+from openllm.text.templates.conversation import Conversation
+from openllm.text.templates.fitting import Fitting, probe_messages
+from openllm.text.templates.literal_text import Guards
+from openllm.text.templates.messages import Message
+from openllm.text.templates.prompt import ChatPrompt
+from openllm.text.templates.template import FAMILY_TEMPLATE, PLAIN_STOPS, PLAIN_TEMPLATE, PROBE_TOOLS, ChatTemplate
+from openllm.text.templates.tools import teach_tools, with_all_fields
 from openllm.text.templates.turn_end import TurnEnd, find_turn_end
 from openllm.text.tokenizers.tokenizer import Tokenizer
-from openllm_core.backend import Constraint
 from openllm_core.exceptions import ValidationError
 
-_OUR_VARIABLES = ("messages", "tools", "add_generation_prompt")
 _MARK = "\ue000mark\ue000"
-
-
-@attrs.frozen(kw_only=True)
-class Conversation:
-    """Checked messages, all else that goes into the prompt, and the tools that the reply may call."""
-
-    messages: Sequence[Message]
-    tools: Sequence[Tool] = ()
-    tool_use: ToolUse = NO_TOOL_USE
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool | None = None
-    variables: Mapping[str, Any] = attrs.Factory(dict)
-
-    @classmethod
-    def read(
-        cls,
-        messages: str | Sequence[Message],
-        *,
-        tools: Sequence[Tool] | None = None,
-        tool_choice: ToolChoice | None = None,
-        parallel_tool_calls: bool | None = None,
-        add_generation_prompt: bool | None = None,
-        continue_final_message: bool | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-    ) -> Self:
-        """From OpenAI's shapes. The cost follows their size."""
-        check_input(tools, "tools")
-        check_input(chat_template_kwargs, "chat_template_kwargs")
-        return cls(
-            tool_use=plan_tool_use(tools, tool_choice, parallel_tool_calls),
-            tools=tools or (),
-            messages=read_messages(messages),
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=continue_final_message,
-            variables=chat_template_kwargs or {},
-        )
-
-    def __attrs_post_init__(self) -> None:
-        if self.add_generation_prompt and self.continue_final_message:
-            message = "add_generation_prompt and continue_final_message exclude each other: set one."
-            raise ValidationError(message, param="continue_final_message")
-        if not isinstance(self.variables, Mapping) or any(name in self.variables for name in _OUR_VARIABLES):
-            message = f"chat_template_kwargs must be a dict, without {', '.join(_OUR_VARIABLES)}."
-            raise ValidationError(message, param="chat_template_kwargs")
-
-
-class ChatPrompt(str):
-    """A rendered conversation. It is a string, so that it can pass through a subclass's `generate`."""
-
-    has_special_tokens: bool = True
-    markers: tuple[str, ...] = ()
-    """What the reply's parser must see, even where it is a special token."""
-    turn_ends: tuple[str, ...] = ()
-    is_unfinished: bool = False
-    """It ends within a message's text, which the reply continues."""
-    forks: tuple[int, ...] = ()
-    """How many of its characters later prompts are likely to share."""
-
-
-class ChatPlan(NamedTuple):
-    prompt: ChatPrompt
-    constraint: Constraint | None
-    reply_format: ReplyFormat
-    parse: Callable[[str], Any] | None = None
-    """Makes the `parsed` of a whole answer."""
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_TAG = re.compile(r"[<\[\]].+[>\]\[]")
 
 
 class ChatFormat:
-    def __init__(self, templates: Mapping[str, str], constants: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        templates: Mapping[str, str],
+        constants: Mapping[str, str],
+        tokenizer: Tokenizer | None = None,
+        response_template: Mapping[str, Any] | None = None,
+    ) -> None:
         """`templates` are by name, and with none the prompt is a plain transcript. They may use the `constants`."""
         self.writes_special_tokens = "default" in templates
         """A checkpoint's template writes BOS where the model wants it. Ours leave that to the tokenizer."""
         self.turn_end = TurnEnd(stops=() if "default" in templates else PLAIN_STOPS)
+        self.response_template = response_template
+        self._tokenizer = tokenizer
         self._default = ChatTemplate(templates.get("default", PLAIN_TEMPLATE), constants)
         for_tools = templates.get("tool_use")
         self._for_tools = ChatTemplate(for_tools, constants) if for_tools else self._default
-        self._tool_format = detect_tool_format(self._for_tools.source)
-        source = self._default.source
-        self._thinking = next((tags for tags in THINKING_TAGS if (tags.answer or tags.close) in source), None)
+        if response_template:
+            check_response_template(response_template)
+        has_own_calls = "tool_calls" in (response_template or {}).get("fields", ())
+        self._fittings = {each: Fitting(each, has_own_calls=has_own_calls) for each in (self._default, self._for_tools)}
 
     @classmethod
     def for_model(
         cls, templates: Mapping[str, str], constants: Mapping[str, str], tokenizer: Tokenizer, end_ids: Collection[int]
     ) -> Self:
         """It also learns how the template ends a turn, where that is not with one of the model's `end_ids`."""
-        chat_format = cls(templates, constants)
+        is_own = templates == tokenizer.chat_templates
+        chat_format = cls(templates, constants, tokenizer, tokenizer.response_template if is_own else None)
         if "default" in templates:
             chat_format.turn_end = find_turn_end(chat_format._default, tokenizer, end_ids)
         return chat_format
 
     @classmethod
-    def for_instructions(cls, instruction_format: str, system_message: str | None) -> Self:
+    def for_instructions(
+        cls, instruction_format: str, system_message: str | None, tokenizer: Tokenizer | None = None
+    ) -> Self:
         """For a family whose format has `{instruction}` and perhaps `{system_message}`."""
         constants = {"instruction_format": instruction_format, "system_message": system_message or ""}
-        chat_format = cls({"default": FAMILY_TEMPLATE}, constants)
+        chat_format = cls({"default": FAMILY_TEMPLATE}, constants, tokenizer)
         chat_format.writes_special_tokens = False
         return chat_format
 
+    @property
+    def call_formats(self) -> tuple[CallFormat, ...]:
+        return self._fittings[self._for_tools].formats
+
+    @cached_property
+    def framing(self) -> Framing:
+        shown = self._shown
+        return next((each for each in FRAMINGS if (each.sign or each.thought_close) in shown), Framing())
+
+    @cached_property
+    def markers(self) -> Mapping[str, int]:
+        """The ids of the tokens that only the template and the model may write."""
+        if (tokenizer := self._tokenizer) is None:
+            return {}
+        shown = "\n".join([self._shown, self._notations, "<tool_response></tool_response>"])
+        return {
+            text: token_id
+            for text, token_id in tokenizer.added_tokens.items()
+            if token_id in tokenizer.special_ids or (_TAG.fullmatch(text) and text in shown)
+        }
+
+    @cached_property
+    def reply_markers(self) -> Mapping[str, int]:
+        """Those of them that a reply may hold."""
+        return {text: token_id for text, token_id in self.markers.items() if text in self._notations}
+
     def render(self, conversation: Conversation) -> ChatPrompt:
-        return self._as_prompt(self._render(conversation))
-
-    def _as_prompt(self, text: str) -> ChatPrompt:
+        guarded = self._render(conversation)
+        text, cuts = self._guards.take_out(guarded)
         prompt = ChatPrompt(text)
-        prompt.has_special_tokens = self.writes_special_tokens
+        prompt.cuts, prompt.has_special_tokens, prompt.turn_ends = cuts, self.writes_special_tokens, self.turn_end.stops
+        last = conversation.messages[-1]
+        prompt.is_unfinished = bool(conversation.continue_final_message and (last["content"] or _thoughts_of(last)))
+        prompt.is_thinking = self._is_thinking(guarded) or self._unfinished_thoughts(conversation) is not None
         return prompt
-
-    def _render(self, conversation: Conversation) -> str:
-        messages, tools = conversation.messages, conversation.tools
-        template = self._default
-        if self._tool_format is None:
-            try:
-                messages, tools = spell_out_tools(messages, tools), ()
-            except TypeError as error:
-                raise ValidationError(f"Tools and their calls must be JSON: {error}.", param="tools") from error
-        elif tools or any("tool_calls" in message for message in messages):
-            template = self._for_tools
-        if self._tool_format is MISTRAL:
-            messages = [with_short_call_ids(message) for message in messages]
-        if not self._has_system_role:
-            messages = without_system_role(messages)
-        variables = {**conversation.variables, "tools": tools or None}
-        if conversation.continue_final_message:
-            return _render_unfinished(template, messages, variables)
-        opens_reply = conversation.add_generation_prompt is not False
-        return template.render({**variables, "messages": messages, "add_generation_prompt": opens_reply})
-
-    def plan(self, conversation: Conversation, structure: Structure) -> ChatPlan:
-        use = conversation.tool_use
-        if use.mode == "none":
-            conversation = attrs.evolve(conversation, tools=())
-        if use.mode == "forced" or structure.constraint:
-            return self._plan_constrained(conversation, structure)
-        prompt = self.render(conversation)
-        prompt.markers, prompt.turn_ends = self._thinking.markers if self._thinking else (), self.turn_end.stops
-        prompt.is_unfinished = bool(conversation.continue_final_message and conversation.messages[-1]["content"])
-        reply = ReplyFormat(thinking=self._thinking, starts_thinking=self._is_thinking(prompt))
-        if use.mode == "auto":
-            tool_format = self._tool_format or TAGGED
-            reply = reply._replace(read_body=tool_format.read_body, tools=use.callable, parallel=use.parallel)
-            prompt.markers += tool_format.markers
-        return ChatPlan(prompt, None, reply)
-
-    def _plan_constrained(self, conversation: Conversation, structure: Structure) -> ChatPlan:
-        use, constraint = conversation.tool_use, structure.constraint
-        # A constraint holds from the first token, so the prompt must not lead the model to expect thinking.
-        text = self._render(attrs.evolve(conversation, variables={**conversation.variables, "enable_thinking": False}))
-        if self._thinking and self._is_thinking(text):
-            text += f"\n{self._thinking.close}\n\n"
-        elif self._thinking and self._thinking.answer:
-            speaker, channel, rest = self._thinking.answer.partition("<|channel|>")
-            text += channel + rest if text.endswith(speaker) else ""
-        prompt = self._as_prompt(text)
-        if use.mode == "forced":
-            reply = ReplyFormat(read_forced_calls, use.callable, use.parallel)
-            return ChatPlan(prompt, schema_constraint(calls_schema(use)), reply)
-        if use.mode == "auto" and constraint and constraint.kind == "json_schema":
-            either = schema_constraint(calls_schema(use, or_answer=schema_of(constraint)))
-            return ChatPlan(prompt, either, ReplyFormat(read_bare_calls, use.callable, use.parallel), structure.parse)
-        return ChatPlan(prompt, constraint, ReplyFormat(), structure.parse)
 
     def forks(self, conversation: Conversation, prompt: str) -> tuple[int, ...]:
         """Where the prompt parts from a new conversation's, and from its own once the user speaks after a tool loop.
@@ -208,17 +119,104 @@ class ChatFormat:
         forks = []
         for sequel in sequels:
             with contextlib.suppress(ValidationError):
-                text = self._render(attrs.evolve(conversation, messages=sequel, continue_final_message=None))
+                text = self.render(attrs.evolve(conversation, messages=sequel, continue_final_message=None))
                 forks.append(common_length(text, prompt))
         return tuple(forks)
 
-    def _is_thinking(self, prompt: str) -> bool:
-        return self._thinking is not None and prompt.rstrip().endswith(self._thinking.open)
+    def _render(self, conversation: Conversation) -> str:
+        """With guards in all that the caller wrote."""
+        messages = [self._guarded(message) for message in conversation.messages]
+        thoughts = self._unfinished_thoughts(conversation)
+        if thoughts is not None:
+            opening = self._render(attrs.evolve(conversation, messages=messages[:-1], continue_final_message=None))
+            return self._opened(opening) + self._guards.put_in(thoughts)
+        if conversation.continue_final_message:
+            messages[-1] = {**messages[-1], "content": messages[-1]["content"] + _MARK}
+        opens_reply = conversation.add_generation_prompt is not False and not conversation.continue_final_message
+        refusals = []
+        try:
+            for template, variables in self._attempts(conversation, messages):
+                try:
+                    prompt = template.render({**variables, "add_generation_prompt": opens_reply})
+                    return _up_to_mark(prompt) if conversation.continue_final_message else prompt
+                except ValidationError as error:
+                    if isinstance(error.__cause__, OverflowError):
+                        raise
+                    refusals.append(error)
+        except TypeError as error:
+            raise ValidationError(f"Tools and their calls must be JSON: {error}.", param="tools") from error
+        raise refusals[0]
+
+    def _attempts(
+        self, conversation: Conversation, messages: Sequence[Message]
+    ) -> Iterator[tuple[ChatTemplate, dict[str, Any]]]:
+        """No probe foresees every schema and every order of turns, so a refusal is met with plainer input."""
+        tools = self._guards.put_in(conversation.tools)
+        template = self._for_tools if tools or any("tool_calls" in each for each in messages) else self._default
+        fitting, variables = self._fittings[template], dict(conversation.variables)
+        if "documents" in variables:
+            variables["documents"] = self._guards.put_in(variables["documents"])
+        if (effort := variables.get("reasoning_effort")) in _EFFORTS:
+            variables["reasoning_effort"] = self._nearest_efforts[effort]
+        if fitting.lists_tools or not tools:
+            yield template, {**variables, "messages": fitting.fit(messages), "tools": tools or None}
+        if tools:
+            if fitting.lists_tools:
+                yield template, {**variables, "messages": fitting.fit(messages), "tools": with_all_fields(tools)}
+            messages = teach_tools(messages, tools, fitting.written_format)
+            yield template, {**variables, "messages": fitting.fit(messages)}
+        yield template, {**variables, "messages": fitting.fit(messages, is_plain=True)}
+
+    def _guarded(self, message: Message) -> Message:
+        """Thoughts that come back at the start of a reply's text keep their markers."""
+        guarded: dict[str, Any] = self._guards.put_in(message)
+        opening, closing = self.framing.thought_open, self.framing.thought_close
+        if opening and message["role"] == "assistant" and message["content"].lstrip().startswith(opening):
+            for marker in (opening, closing):
+                guarded["content"] = guarded["content"].replace(self._guards.put_in(marker), marker, 1)
+        return guarded
+
+    def _unfinished_thoughts(self, conversation: Conversation) -> str | None:
+        """Those within which a last message ends, if it is to be continued."""
+        *earlier, last = conversation.messages
+        opening, closing, text = self.framing.thought_open, self.framing.thought_close, last["content"].lstrip()
+        if not (conversation.continue_final_message and opening and earlier and last["role"] == "assistant"):
+            return None
+        if text.startswith(opening) and closing not in text:
+            return str(text.removeprefix(opening))
+        return None if text else _thoughts_of(last)
+
+    def _opened(self, prompt: str) -> str:
+        if self._is_thinking(prompt):
+            return prompt
+        empty_thoughts = rf"{re.escape(self.framing.thought_open)}\s*{re.escape(self.framing.thought_close)}\s*\Z"
+        return re.sub(empty_thoughts, "", prompt) + self.framing.thought_open
+
+    def _is_thinking(self, guarded: str) -> bool:
+        return bool(self.framing.thought_open) and guarded.rstrip().endswith(self.framing.thought_open)
 
     @cached_property
-    def _has_system_role(self) -> bool:
-        messages = [{"role": "system", "content": _MARK}, {"role": "user", "content": "Hello"}]
-        return _MARK in (self._default.probe(messages, add_generation_prompt=True) or "")
+    def _guards(self) -> Guards:
+        return Guards(self.markers)
+
+    @cached_property
+    def _shown(self) -> str:
+        """The templates' sources, and what they write, since some put their markers together from parts."""
+        probes = (self._for_tools.probe(probe_messages(shape), tools=PROBE_TOOLS) for shape in ("U A", "U C1 R1"))
+        return "\n".join([self._default.source, self._for_tools.source, *filter(None, probes)])
+
+    @cached_property
+    def _notations(self) -> str:
+        notations = [*self.framing.notations, *(each for form in self.call_formats for each in form.notations)]
+        return "\0".join([*notations, str(self.response_template).replace("\\", "")])
+
+    @cached_property
+    def _nearest_efforts(self) -> dict[str, str]:
+        """Of two as near, the higher."""
+        probes = [self._default.probe(probe_messages("U"), reasoning_effort=effort) for effort in _EFFORTS]
+        taken = [rank for rank, prompt in reversed(list(enumerate(probes))) if prompt is not None]
+        nearest = [min(taken, key=lambda other: abs(other - rank), default=rank) for rank in range(len(_EFFORTS))]
+        return {effort: _EFFORTS[rank] for effort, rank in zip(_EFFORTS, nearest, strict=True)}
 
 
 def common_length(first: Sequence[object], second: Sequence[object]) -> int:
@@ -226,14 +224,14 @@ def common_length(first: Sequence[object], second: Sequence[object]) -> int:
     return bisect.bisect(lengths, False, key=lambda length: first[:length] != second[:length])
 
 
-def _render_unfinished(template: ChatTemplate, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-    """Render up to the end of the last message's text, and leave out whatever would close its turn."""
-    *earlier, last = messages
-    marked = [*earlier, {**last, "content": last["content"] + _MARK}]
-    prompt, found, _ = template.render({**variables, "messages": marked, "add_generation_prompt": False}).rpartition(
-        _MARK
-    )
+def _thoughts_of(message: Message) -> str | None:
+    return thoughts if isinstance(thoughts := message.get("reasoning_content"), str) else None
+
+
+def _up_to_mark(prompt: str) -> str:
+    """Up to the end of the last message's text, without whatever would close its turn."""
+    start, found, _ = prompt.rpartition(_MARK)
     if not found:
         message = "The chat template leaves the last message out, so it cannot be continued."
         raise ValidationError(message, param="continue_final_message")
-    return prompt
+    return start

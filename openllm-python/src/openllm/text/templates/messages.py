@@ -1,11 +1,9 @@
 """Messages in OpenAI's shape, capped, checked and brought into the shape that chat templates expect."""
 
-import hashlib
 import json
 from collections.abc import Collection, Mapping, Sequence, Set
 from typing import Any, NoReturn
 
-from openllm.text.replies.reply import CALL_ID_LENGTH
 from openllm_core.exceptions import UnsupportedError, ValidationError
 
 Message = Mapping[str, Any]
@@ -127,37 +125,3 @@ def _check_unicode(text: str, param: str) -> None:
 
 def _refuse(param: str, reason: str) -> NoReturn:
     raise ValidationError(f"{param} {reason}.", param=param)
-
-
-def with_system_text(messages: Sequence[Message], text: str) -> list[Message]:
-    first, *others = messages
-    if first["role"] != "system":
-        return [{"role": "system", "content": text}, *messages]
-    return [{**first, "content": f"{first['content']}\n\n{text}"}, *others]
-
-
-def without_system_role(messages: Sequence[Message]) -> list[Message]:
-    """Put the system's text before the user's first words, for a template that has no other place for it."""
-    texts = [message["content"] for message in messages if message["role"] == "system"]
-    others = [message for message in messages if message["role"] != "system"]
-    if not texts:
-        return others
-    if others and others[0]["role"] == "user":
-        texts.append(others.pop(0)["content"])
-    return [{"role": "user", "content": "\n\n".join(texts)}, *others]
-
-
-def with_short_call_ids(message: Message) -> Message:
-    """Replace call ids that Mistral's templates would refuse, such as those that another model's API gave out."""
-    renamed = dict(message)
-    if "tool_call_id" in message:
-        renamed["tool_call_id"] = _short_id(str(message["tool_call_id"]))
-    if "tool_calls" in message:
-        renamed["tool_calls"] = [{**call, "id": _short_id(str(call.get("id")))} for call in message["tool_calls"]]
-    return renamed
-
-
-def _short_id(call_id: str) -> str:
-    if len(call_id) == CALL_ID_LENGTH and call_id.isalnum():
-        return call_id
-    return hashlib.sha256(ascii(call_id).encode()).hexdigest()[:CALL_ID_LENGTH]

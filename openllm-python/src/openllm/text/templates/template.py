@@ -1,5 +1,6 @@
 """Chat templates, rendered as transformers renders them."""
 
+import contextlib
 import textwrap
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -35,11 +36,19 @@ _PARAMETERS = {
     "properties": {"text": {"type": "string", "description": "Text"}},
     "required": ["text"],
 }
-PROBE_TOOLS = [{"type": "function", "function": {"name": "find", "description": "Find", "parameters": _PARAMETERS}}]
+PROBE_DESCRIPTION = "Finds 730194859."
+PROBE_TOOLS = [
+    {"type": "function", "function": {"name": "find", "description": PROBE_DESCRIPTION, "parameters": _PARAMETERS}}
+]
 """With every field that a template may insist on."""
 
 _PROBE_TEXT = "730194860"
 """Digits, which no filter of a template changes."""
+_DEFAULTS: tuple[Mapping[str, Any], ...] = (
+    {"tools": None, "documents": None},
+    {"tools": [], "documents": None},
+    {"tools": None, "documents": None, "functions": "", "datetime": ""},
+)
 
 
 class ChatTemplate:
@@ -89,9 +98,20 @@ class ChatTemplate:
                 continue
         return None
 
+    @cached_property
+    def _defaults(self) -> Mapping[str, Any]:
+        """What it needs in order to run at all."""
+        plain = {"messages": [{"role": "user", "content": _PROBE_TEXT}], "add_generation_prompt": True}
+        for defaults in _DEFAULTS:
+            with contextlib.suppress(Exception):
+                self._compiled.run({**defaults, **self._constants, **plain})
+                return defaults
+        return _DEFAULTS[0]
+
     def _run(self, variables: Mapping[str, Any]) -> str:
+        given = {name: value for name, value in variables.items() if value is not None or name != "tools"}
         try:
-            return self._compiled.run({"tools": None, "documents": None, **self._constants, **variables})
+            return self._compiled.run({**self._defaults, **self._constants, **given})
         except Exception as error:  # A template is a program: messages that it did not expect can raise anything.
             reason = textwrap.shorten(str(error)[:1000], 500, placeholder=" ...")
             raise ValidationError(f"The chat template refused the messages: {reason}", param="messages") from error

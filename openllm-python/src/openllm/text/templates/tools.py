@@ -1,27 +1,18 @@
-"""A request's tools: checking them, the schema that forces a call, and teaching them to a model that knows none."""
+"""A request's tools: checking them, and teaching them to a model whose template lists none."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+from openllm.text.replies.formats import HERMES, CallFormat, to_json
 from openllm.text.replies.reply import Tools
-from openllm.text.replies.tool_formats import CALL, END_CALL
-from openllm.text.templates.messages import Message, with_system_text
+from openllm.text.templates.reshaping import Messages, with_system_text
 from openllm_core.exceptions import UnsupportedError, ValidationError
-from openllm_core.json_schemas import closed, moved
 
 Tool = Mapping[str, Any]
 ToolChoice = str | Mapping[str, Any]
 
-_INSTRUCTIONS = f"""\
-You can call these functions:
-%s
-
-To call one, write its name and arguments as JSON between tags:
-{CALL}
-{{"name": "the function's name", "arguments": {{"a parameter": "its value"}}}}
-{END_CALL}
-Its result will come back between <tool_response> tags."""
+_NO_PARAMETERS = {"type": "object", "properties": {}}
+_EXAMPLE = {"function": {"name": "the function's name", "arguments": {"a parameter": "its value"}}}
 
 
 class ToolUse(NamedTuple):
@@ -30,14 +21,22 @@ class ToolUse(NamedTuple):
     mode: Literal["none", "auto", "forced"]
     callable: Tools
     parallel: bool
+    strict: frozenset[str] = frozenset()
 
 
 NO_TOOL_USE = ToolUse("none", {}, parallel=True)
 
 
 def plan_tool_use(tools: Sequence[Tool] | None, choice: ToolChoice | None, parallel: bool | None) -> ToolUse:
-    schemas = read_tools(tools)
-    parallel = parallel is not False
+    use = _choose(read_tools(tools), choice, parallel=parallel is not False)
+    strict = frozenset(tool["function"]["name"] for tool in tools or () if tool["function"].get("strict") is True)
+    for name in sorted(strict):
+        if use.callable.get(name, {}).get("type", "object") != "object":
+            raise ValidationError(f"The parameters of the strict tool {name!r} must be an object.", param="tools")
+    return use._replace(strict=strict.intersection(use.callable))
+
+
+def _choose(schemas: Tools, choice: ToolChoice | None, *, parallel: bool) -> ToolUse:
     match choice:
         case "none":
             return ToolUse("none", {}, parallel)
@@ -63,7 +62,7 @@ def read_tools(tools: Sequence[Tool] | None) -> Tools:
     schemas: dict[str, Mapping[str, Any]] = {}
     for tool in tools or ():
         name = _function_name(tool, param="tools")
-        parameters = tool["function"].get("parameters") or {"type": "object", "properties": {}}
+        parameters = tool["function"].get("parameters") or _NO_PARAMETERS
         if name in schemas:
             raise ValidationError(f"Two tools are named {name!r}.", param="tools")
         if not isinstance(parameters, Mapping) or not isinstance(parameters.get("properties", {}), Mapping):
@@ -88,40 +87,16 @@ def _select(tools: Sequence[object], schemas: Tools) -> Tools:
     return {name: schemas[name] for name in names}
 
 
-def calls_schema(use: ToolUse, *, or_answer: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """The JSON schema of a reply that is a call, or an array of them if they may be parallel."""
-    definitions = {}
-    calls = []
-    for number, (name, parameters) in enumerate(use.callable.items()):
-        place = f"#/$defs/tool{number}"
-        definitions[f"tool{number}"] = moved(closed({"type": "object", **parameters}), place)
-        properties = {"name": {"const": name}, "arguments": {"$ref": place}}
-        calls.append(closed({"type": "object", "properties": properties, "required": [*properties]}))
-    schema = {"type": "array", "items": {"anyOf": calls}, "minItems": 1} if use.parallel else {"anyOf": calls}
-    if or_answer is not None:
-        definitions["answer"] = moved(or_answer, "#/$defs/answer")
-        schema = {"anyOf": [schema, {"$ref": "#/$defs/answer"}]}
-    return {**schema, "$defs": definitions}
+def with_all_fields(tools: Sequence[Tool]) -> list[Tool]:
+    """OpenAI's API lets a tool leave out what some templates insist on."""
+    functions = [{key: value for key, value in tool["function"].items() if value} for tool in tools]
+    functions = [{**each, "parameters": _NO_PARAMETERS | dict(each.get("parameters", {}))} for each in functions]
+    return [{"type": "function", "function": {"name": "", "description": "", **each}} for each in functions]
 
 
-def spell_out_tools(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
-    """The conversation in plain system, user and assistant text, with calls written as Hermes writes them."""
-    plain: list[Message] = []
-    for before, message in zip([{}, *messages], messages, strict=False):
-        if message["role"] == "tool":
-            result = f"<tool_response>\n{message['content']}\n</tool_response>"
-            if before.get("role") == "tool":
-                result = f"{plain.pop()['content']}\n{result}"
-            plain.append({"role": "user", "content": result})
-        elif "tool_calls" in message:
-            calls = [f"{CALL}\n{_to_json(call['function'])}\n{END_CALL}" for call in message["tool_calls"]]
-            plain.append({"role": message["role"], "content": "\n".join(filter(None, [message["content"], *calls]))})
-        else:
-            plain.append(message)
-    if not tools:
-        return plain
-    return with_system_text(plain, _INSTRUCTIONS % "\n".join(_to_json(tool["function"]) for tool in tools))
-
-
-def _to_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def teach_tools(messages: Messages, tools: Sequence[Tool], form: CallFormat) -> Messages:
+    lines = ["You can call these functions:", *(to_json(tool["function"]) for tool in tools), ""]
+    lines += [f"To call one, write its name and arguments {'as JSON between tags' if form is HERMES else 'like this'}:"]
+    lines += [form.write([_EXAMPLE])]
+    lines += ["Its result will come back between <tool_response> tags."] if form is HERMES else []
+    return with_system_text(messages, "\n".join(lines))

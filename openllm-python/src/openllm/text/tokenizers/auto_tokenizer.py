@@ -19,6 +19,8 @@ class TransformersTokenizer:
         }
         added = [token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.special]
         self.special_ids = frozenset([*tokenizer.all_special_ids, *added])
+        self.added_tokens = {token.content: id_ for id_, token in tokenizer.added_tokens_decoder.items()}
+        self.response_template = getattr(tokenizer, "response_template", None)
         templates = tokenizer.chat_template or {}
         templates = {"default": templates} if isinstance(templates, str) else templates
         # A subclass's own loader may have read a file with a byte order mark.

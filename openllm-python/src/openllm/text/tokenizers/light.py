@@ -40,13 +40,20 @@ _CLASS_BY_MODEL_TYPE = {
 
 class LightTokenizer:
     def __init__(
-        self, backend: tokenizers.Tokenizer, special_tokens: Mapping[str, str], chat_templates: Mapping[str, str]
+        self,
+        backend: tokenizers.Tokenizer,
+        special_tokens: Mapping[str, str],
+        chat_templates: Mapping[str, str],
+        response_template: Settings | None = None,
     ) -> None:
         self._backend = backend
         self.vocab_size: int = backend.get_vocab_size()
         self.special_tokens = special_tokens
         self.chat_templates = chat_templates
-        self.special_ids = frozenset(id_ for id_, token in backend.get_added_tokens_decoder().items() if token.special)
+        self.response_template = response_template
+        added = backend.get_added_tokens_decoder()
+        self.added_tokens = {token.content: id_ for id_, token in added.items()}
+        self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
         self._pieces = Pieces(self, backend.id_to_token)
         self.drops_first_space = self._pieces.drops_first_space
 
@@ -86,7 +93,7 @@ def load_light_tokenizer(folder: Path) -> LightTokenizer | None:
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         message = f"The tokens in {folder / 'tokenizer_config.json'} are not as transformers saves them: {error!r}."
         raise ModelLoadError(message) from error
-    return LightTokenizer(backend, special_tokens, find_templates(folder))
+    return LightTokenizer(backend, special_tokens, find_templates(folder), settings.get("response_template"))
 
 
 def read_backend(file: Path) -> tokenizers.Tokenizer:

@@ -1,7 +1,7 @@
 """What the text layer needs of a tokenizer. A backend whose files hold their own vocabulary implements this too."""
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 
 class Tokenizer(Protocol):
@@ -17,6 +17,14 @@ class Tokenizer(Protocol):
     @property
     def special_ids(self) -> frozenset[int]:
         """The tokens that `skip_special_tokens` hides."""
+
+    @property
+    def added_tokens(self) -> Mapping[str, int]:
+        """The tokens that `encode` finds before it splits a text, special or not."""
+
+    @property
+    def response_template(self) -> Mapping[str, Any] | None:
+        """The checkpoint's own description of its replies."""
 
     @property
     def chat_templates(self) -> Mapping[str, str]:

@@ -1,0 +1,81 @@
+"""One chat request's prompt, the constraint on its reply, and how that reply is read."""
+
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any, NamedTuple
+
+import attrs
+
+from openllm.text.replies.declared import DeclaredParser
+from openllm.text.replies.formats import HERMES, Framing
+from openllm.text.replies.grammar import ReplyGrammar
+from openllm.text.replies.parser import Parser, ReplyFormat, ReplyParser
+from openllm.text.response_format import Structure
+from openllm.text.templates.chat_format import ChatFormat
+from openllm.text.templates.conversation import Conversation
+from openllm.text.templates.prompt import ChatPrompt
+from openllm_core.backend import Constraint
+
+
+class ChatPlan(NamedTuple):
+    prompt: ChatPrompt
+    constraints: tuple[Constraint | None, ...]
+    """To be tried in turn. The last holds all that the caller demands."""
+    new_parser: Callable[[], Parser]
+    parse: Callable[[str], Any] | None = None
+    """Makes the `parsed` of a whole answer."""
+
+
+def plan_chat(chat_format: ChatFormat, conversation: Conversation, structure: Structure) -> ChatPlan:
+    use, answer = conversation.tool_use, structure.constraint
+    prompt = chat_format.render(attrs.evolve(conversation, tools=()) if use.mode == "none" else conversation)
+    must_call, calls = use.mode == "forced", chat_format.call_formats if use.callable else ()
+    reply = ReplyFormat(
+        framing=chat_format.framing,
+        calls=calls or ((HERMES,) if use.callable and (must_call or answer) else ()),
+        tools=use.callable,
+        parallel=use.parallel,
+        starts_thinking=prompt.is_thinking,
+        is_continued=prompt.is_unfinished,
+        must_call=must_call,
+        has_answer_format=answer is not None,
+    )
+    prompt.has_free_answer = not (must_call or answer)
+    new_parser: Callable[[], Parser] = partial(ReplyParser, reply)
+    if declared := prompt.has_free_answer and chat_format.response_template:
+        new_parser = partial(DeclaredParser, reply, declared, str(prompt))
+    if declared or reply.calls or reply.framing != Framing():
+        prompt.new_parser = new_parser
+        shown = str(declared).replace("\\", "") + "".join(reply.notations)
+        prompt.marker_ids = frozenset(id_ for text, id_ in chat_format.reply_markers.items() if text in shown)
+
+    begun = _begun_json(conversation, prompt, chat_format.framing) if answer and answer.kind == "json_schema" else ""
+    budget = conversation.thinking_budget if reply.framing.thought_open else None
+
+    def constraint(checked: Collection[str]) -> Constraint | None:
+        if not (reply.calls or begun or budget is not None or (answer and reply.framing != Framing())):
+            return answer
+        grammar = ReplyGrammar(reply, chat_format.reply_markers, checked=checked, strict=use.strict)
+        return grammar.constraint(answer, begun, budget)
+
+    # A grammar fixes the order of the keys, so a model that calls of its own accord writes them as it likes.
+    constraints = [constraint(use.callable)] if must_call else []
+    constraints.append(constraint(use.strict))
+    if prompt.has_free_answer and not use.strict and budget is None:
+        constraints.append(None)
+    parse = structure.parse and partial(_parse_whole, structure.parse, begun)
+    return ChatPlan(prompt, tuple(dict.fromkeys(constraints)), new_parser, parse)
+
+
+def _begun_json(conversation: Conversation, prompt: ChatPrompt, framing: Framing) -> str:
+    """The start of the answer, if the message that is continued holds one."""
+    if not prompt.is_unfinished or prompt.is_thinking:
+        return ""
+    text: str = conversation.messages[-1]["content"].lstrip()
+    if framing.thought_open and text.startswith(framing.thought_open):
+        text = text.partition(framing.thought_close)[2].lstrip()
+    return text if text.startswith(("{", "[", '"')) else ""
+
+
+def _parse_whole(parse: Callable[[str], Any], begun: str, rest: str) -> Any:
+    return parse(begun + rest)
