@@ -23,8 +23,8 @@ class Query(pydantic.BaseModel):
     metric: bool
 
 
-def tool(name, parameters=None):
-    return {"type": "function", "function": {"name": name, "parameters": parameters}}
+def tool(name, parameters=None, **fields):
+    return {"type": "function", "function": {"name": name, "parameters": parameters, **fields}}
 
 
 TOOLS = [tool("weather", Query.model_json_schema()), tool("clock")]
@@ -104,8 +104,8 @@ def test_a_schema_that_cannot_be_enforced_is_refused(tiny):
     schema = {"type": "object", "properties": {"a": {"type": "string", "pattern": "("}}}
     with pytest.raises(ValidationError, match="cannot be enforced"):
         tiny.chat("Hi", response_format={"type": "json_schema", "json_schema": {"schema": schema}})
-    with pytest.raises(ValidationError, match="cannot be enforced") as refusal:
-        tiny.chat("Hi", tools=[tool("bad", schema)], tool_choice="required")
+    with pytest.raises(ValidationError, match="'bad' cannot be enforced") as refusal:
+        tiny.chat("Hi", tools=[*TOOLS, tool("bad", schema, strict=True)])
     assert refusal.value.param == "tools"
 
 

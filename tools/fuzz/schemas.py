@@ -11,9 +11,9 @@ from typing import Any
 import jsonschema  # type: ignore[import-untyped]
 
 from openllm.text.response_format import schema_constraint
-from openllm.text.templates.tools import calls_schema, plan_tool_use
 from openllm_core.backend import Constraint
 from openllm_core.exceptions import ValidationError
+from openllm_core.json_schemas import closed
 from tools.fuzz._constraints import TAG, Walker, damaged
 
 _NUMBERS = [0, 1, 2, 7, 10, 100, 0.5, 0.1, 0.25, 0.99, 1.0, 1e-7, 0.1 + 0.2, 2**31, 2**53 + 1, 10**18, 2**63 - 1, 1e300]
@@ -30,10 +30,7 @@ def prepare(folder: Path) -> Callable[[random.Random], None]:
         kind = generator.choices(["sound", "tool", "damaged", "huge"], [30, 4, 8, 1])[0]
         schema = _schema(generator, 2) | {"$defs": {"part": _schema(generator, 0)}}
         if kind == "tool":
-            schema |= {"type": "object"}
-            with contextlib.suppress(ValidationError):
-                use = plan_tool_use([{"function": {"name": "f", "parameters": schema}}], "required", parallel=False)
-                schema = calls_schema(use)
+            schema = closed(schema | {"type": "object"})
         source = _huge(generator) if kind == "huge" else schema_constraint(schema).source
         source = damaged(source, generator) if kind == "damaged" else source
         root = walker.compile(Constraint("json_schema", source))

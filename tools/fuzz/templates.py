@@ -11,8 +11,9 @@ from typing import Any
 
 from openllm import LLM, ValidationError
 from openllm.llm.streams import join_deltas
-from openllm.text.replies import tool_formats
-from openllm.text.replies.reply import THINKING_TAGS, ReadBody, ReplyFormat, ReplyParser, read_text
+from openllm.text.replies.formats import CALL_FORMATS, FRAMINGS, Framing
+from openllm.text.replies.notation import FIELD
+from openllm.text.replies.parser import ReplyFormat, ReplyParser
 from openllm.text.templates.tools import read_tools
 from tools import hub
 
@@ -32,8 +33,6 @@ _KEYS += ["anyOf", "oneOf", "$ref", "description", "required", "a"]
 _VARIABLES = ["enable_thinking", "xml_tools", "python_tools", "documents", "controls", "custom_instructions"]
 _VARIABLES += ["system_message", "reasoning_effort", "bos_token", "range", "namespace", "strftime_now", "self", "loop"]
 
-_BODIES: list[ReadBody] = [read_text, tool_formats.read_bare_calls, tool_formats.read_forced_calls]
-_BODIES += [known.read_body for known in (tool_formats.TAGGED, tool_formats.LLAMA3, tool_formats.MISTRAL)]
 _VALUES = [
     "1",
     "1e999",
@@ -100,14 +99,16 @@ def _render(llm: LLM, generator: random.Random) -> None:
 def _parse(generator: random.Random) -> None:
     """A reply is any text, and is read the same however it is cut."""
     reply_format = ReplyFormat(
-        read_body=generator.choice(_BODIES),
+        calls=generator.choice(CALL_FORMATS),
         tools=read_tools([_tool(generator, is_json=True)]),
         parallel=generator.random() < 0.5,
-        thinking=generator.choice([None, *THINKING_TAGS]),
+        framing=generator.choice([Framing(), *FRAMINGS]),
+        must_call=generator.random() < 0.1,
         starts_thinking=generator.random() < 0.1,
     )
     calls = [call.replace("@", generator.choice(_VALUES)) for call in _CALLS]
-    text = "".join(generator.choice(generator.choice([_PIECES, calls])) for _ in range(generator.randint(1, 12)))
+    own = [FIELD.sub(lambda field: "a" if field[1] == "key" else "f", each) for each in reply_format.notations]
+    text = "".join(generator.choice(generator.choice([_PIECES, calls, own, own])) for _ in range(generator.randint(1, 12)))
     cuts = sorted(generator.choices(range(len(text) + 1), k=8))
     whole, streamed = _read(reply_format, text, []), _read(reply_format, text, cuts)
     if whole != streamed:

@@ -4,7 +4,8 @@ import re
 import pytest
 import transformers
 
-from openllm.text.replies.tool_formats import LLAMA3, MISTRAL, TAGGED, detect_tool_format
+from openllm.text.chat_plan import plan_chat
+from openllm.text.replies.formats import GLM, GRANITE, HERMES, LLAMA, MISTRAL
 from openllm.text.response_format import Structure, read_response_format
 from openllm.text.templates.chat_format import ChatFormat
 from openllm.text.templates.conversation import Conversation
@@ -46,7 +47,7 @@ def render(template, messages, tools=None, *, opens=None, continues=None, variab
 
 def plan(template, tool_choice=None, structure=None):
     conversation = Conversation.read("Hi", tools=TOOLS, tool_choice=tool_choice)
-    return ChatFormat({"default": template}, {}).plan(conversation, structure or Structure())
+    return plan_chat(ChatFormat({"default": template}, {}), conversation, structure or Structure())
 
 
 def test_a_template_with_tools_renders_as_in_transformers():
@@ -79,21 +80,44 @@ def test_the_template_for_tools_is_used_only_with_tools():
 @pytest.mark.parametrize(
     ("template", "expected"),
     [
-        (WITH_TOOLS, TAGGED),
-        ("{{ tools }}<tool_call><function=", TAGGED),
-        ("{{ tools }}<|start_header_id|>ipython", LLAMA3),
-        ("{{ tools }}[TOOL_CALLS]", MISTRAL),
-        ("{{ tools }}<tool_call><arg_key>", None),
-        (TURNS, None),
+        (WITH_TOOLS, HERMES),
+        ("{{ tools }}<|start_header_id|>ipython", LLAMA),
+        ("{{ tools }}[TOOL_CALLS]", MISTRAL[0]),
+        ("{{ tools }}<tool_call><arg_key>", GLM),
+        ("{{ tools }}<|tool_call|>", GRANITE),
+        ("", HERMES),
     ],
 )
 def test_the_template_shows_the_format(template, expected):
-    assert detect_tool_format(template) is expected
+    assert ChatFormat({"default": template + TURNS}, {}).call_formats[0] is expected
 
 
-def test_mistral_gets_call_ids_that_it_takes():
-    template = "{# tools [TOOL_CALLS] #}{{ messages[1].tool_calls[0].id }} {{ messages[2].tool_call_id }}"
-    assert re.fullmatch(r"([a-z0-9]{9}) \1", render(template + "{{ messages[0].content[:0] }}", history("{}")))
+def test_a_template_gets_call_ids_that_it_takes():
+    check = "{% if call.id | length != 9 %}{{ raise_exception('Bad id') }}{% endif %}"
+    template = WITH_TOOLS.replace("<tool_call>", check + "#{{ call.id }}<tool_call>")
+    prompt = render(template.replace("<{{ m.role }}>", "#{{ m.tool_call_id }}"), history("{}"), TOOLS)
+    ids = re.findall("#([a-z0-9]{9})", prompt)
+    assert (len(ids), len(set(ids))) == (4, 1)
+
+
+def test_calls_that_a_template_leaves_out_are_written_in_the_models_format():
+    prompt = render("{{ tools }}{# <|tool_call|> #}" + TURNS, history('{"city": "Oslo"}'), TOOLS)
+    call = '{"name": "weather", "arguments": {"city": "Oslo"}}'
+    assert prompt.endswith(f"<assistant><|tool_call|>[{call}, {call}]</><tool>Rain</><tool>Cold</>")
+
+
+def test_a_strict_template_gets_turns_that_alternate_and_all_of_their_text():
+    strict = "{% for m in messages %}{% if (m.role == 'user') != (loop.index is odd) %}{{ 1 / 0 }}{% endif %}{% endfor %}"
+    turns = [("assistant", "Hello."), ("user", "a"), ("user", "b"), ("system", "c"), ("assistant", "d")]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    assert render(strict + TURNS, messages) == "<user>...</><assistant>Hello.</><user>a\n\nb\n\nc</><assistant>d</>"
+
+
+@pytest.mark.parametrize(("asked", "given"), [("minimal", "low"), ("medium", "high"), ("high", "high"), ("max", "high")])
+def test_a_template_gets_the_nearest_effort_that_it_knows(asked, given):
+    template = "{% if reasoning_effort | default('low') not in ['low', 'high'] %}{{ 1 / 0 }}{% endif %}"
+    prompt = render(template + "{{ reasoning_effort }}" + TURNS, "Hi", variables={"reasoning_effort": asked})
+    assert prompt == f"{given}<user>Hi</>"
 
 
 def test_a_system_message_survives_a_template_without_that_role():
@@ -117,12 +141,11 @@ def test_tool_choice_none_hides_the_tools():
     assert plan(TURNS, "none").prompt == "<user>Hi</>"
 
 
-def test_thinking_that_the_prompt_opens_is_closed_for_a_constraint():
-    template = TURNS + "{# </think> #}<think>"
-    assert plan(template, "none").reply_format.starts_thinking
-    constrained = plan(template, "none", read_response_format({"type": "json_object"}))
-    assert constrained.prompt.endswith("<think>\n</think>\n\n")
-    assert constrained.reply_format.thinking is None
+@pytest.mark.parametrize("last", [{"content": "<think>So"}, {"content": "", "reasoning_content": "So"}])
+def test_a_message_that_ends_within_its_thoughts_is_continued_there(last):
+    template = TURNS + "{# </think> #}{% if add_generation_prompt %}<assistant><think></think>{% endif %}"
+    prompt = render(template, [{"role": "user", "content": "Hi"}, {"role": "assistant", **last}], continues=True)
+    assert (prompt, prompt.is_thinking) == ("<user>Hi</><assistant><think>So", True)
 
 
 @pytest.mark.parametrize("template", ["{{ messages.append(1) }}", "{{ messages.__class__.__mro__ }}"])

@@ -6,8 +6,8 @@ import json
 import pytest
 
 from openllm.llm.streams import join_deltas
-from openllm.text.replies.reply import ReplyFormat, ReplyParser
-from openllm.text.replies.tool_formats import TAGGED
+from openllm.text.replies.formats import QWEN
+from openllm.text.replies.parser import ReplyFormat, ReplyParser
 from openllm.text.templates import sandbox
 from openllm_core import ValidationError
 from tests.text.templates.test_chat_format import TURNS, history, render
@@ -75,7 +75,7 @@ def test_a_templates_work_and_output_are_bounded(monkeypatch):
 
 
 def parse(text, schema=None):
-    parser = ReplyParser(ReplyFormat(TAGGED.read_body, {"f": {"properties": {"a": schema}}}))
+    parser = ReplyParser(ReplyFormat(calls=[QWEN], tools={"f": {"properties": {"a": schema}}}))
     return join_deltas([parser.feed(text, last=True)])
 
 

@@ -9,6 +9,7 @@ import attrs
 from openllm.text.replies.declared import DeclaredParser
 from openllm.text.replies.formats import HERMES, Framing
 from openllm.text.replies.grammar import ReplyGrammar
+from openllm.text.replies.lark_writer import LarkWriter
 from openllm.text.replies.parser import Parser, ReplyFormat, ReplyParser
 from openllm.text.response_format import Structure
 from openllm.text.templates.chat_format import ChatFormat
@@ -55,8 +56,8 @@ def plan_chat(chat_format: ChatFormat, conversation: Conversation, structure: St
     def constraint(checked: Collection[str]) -> Constraint | None:
         if not (reply.calls or begun or budget is not None or (answer and reply.framing != Framing())):
             return answer
-        grammar = ReplyGrammar(reply, chat_format.reply_markers, checked=checked, strict=use.strict)
-        return grammar.constraint(answer, begun, budget)
+        lark = LarkWriter(chat_format.reply_markers, chat_format.tag_ids)
+        return ReplyGrammar(reply, lark, checked=checked, strict=use.strict).constraint(answer, begun, budget)
 
     # A grammar fixes the order of the keys, so a model that calls of its own accord writes them as it likes.
     constraints = [constraint(use.callable)] if must_call else []

@@ -6,13 +6,13 @@ from hypothesis import strategies as st
 
 from openllm.llm.streams import ChatStream
 from openllm.server.http.dialects.blocks import BlockReader
-from openllm.text.replies.reply import THINKING_TAGS, ReplyFormat
-from openllm.text.replies.tool_formats import TAGGED
+from openllm.text.replies.formats import HERMES, THINK
+from openllm.text.replies.parser import ReplyFormat, ReplyParser
 from openllm_core.schemas import CompletionChunk, GenerationOutput, Usage
 
 CALL = '<tool_call>{"name": "%s", "arguments": {"city": "Oslo"}}</tool_call>'
-REPLY = f"<think>Hmm, well.</think>First.{CALL % 'weather'}Then.{CALL % 'clock'}{CALL % 'weather'}"
-FORMAT = ReplyFormat(TAGGED.read_body, {"weather": {}, "clock": {}}, thinking=THINKING_TAGS[0])
+REPLY = f"<think>Hmm, well.</think>First.{CALL % 'weather'}{CALL % 'clock'}{CALL % 'weather'}"
+FORMAT = ReplyFormat(THINK, [HERMES], {"weather": {}, "clock": {}})
 
 
 class Pieces:
@@ -34,7 +34,7 @@ class Pieces:
 @given(st.sets(st.integers(1, len(REPLY) - 1), max_size=12))
 def test_blocks_never_overlap_or_mix_however_the_reply_is_cut(cuts):
     texts = [REPLY[start:end] for start, end in itertools.pairwise([0, *sorted(cuts), len(REPLY)])]
-    reader = BlockReader(ChatStream(Pieces(texts), FORMAT, None))
+    reader = BlockReader(ChatStream(Pieces(texts), lambda: ReplyParser(FORMAT), None, bytes))
 
     async def read():
         return [(change.block.index, change.step) async for change in reader.changes()]
@@ -42,6 +42,6 @@ def test_blocks_never_overlap_or_mix_however_the_reply_is_cut(cuts):
     steps = [step for step, _ in itertools.groupby(asyncio.run(read()))]
     assert steps == list(itertools.product(range(len(reader.blocks)), ["open", "grow", "close"]))
     assert (reader.blocks[0].kind, reader.blocks[0].text) == ("reasoning", "Hmm, well.")
-    assert "".join(block.text for block in reader.blocks if block.kind == "text") == "First.Then."
+    assert "".join(block.text for block in reader.blocks if block.kind == "text") == "First."
     calls = [(block.name, block.text) for block in reader.blocks if block.kind == "call"]
     assert calls == [(name, '{"city": "Oslo"}') for name in ("weather", "clock", "weather")]

@@ -217,7 +217,7 @@ MISTRAL = (
     _array("[TOOL_CALLS]\n"),
 )
 HARMONY = tuple(
-    CallFormat(f"{address}{kind}<|message|>", separator=None)
+    CallFormat(f"{address}{kind}<|message|>", separator=CHANNELS.text_close + CHANNELS.section)
     for address in ("<|channel|>commentary to=functions.{name}", " to=functions.{name}<|channel|>commentary")
     for kind in (" <|constrain|>json", " json", " <|constrain|> json", "")
 )
@@ -320,7 +320,7 @@ CALL_FORMATS: tuple[tuple[CallFormat, ...], ...] = (
     (HERMES, QWEN),
     (_array("<tool_calls>", "</tool_calls>"), CallFormat(_OBJECT, "}", None, "<tool_calls>\n", "\n</tool_calls>")),
     (_array("<TOOLCALL>", "</TOOLCALL>"),),  # Nemotron 2
-    (_array(" functools", signs=("functools[",)),),  # FireFunction
+    (_array("functools", signs=("functools[",)),),  # FireFunction
     (CallFormat(f"<|function_call|>{_OBJECT}", "}", separator=None),),  # GigaChat 3.1
     (CallFormat(f"<|message_sep|>\nfunction call<|role_sep|>\n{_OBJECT}", "}", separator=None),),  # GigaChat 3
     (CallFormat("<function={name}>", "</function>", separator=""),),  # Functionary 3.1

@@ -1,4 +1,4 @@
-"""The grammar of a whole reply, in llguidance's Lark: free thoughts, and then an answer or calls in the model's format."""
+"""The grammar of a whole reply, in Lark: free thoughts, and then an answer or calls in the model's own format."""
 
 import json
 from collections.abc import Collection, Mapping, Sequence
@@ -16,12 +16,12 @@ _COMBINE = frozenset(["anyOf", "oneOf", "allOf", "$ref", "patternProperties"])
 
 class ReplyGrammar:
     def __init__(
-        self, reply: ReplyFormat, tokens: Mapping[str, int], *, checked: Collection[str], strict: Collection[str]
+        self, reply: ReplyFormat, lark: LarkWriter, *, checked: Collection[str], strict: Collection[str]
     ) -> None:
         """The arguments of the `checked` tools keep to their schemas: wholly if `strict`, else as far as can be."""
         self._reply, self._framing = reply, reply.framing
         self._checked, self._strict = checked, strict
-        self._lark = LarkWriter(tokens)
+        self._lark = lark
         self._arguments: dict[tuple[str, Pairs | None], str] = {}
 
     def constraint(self, answer: Constraint | None, begun: str, budget: int | None) -> Constraint:

@@ -3,7 +3,7 @@
 import itertools
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from openllm.text.replies.formats import to_json
 from openllm.text.replies.notation import FIELD, GAP
@@ -16,15 +16,17 @@ BREAK: /\n{1,2}/
 ID: /[a-zA-Z0-9]{9}/
 INDEX: /[0-9]{1,3}/
 """
+_JSON_SPACE = r'(?<=":) |(?<=",) |(?<=^,) '
 _CHARACTERS_PER_TOKEN = 4
 """For a limit on a text whose end is no token."""
 
 
 class LarkWriter:
-    def __init__(self, tokens: Mapping[str, int]) -> None:
-        self._tokens = tokens
+    def __init__(self, tokens: Mapping[str, int], tag_ids: Collection[int]) -> None:
+        """`tag_ids` are all the tokens that llguidance never takes for text."""
+        self._tokens, self._tag_ids = tokens, tag_ids
         markers = map(re.escape, sorted(tokens, key=len, reverse=True))
-        self._split = re.compile(f"({'|'.join([*markers, FIELD.pattern.replace('(', '(?:'), GAP.pattern])})").split
+        self._split = re.compile(f"({'|'.join([*markers, FIELD.pattern.replace('(', '(?:'), GAP.pattern, _JSON_SPACE])})").split
         self._numbers = itertools.count()
         self._rules: dict[tuple[str, str], str] = {}
         self._holes: dict[tuple[Constraint, str | None, str | None], str] = {}
@@ -57,6 +59,8 @@ class LarkWriter:
                 item = field[1].upper()
             elif GAP.fullmatch(piece) and not exact:
                 item = "GAP?"
+            elif piece == " " and not exact:
+                item = '" "?'
             else:
                 literal += fields[field[1]] if field else piece
                 continue
@@ -81,10 +85,17 @@ class LarkWriter:
             first, *rest = filter(None, self._split(marker))
             start = self.lazy(f"{text} {to_json(first)}") if token_id is None else f"{text} <[{token_id}]>"
             options.append(f"{start} {self.text(''.join(rest))} {then}")
-        return self.rule(" | ".join(options))
+        others = _ranges(set(self._tag_ids).difference(token_ids))
+        tags = f"(ANY? <[{others}]>)*" if others and limit is None else ""
+        return self.rule(f"{tags} ({' | '.join(options)})")
 
     def constraint(self, start: str, begun: str = "") -> Constraint:
         rules = [f"{name}{attributes}: {body}" for (attributes, body), name in self._rules.items()]
         holes = [[name, part.kind, part.source, tool, fallback] for (part, tool, fallback), name in self._holes.items()]
         lark = "\n".join([f"start: {start}", *rules]) + _TERMINALS
         return Constraint("reply", json.dumps({"lark": lark, "holes": holes, "begun": begun}))
+
+
+def _ranges(numbers: Collection[int]) -> str:
+    runs = itertools.groupby(enumerate(sorted(numbers)), lambda ranked: ranked[1] - ranked[0])
+    return ",".join(f"{run[0][1]}-{run[-1][1]}" for run in (list(run) for _, run in runs))

@@ -97,6 +97,14 @@ class ChatFormat:
         """Those of them that a reply may hold."""
         return {text: token_id for text, token_id in self.markers.items() if text in self._notations}
 
+    @cached_property
+    def tag_ids(self) -> frozenset[int]:
+        """The special tokens, and the added ones that look like them."""
+        if (tokenizer := self._tokenizer) is None:
+            return frozenset()
+        tags = (id_ for text, id_ in tokenizer.added_tokens.items() if text.startswith("<") and text.endswith(">"))
+        return tokenizer.special_ids.union(tags)
+
     def render(self, conversation: Conversation) -> ChatPrompt:
         guarded = self._render(conversation)
         text, cuts = self._guards.take_out(guarded)

@@ -100,7 +100,7 @@ class Fitting:
         faults = [
             _Fault(["S U A S U", "U S A U", "U C1 R1 S"], [reshaping.attach_late_system_text]),
             _Fault(["S S U"], [reshaping.merge_system_texts]),
-            _Fault(["S U"], [reshaping.without_system_role]),
+            _Fault(["S U", "S U C1 R1"], [reshaping.without_system_role_after_user, reshaping.without_system_role]),
             _Fault(["U C1 U", "U R1", "U A R1", "U C1 R1 R2", "U C1 A"], [reshaping.pair_results]),
             _Fault(["U C12 R2! R1!"], [reshaping.sort_results]),
             _Fault(["U C1~ R1"], [reshaping.arguments_as_objects]),
@@ -111,6 +111,7 @@ class Fitting:
             _Fault(["A U", "S A U", "S"], [reshaping.start_with_user]),
             _Fault(["U U", "U A A U"], [reshaping.merge_repeated_roles, reshaping.separate_repeated_roles]),
             _Fault(["U A_ U", "U_ A U"], [reshaping.fill_empty_texts]),
+            _Fault(["U A U"], [reshaping.add_empty_thoughts]),
         ]
         cures: list[Reshape] = []
         for probes, candidates in reversed(faults):
@@ -134,6 +135,7 @@ class Fitting:
             reshaping.start_with_user,
             reshaping.merge_repeated_roles,
             reshaping.fill_empty_texts,
+            reshaping.add_empty_thoughts,
         ]
 
     def _passes(self, shapes: Sequence[str], cures: Sequence[Reshape]) -> bool:

@@ -49,6 +49,15 @@ def without_system_role(messages: Messages) -> Messages:
     )
 
 
+def without_system_role_after_user(messages: Messages) -> Messages:
+    """Some templates put the system's text into the last message, and only if that is the user's."""
+    return messages if messages[-1]["role"] == "user" else without_system_role(messages)
+
+
+def add_empty_thoughts(messages: Messages) -> Messages:
+    return [{"reasoning_content": "", **m} if m["role"] == "assistant" else m for m in messages]
+
+
 def merge_repeated_roles(messages: Messages) -> Messages:
     return _merged(messages, lambda role: role in ("user", "assistant"))
 
