@@ -18,13 +18,15 @@ THOUGHT = ["<think>", "Hmm", "</think>"]
 WEATHER_CALL = ['<tool_call>{"name":"weather","arguments":{"days":2,"city":"Os', 'lo"}}</tool_call>']
 CLOCK_CALL = ['<tool_call>{"name":"clock","arguments":{}}</tool_call>']
 BROKEN_CALL = ['<tool_call>{"name":"clock","arguments":[7]}</tool_call>']
+PATCH_CALL = ['<tool_call>{"name":"patch","arguments":{"input":"a\\n', '\\"b\\""}}</tool_call>']
+SEARCH_CALL = ['<tool_call>{"name":"tool_search","arguments":{"city":"Oslo"}}</tool_call>']
 END = "</s>"
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Lima"]}}, "required": ["city"]}
 
 
 def _tokenizer():
     tokenizer = sentencepiece_bpe()
-    words = [*THOUGHT, *WEATHER_CALL, *CLOCK_CALL, *BROKEN_CALL, "Sure", "!?"]
+    words = [*THOUGHT, *WEATHER_CALL, *CLOCK_CALL, *BROKEN_CALL, "Sure", "!?", *PATCH_CALL, *SEARCH_CALL]
     tokenizer.add_tokens([tokenizers.AddedToken(word, normalized=False) for word in words])
     return tokenizer
 

@@ -35,8 +35,11 @@ class Exchange:
         self.served = served
         self.llm = served.llm
         self.id = request_id
+        self.caller = caller
         self.failure_events: Callable[[Failure], bytes] | None = None
         """How a stream tells of its failure, if that depends on what it has sent."""
+        self.idle_events: Callable[[], bytes] | None = None
+        """What a stream sends when it has long had nothing to say, if its clients' timers overlook comments."""
         self.num_choices = 1
         """For each prompt, once it is queued."""
         self._salts = (caller, cache_salt)
@@ -66,7 +69,7 @@ class Exchange:
         )
 
     async def generate(
-        self, prompts: Sequence[Prompt], adapter: str | None, options: Keywords
+        self, prompts: Sequence[Prompt], adapter: str | None, options: Keywords, *, is_limit_a_ceiling: bool = False
     ) -> list[GenerationStream]:
         """Queue prompts, which share the caps. Any refusal is raised here."""
         limits.check_options(options)
@@ -75,7 +78,7 @@ class Exchange:
         limits.check_cap("prompt", len(prompts) * request.config.n, limits.MAX_SEQUENCES, " choices over all prompts")
         for prompt in prompts:
             self.check_prompt(prompt)
-        request = self._within_caps(request, len(prompts))
+        request = self._within_caps(attrs.evolve(request, is_limit_a_ceiling=is_limit_a_ceiling), len(prompts))
         return [
             await self._open(pipeline.generate, attrs.evolve(request, prompt=each), len(prompts)) for each in prompts
         ]
@@ -144,7 +147,9 @@ class Exchange:
         room, limit = _room(num_choices, config.logprobs), config.max_new_tokens or context_length
         if room >= min(limit, context_length):
             return request
-        if (length := limit if "max_new_tokens" in request.given else config.min_new_tokens) > room:
+        is_unlimited = request.is_limit_a_ceiling and limit >= context_length
+        must_fit = "max_new_tokens" in request.given and not is_unlimited
+        if (length := limit if must_fit else config.min_new_tokens) > room:
             raise _too_large("max_tokens", length, num_choices, config.logprobs)
         return request.with_ceiling(room)
 

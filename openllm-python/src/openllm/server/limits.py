@@ -39,6 +39,11 @@ MAX_MESSAGES = 8192
 MAX_TOOLS = 512
 MAX_SCHEMA_BYTES = 256 * 2**10
 MAX_TOOLS_BYTES = 2**20
+MAX_NAMESPACE_CHARS = 256
+"""A namespace's name is repeated in each of its tools."""
+MAX_STORED_RESPONSES = 4096
+MAX_STORED_BYTES = 64 * 2**20
+"""The conversations that a worker keeps for `previous_response_id`."""
 MAX_INPUTS = 2048
 """Texts to embed, or documents to rank."""
 MAX_INPUT_CHARS = 2**18

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from openllm.llm.llm import LLM
 from openllm.server.errors import Failure, describe
 from openllm.server.metrics import EngineSampler
+from openllm.server.response_store import ResponseStore
 from openllm.settings import ServerSettings
 from openllm_core.exceptions import NotFoundError
 from openllm_core.schemas import MetadataOutput
@@ -20,6 +21,7 @@ class ServedModel:
         """What the base model is listed as. The first is the name in replies."""
         self.adapters = llm.adapters
         self.sampler = EngineSampler(llm.stats)
+        self.responses = ResponseStore()
 
     def find_adapter(self, model: str | None) -> str | None:
         """The adapter that a request's `model` names, or None for the base model."""

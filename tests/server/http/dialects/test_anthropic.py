@@ -136,7 +136,7 @@ WEATHER_BLOCK = ("weather", {"days": 2, "city": "Oslo"})
     [
         ([], {}, ([("",)], "end_turn", None)),
         ([*THOUGHT, "Sure"], {"thinking": THINKING}, ([THOUGHT_BLOCK, ("Sure",)], "end_turn", None)),
-        (THOUGHT, {"thinking": THINKING | {"display": "omitted"}}, ([("", "unsigned")], "end_turn", None)),
+        (THOUGHT, {"thinking": THINKING | {"display": "omitted"}}, ([("", "hidden:SG1t")], "end_turn", None)),
         (["Sure", "!?", "Hmm"], {"stop_sequences": ["x", "?H"]}, ([("Sure!",)], "stop_sequence", "?H")),
         (["Sure", *WEATHER_CALL, *CLOCK_CALL], {}, ([("Sure",), WEATHER_BLOCK, ("clock", {})], "tool_use", None)),
         ([*CLOCK_CALL, "Sure"], {}, ([("clock", {}), ("Sure",)], "tool_use", None)),
@@ -220,13 +220,57 @@ def test_blocks_become_the_turns_of_a_chat():
     calls = [{"id": name, "type": "function", "function": {"name": "clock", "arguments": {}}} for name in "ab"]
     assert messages == [
         {"role": "system", "content": "Be kind."},
-        {"role": "user", "content": "Hello\n\nAgain"},
+        {"role": "user", "content": "Hello"},
+        {"role": "user", "content": "Again"},
         {"role": "assistant", "content": "Yes.", "reasoning_content": "Hmm", "tool_calls": calls},
         {"role": "tool", "content": "noon", "tool_call_id": "a"},
         {"role": "tool", "content": "Error: It broke.", "tool_call_id": "b"},
         {"role": "user", "content": "And?"},
     ]
     assert not options["continue_final_message"]
+
+
+def conversation_of(**fields):
+    return MessagesRequest.model_validate(BASE | fields).conversation()
+
+
+def test_claude_codes_billing_header_does_not_spoil_the_cache(puppet):
+    def usage(number):
+        texts = [f"x-anthropic-billing-header: cc_version=2.1.{number}; cch={number};", "Read the files first. " * 20]
+        return create(puppet, system=[{"type": "text", "text": text} for text in texts], max_tokens=1).usage
+
+    first, second = usage(1), usage(23456)
+    assert num_read(first) == num_read(second) <= second.cache_read_input_tokens + 16
+    messages, _ = conversation_of(system="x-anthropic-billing-header: cch=1;\nBe kind.")
+    assert messages[0] == {"role": "system", "content": "Be kind."}
+
+
+def test_a_result_may_name_a_tool_or_hold_an_image():
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "tool_reference", "tool_name": "clock"}]}
+    tools = [TOOLS[1] | {"defer_loading": True, "strict": True}]
+    (found, picture), options = conversation_of(**user_says(result, result | {"content": [IMAGE]}), tools=tools)
+    assert "clock" in found["content"] and "left out" in picture["content"]
+    assert [tool["function"] for tool in options["tools"]] == [{"name": "clock", "parameters": CITY, "strict": True}]
+
+
+def test_system_messages_stay_in_their_places_and_a_forced_call_may_follow_thoughts():
+    said = [{"role": "system", "content": "Two"}, *HELLO, {"role": "system", "content": "Three"}]
+    messages, options = conversation_of(system="One", messages=said, thinking=THINKING, tools=TOOLS, tool_choice=CLOCK)
+    assert messages == [{"role": "system", "content": "One"}, *said]
+    assert options["chat_template_kwargs"] == {"enable_thinking": True, "thinking_budget": 1024}
+
+
+def test_thinking_that_is_not_shown_comes_back_to_the_model(puppet):
+    reply = create(puppet, thinking=THINKING | {"display": "omitted"}, **saying(*THOUGHT, "Sure", END))
+    said = {"role": "assistant", "content": [block.to_dict() for block in reply.content]}
+    assert conversation_of(messages=[*HELLO, said, *HELLO])[0][1]["reasoning_content"] == "Hmm"
+
+
+@pytest.mark.parametrize("tokens", [[END], [*THOUGHT, END], WEATHER_CALL[:1], [*BROKEN_CALL, END]])
+def test_whatever_was_replied_is_taken_back(puppet, tokens):
+    reply = create(puppet, tools=TOOLS, max_tokens=len(tokens), **saying(*tokens))
+    said = {"role": "assistant", "content": [block.to_dict() for block in reply.content]}
+    assert num_read(create(puppet, tools=TOOLS, messages=[*HELLO, said, *HELLO]).usage) > num_read(reply.usage)
 
 
 def test_counts_are_those_of_the_request_and_each_option_reaches_the_prompt(puppet):
@@ -239,7 +283,7 @@ def test_counts_are_those_of_the_request_and_each_option_reaches_the_prompt(pupp
         {"output_config": {"effort": "medium"}},
         {"tools": examples},
         {"tools": TOOLS[:1]},
-        {"tools": TOOLS, "tool_choice": CLOCK, "thinking": THINKING},
+        {"tools": TOOLS, "tool_choice": CLOCK},
         {"tools": TOOLS, "tool_choice": {"type": "none"}},
     ]
     with connect(puppet) as client:
@@ -265,11 +309,11 @@ def user_says(*blocks):
     [
         *(({name: value}, f"{name} is not supported") for name, value in REFUSED.items()),
         (user_says(IMAGE), "'image' is not supported"),
-        (user_says({"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]}), "'image' is not supported"),
+        (user_says({"type": "tool_result", "tool_use_id": "a", "content": [{"type": "song"}]}), "'song' is not"),
         (user_says({"type": "tool_use", "id": "a", "name": "a", "input": {}}), "tool_use block"),
         (user_says({"type": "text"}), "messages[0].content[0].text"),
         ({"messages": []}, "messages"),
-        ({"max_tokens": -1}, "max_tokens"),
+        ({"max_tokens": -2}, "max_tokens"),
         ({"temperature": "warm"}, "temperature"),
         ({"stop_sequences": ["a"] * 65}, "stop_sequences"),
         ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "'bash_20250124' is not supported"),

@@ -7,6 +7,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk, completion_cr
 
 from openllm.server.http.dialects.chat import ChatRequest
 from tests.support.models import SMOLLM
+from tests.support.puppet import CONTEXT_LENGTH
 from tests.support.wire import HELLO, events, refusal, strictly
 
 PATH = "/v1/chat/completions"
@@ -36,7 +37,6 @@ REFUSED = {
     "modalities": ["text", "audio"],
     "moderation": {"model": "a"},
     "truncate_prompt_tokens": 5,
-    "verbosity": "low",
     "web_search_options": {},
 }
 
@@ -100,7 +100,7 @@ def test_each_field_of_openai_is_honoured_harmless_or_refused():
 
 def test_null_is_absent_and_extras_are_harmless(server, greeting):
     nulls = dict.fromkeys([*ChatRequest.model_fields, *REFUSED, *HARMLESS])
-    neutral = {"modalities": ["text"], "verbosity": "medium", "tools": [], "stop": [], "top_k": -1, "n": 1.0}
+    neutral = {"modalities": ["text"], "verbosity": "low", "tools": [], "stop": [], "top_k": -1, "n": 1.0}
     for fields in (nulls | BASE, HARMLESS | {"a_later_option": 1, "model_dump": 1, "refused": 1}, neutral):
         assert chat(server, **fields).choices[0].message.content == greeting
 
@@ -117,6 +117,11 @@ def test_what_cannot_be_honoured_is_refused_by_name(server, name):
         ({"temperature": "warm"}, "temperature"),
         ({"temperature": 2.5}, "temperature"),
         ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": -2}, "max_tokens"),
+        ({"n_predict": 0}, "n_predict"),
+        ({"repeat_penalty": 0}, "repeat_penalty"),
+        ({"grammar": 'root ::= "a"', "json_schema": {}}, "json_schema"),
+        ({"response_format": {"type": "json_object", "schema": 7}}, "response_format"),
         ({"n": 0}, "n"),
         ({"n": True}, "n"),
         ({"logit_bias": {"49152": 1}}, "logit_bias"),
@@ -165,6 +170,59 @@ def test_max_completion_tokens_wins_and_our_own_fields_are_heard(server, greetin
     assert chat(server, max_completion_tokens=2).usage.completion_tokens == 2
     first = server.http.post("/tokenize", json={"prompt": greeting}).json()["tokens"][0]
     assert chat(server, suppress_tokens=[first]).choices[0].message.content != greeting
+
+
+@pytest.mark.parametrize(
+    ("path", "limit"),
+    [
+        (PATH, {"max_tokens": 32000}),
+        (PATH, {"max_completion_tokens": -1}),
+        (PATH, {"n_predict": -1, "n": 2}),
+        ("/v1/completions", {"n_predict": -1}),
+        ("/v1/responses", {"max_output_tokens": 32000}),
+        ("/v1/responses", {"max_output_tokens": -1}),
+    ],
+)
+def test_a_large_limit_or_none_fills_the_context(puppet, path, limit):
+    text = " cat" * (CONTEXT_LENGTH - 60)
+    body = {"messages": [{"role": "user", "content": text}], "prompt": text, "ignore_eos": True, "stop": []}
+    if path == "/v1/responses":
+        body["input"] = body.pop("prompt")
+    usage = puppet.http.post(path, json=body | limit).raise_for_status().json()["usage"]
+    num_read = usage.get("prompt_tokens") or usage["input_tokens"]
+    assert usage["total_tokens"] == num_read + (CONTEXT_LENGTH - num_read) * limit.get("n", 1)
+
+
+def test_our_own_name_for_the_limit_must_fit_as_in_the_library(puppet):
+    error = refusal(puppet.http.post(PATH, json={"messages": HELLO, "max_new_tokens": 32000}))
+    assert error.code == "context_length_exceeded"
+
+
+def test_a_seed_of_minus_one_is_random(puppet):
+    def texts(seed):
+        fields = {"model": None, "seed": seed, "temperature": 2, "ignore_eos": True, "max_tokens": 20}
+        return {chat(puppet, **fields).choices[0].message.content for _ in range(3)}
+
+    assert len(texts(-2)) == 1 < len(texts(-1))
+
+
+@pytest.mark.parametrize(
+    ("fields", "text"),
+    [
+        ({"grammar": 'root ::= "up"'}, "up"),
+        ({"json_schema": {"const": 7}, "grammar": ""}, "7"),
+        ({"response_format": {"type": "json_object", "schema": {"const": 7}}}, "7"),
+        ({"response_format": {"type": "json_schema", "schema": {"const": 7}}}, "7"),
+    ],
+)
+def test_llama_servers_constraints(server, fields, text):
+    assert chat(server, **fields).choices[0].message.content == text
+
+
+def test_llama_servers_names_for_the_limit_and_the_penalty(server, greeting):
+    assert chat(server, max_tokens=None, n_predict=2).usage.completion_tokens == 2
+    theirs, ours = (chat(server, **{name: 9}).choices[0].message for name in ("repeat_penalty", "repetition_penalty"))
+    assert theirs.content == ours.content != greeting
 
 
 @pytest.mark.parametrize("num_top", [0, 3])

@@ -6,9 +6,21 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent, response_create_params
 
+from openllm.server.http.dialects.responses_input import History
 from openllm.server.http.dialects.responses_request import ResponseRequest
 from tests.support.models import SMOLLM
-from tests.support.puppet import CITY, CLOCK_CALL, END, THOUGHT, WEATHER_CALL, failing_after, named_events, saying
+from tests.support.puppet import (
+    CITY,
+    CLOCK_CALL,
+    END,
+    PATCH_CALL,
+    SEARCH_CALL,
+    THOUGHT,
+    WEATHER_CALL,
+    failing_after,
+    named_events,
+    saying,
+)
 from tests.support.server import PATIENCE
 from tests.support.wire import HELLO, KEY, refusal, strictly
 
@@ -28,7 +40,6 @@ HARMLESS = {
     "safety_identifier": "a",
     "service_tier": "auto",
     "storage_routing": {"routing_key": "a"},
-    "store": True,
     "user": "a",
 }
 REFUSED = {
@@ -37,7 +48,6 @@ REFUSED = {
     "conversation": "conv_1",
     "moderation": {"model": "a"},
     "n": 2,
-    "previous_response_id": "resp_1",
     "prompt": {"id": "pmpt_1"},
     "truncation": "auto",
 }
@@ -78,6 +88,8 @@ def stream(server, **fields):
 def gist(item):
     if item.type == "function_call":
         return item.name, item.arguments, item.status
+    if item.type == "custom_tool_call":
+        return item.name, item.input, item.status
     return item.type, "".join(part.text for part in item.content), item.status
 
 
@@ -169,6 +181,11 @@ def test_allowed_tools_narrow_the_choice(server):
     assert response.tool_choice.model_dump() == choice
 
 
+def messages_of(body):
+    request = ResponseRequest.model_validate(body)
+    return request.messages(request.history(History()))
+
+
 def test_items_become_the_turns_of_a_chat():
     def thought(text):
         return {"type": "reasoning", "id": "rs_1", "summary": [], "content": [{"type": "reasoning_text", "text": text}]}
@@ -189,8 +206,9 @@ def test_items_become_the_turns_of_a_chat():
         {"type": "function_call_output", "call_id": "b", "output": [{"type": "input_text", "text": "night"}]},
     ]
     body = {"instructions": "Be brief.", "input": items}
-    assert ResponseRequest.model_validate(body).messages() == [
-        {"role": "system", "content": "Be brief.\n\nBe kind."},
+    assert messages_of(body) == [
+        {"role": "system", "content": "Be brief."},
+        {"role": "system", "content": "Be kind."},
         {"role": "user", "content": "Hello"},
         {"role": "assistant", "content": "No.", "reasoning_content": "Old"},
         {"role": "user", "content": "Please"},
@@ -198,8 +216,94 @@ def test_items_become_the_turns_of_a_chat():
         {"role": "tool", "content": "noon", "tool_call_id": "a"},
         {"role": "tool", "content": "night", "tool_call_id": "b"},
     ]
-    recent = ResponseRequest.model_validate(body | {"reasoning": {"context": "current_turn"}}).messages()
+    recent = messages_of(body | {"reasoning": {"context": "current_turn"}})
     assert [message["reasoning_content"] for message in recent if "reasoning_content" in message] == ["New"]
+
+
+PATCH = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "regex", "definition": "a+"}}
+FILES = {"type": "namespace", "name": "files", "description": "They act on files.", "tools": [PATCH, TOOLS[0]]}
+SEARCH = {"type": "tool_search", "execution": "client", "description": "Find a tool.", "parameters": CITY}
+
+
+def tools_of(body):
+    request = ResponseRequest.model_validate(BASE | body)
+    offers = request.offers(request.history(History()))
+    return {tool["function"]["name"]: tool["function"] for tool in request.conversation_options(offers)["tools"]}
+
+
+def test_every_callable_tool_becomes_a_function_and_hosted_ones_are_left_out(puppet):
+    tools = [CLOCK | {"strict": True}, PATCH, FILES, SEARCH, {"type": "web_search"}]
+    functions = tools_of({"tools": tools})
+    assert list(functions) == ["clock", "patch", "files__patch", "files__weather", "tool_search"]
+    assert functions["clock"]["strict"] is True
+    assert "a+" in functions["patch"]["parameters"]["properties"]["input"]["description"]
+    assert FILES["description"] in functions["files__patch"]["description"]
+    response = respond(
+        puppet, tools=[PATCH, {"type": "web_search"}, {"type": "tool_search"}], text={"verbosity": "low"}
+    )
+    assert ([tool.type for tool in response.tools], response.text.verbosity) == (["custom"], "low")
+
+
+def test_a_custom_call_goes_back_as_one_and_is_taken_again(puppet):
+    response = both_ways(puppet, tools=[PATCH], **saying(*PATCH_CALL, END))
+    (call,) = response.output
+    assert (call.type, call.input) == ("custom_tool_call", 'a\n"b"')
+    assert gist(both_ways(puppet, tools=[PATCH], max_output_tokens=1, **saying(*PATCH_CALL)).output[0]) == (
+        "patch",
+        "a\n",
+        "incomplete",
+    )
+    result = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": [{"type": "input_image"}]}
+    said, heard = messages_of({"input": [call.to_dict(), result]})
+    assert said["tool_calls"][0]["function"] == {"name": "patch", "arguments": {"input": call.input}}
+    assert heard["tool_call_id"] == call.call_id and "left out" in heard["content"]
+
+
+@pytest.mark.parametrize("choice", [{"type": "function", "name": "weather"}, {"type": "custom", "name": "patch"}])
+def test_a_call_in_a_namespace_names_it_apart(server, choice):
+    fields = {"tools": [FILES], "tool_choice": choice | {"namespace": "files"}, "max_output_tokens": 40}
+    (call,) = both_ways(server, **fields).output
+    assert (call.name, call.namespace) == (choice["name"], "files")
+    (said,) = messages_of({"input": [call.to_dict()]})
+    assert said["tool_calls"][0]["function"]["name"] == f"files__{call.name}"
+
+
+def test_the_clients_tool_search_is_called_and_what_it_finds_is_offered(puppet):
+    fields = {"tools": [SEARCH], **saying(*SEARCH_CALL, END)}
+    first = respond(puppet, **fields)
+    (call,) = first.output
+    assert (call.type, call.execution, call.arguments) == ("tool_search_call", "client", {"city": "Oslo"})
+    assert stream(puppet, **fields)[-2].item.arguments == call.arguments
+    found = {"type": "tool_search_output", "call_id": call.call_id, "tools": [PATCH]}
+    assert list(tools_of({"tools": [SEARCH], "input": [call.to_dict(), found, found]})) == ["tool_search", "patch"]
+    second = respond(puppet, input=[found], previous_response_id=first.id)
+    third = respond(puppet, previous_response_id=second.id, **saying(*PATCH_CALL, END))
+    assert third.output[0].type == "custom_tool_call"
+
+
+@pytest.mark.parametrize("tokens", [[END], [*THOUGHT, END], WEATHER_CALL[:1], [*THOUGHT, "Sure", *CLOCK_CALL, END]])
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_a_previous_response_stands_for_its_input_and_output(puppet, tokens, is_streamed):
+    fields = {"tools": TOOLS, "instructions": "Be very kind.", "max_output_tokens": len(tokens), **saying(*tokens)}
+    first = stream(puppet, **fields)[-1].response if is_streamed else respond(puppet, **fields)
+    second = respond(puppet, previous_response_id=first.id)
+    third = respond(puppet, previous_response_id=second.id)
+    history = [*HELLO]
+    for earlier, later in [(first, second), (second, third)]:
+        history += [*(item.to_dict() for item in earlier.output), *HELLO]
+        assert later.previous_response_id == earlier.id
+        assert later.usage.input_tokens == respond(puppet, input=history).usage.input_tokens
+
+
+def test_a_response_is_kept_only_for_its_key_and_only_if_it_may_be(guarded):
+    def go_on(response, key=KEY):
+        body = BASE | {"previous_response_id": response.id}
+        return guarded.http.post(PATH, json=body, headers={"Authorization": f"Bearer {key}"})
+
+    kept, unkept = respond(guarded), respond(guarded, store=False)
+    assert (kept.store, unkept.store, go_on(kept).status_code) == (True, False, 200)
+    for answer in (go_on(kept, "second-key"), go_on(unkept)):
+        assert refusal(answer).code == "previous_response_not_found"
 
 
 def test_the_effort_reaches_the_template_as_a_chats_does(puppet):
@@ -243,9 +347,9 @@ def test_each_field_of_openai_is_honoured_harmless_or_refused(server, greeting):
         *(({name: value}, name) for name, value in REFUSED.items()),
         ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "a"}]}]}, "input"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input"),
-        ({"tools": [*TOOLS, {"type": "web_search"}]}, "tools"),
+        ({"tools": [*TOOLS, {"type": "local_shell"}]}, "tools"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice"),
-        ({"text": {"verbosity": "low"}}, "verbosity"),
         ({"reasoning": {"mode": "pro"}}, "mode"),
         ({"prompt_cache_options": {"prewarm": True}}, "prewarm"),
     ],
@@ -268,6 +372,9 @@ def test_what_cannot_be_honoured_is_refused_by_name(server, fields, param):
         ({"temperature": "warm"}, "temperature"),
         ({"tools": [{"type": "function", "function": {"name": "a"}}]}, "tools[0].name"),
         ({"tool_choice": CLOCK}, "tool_choice"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice"),
+        ({"tools": [{"type": "namespace", "name": "a" * 257, "tools": TOOLS}]}, "tools[0].name"),
+        ({"previous_response_id": "resp_1"}, "previous_response_id"),
         ({"text": {"format": {"type": "json_schema", "name": "a"}}}, "text.format.schema"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "string", "pattern": "("}}}}, "text.format"),
     ],

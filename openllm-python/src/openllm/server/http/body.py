@@ -170,8 +170,11 @@ def validate(adapter: pydantic.TypeAdapter[T], data: object) -> T:
 def _path(problem: ErrorDetails, data: Any) -> list[str | int]:
     """Where the problem lies in the client's JSON, without pydantic's names for the branches of unions."""
     path: list[str | int] = []
-    for step in problem["loc"]:
-        if (isinstance(data, dict) and step in data) or (isinstance(data, list) and isinstance(step, int)):
+    for place, step in enumerate(problem["loc"], 1):
+        is_branch = isinstance(data, dict) and data.get("type") == step and place < len(problem["loc"])
+        if (isinstance(data, dict) and step in data and not is_branch) or (
+            isinstance(data, list) and isinstance(step, int)
+        ):
             data = data[step]  # type: ignore[index]
             path.append(step)
     if problem["type"] == "missing" and path[-1:] != [problem["loc"][-1]]:

@@ -74,6 +74,7 @@ class Endpoint:
             async with exchange as record.exchange, watch(receive, writer, served.timeout):
                 reply = await self._route.handler(record.exchange, body)
                 if isinstance(reply, AsyncGenerator):
+                    writer.idle_events = exchange.idle_events
                     await _stream(reply, writer)
         except Exception as error:
             record.failure = self._served().describe(error, record.id)

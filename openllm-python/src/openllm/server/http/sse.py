@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 
 from starlette.types import Send
 
@@ -39,7 +39,8 @@ class EventWriter:
 
     def __init__(self, send: Send) -> None:
         self._send = send
-        self._last_write = time.monotonic()
+        self._last_write = self._last_event = time.monotonic()
+        self.idle_events: Callable[[], bytes] | None = None
         self._writing = False
         self._num_bytes = 0
         self.started = False
@@ -57,8 +58,15 @@ class EventWriter:
         await self._send({"type": "http.response.start", "status": 200, "headers": list(_HEADERS)})
         self.started = True
 
+    async def keep_alive(self, event_seconds: float) -> None:
+        """Send a comment, or the dialect's idle events if there has been no event for that long."""
+        is_due = time.monotonic() - self._last_event > event_seconds
+        await self.write((is_due and self.idle_events and self.idle_events()) or KEEP_ALIVE)
+
     async def write(self, data: bytes, *, last: bool = False) -> None:
         self._last_write = time.monotonic()
+        if data is not KEEP_ALIVE:
+            self._last_event = self._last_write
         self._writing = True
         await self._send({"type": "http.response.body", "body": data, "more_body": not last})
         self._writing = False

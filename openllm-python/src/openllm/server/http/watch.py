@@ -7,9 +7,11 @@ from collections.abc import AsyncIterator
 from starlette.types import Receive
 
 from openllm.server.errors import Failure
-from openllm.server.http.sse import KEEP_ALIVE, EventWriter
+from openllm.server.http.sse import EventWriter
 
 KEEP_ALIVE_SECONDS = 5.0
+IDLE_EVENT_SECONDS = 30.0
+"""Codex and Claude Code give up after 300 s without an event, and comments do not count."""
 STALL_SECONDS = 30.0
 
 HUNG_UP = 499
@@ -66,5 +68,5 @@ async def _look(receive: Receive, writer: EventWriter) -> Failure | None:
     elif writer.started and writer.quiet_seconds > KEEP_ALIVE_SECONDS / 2:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(KEEP_ALIVE_SECONDS):
-                await writer.write(KEEP_ALIVE)
+                await writer.keep_alive(IDLE_EVENT_SECONDS)
     return None

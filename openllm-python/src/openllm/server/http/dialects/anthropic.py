@@ -1,21 +1,13 @@
 """Anthropic's /v1/messages and /v1/messages/count_tokens."""
 
-import contextlib
-from typing import Any
-
-from pydantic_core import from_json
-
 from openllm.server.errors import ErrorStyle, Failure
 from openllm.server.exchange import Exchange
 from openllm.server.http import sse
 from openllm.server.http.dialects import anthropic_replies as replies
-from openllm.server.http.dialects.anthropic_request import MessagesPrompt, MessagesRequest
+from openllm.server.http.dialects.anthropic_request import MessagesPrompt, MessagesRequest, signature_of
 from openllm.server.http.dialects.blocks import BlockReader, Change, ContentBlock
 from openllm.server.http.dialects.translation import renaming
 from openllm.server.http.route import Route
-
-SIGNATURE = "unsigned"
-"""Nothing checks it, but a client may drop thinking that has none."""
 
 _FIELD_NAMES = {"stop": "stop_sequences", "response_format": "output_config.format"}
 _DELTAS = {
@@ -43,6 +35,7 @@ async def create_message(exchange: Exchange, body: MessagesRequest) -> replies.A
         reader = BlockReader(await exchange.chat(conversation, adapter, body.options(), is_limit_a_ceiling=True))
     writer = _MessageWriter(exchange, body, reader)
     if body.stream:
+        exchange.idle_events = writer.idle
         return writer.events()
     await reader.read_all()
     return writer.finished()
@@ -62,7 +55,7 @@ class _MessageWriter:
         self._exchange = exchange
         self._body = body
         self._reader = reader
-        self._has_reply = body.max_tokens != 0
+        self._has_reply = body.limit != 0
         self._shows_thinking = body.thinking.display != "omitted"
 
     def finished(self) -> replies.AnthropicMessage:
@@ -71,30 +64,43 @@ class _MessageWriter:
 
     async def events(self) -> sse.Events:
         async for change in self._reader.changes():
-            # Not before: only the first token tells how much of the prompt was cached.
-            if change.step == "open" and change.block.index == 0:
-                yield _event("message_start", {"message": self._empty_message()})
-            if self._has_reply and (events := self._block_events(change)):
+            if events := self._tell(change):
                 yield events
         yield _event("message_delta", {"delta": self._stop(), "usage": self._usage()}) + _event("message_stop", {})
+
+    def idle(self) -> bytes:
+        """An empty delta, in a block of its own if need be. Claude Code bears `ping` alone for only some minutes."""
+        events = b"".join(map(self._tell, self._reader.ensure_block()))
+        block = self._reader.blocks[-1]
+        return events + _delta(block, *_DELTAS[block.kind], "") if self._has_reply else events
+
+    def _tell(self, change: Change) -> bytes:
+        # It comes as late as it can: only the first token tells how much of the prompt was cached.
+        is_first = change.step == "open" and change.block.index == 0
+        start = _event("message_start", {"message": self._empty_message()}) if is_first else b""
+        return start + self._block_events(change) if self._has_reply else start
 
     def _block_events(self, change: Change) -> bytes:
         block = change.block
         if change.step == "open":
             return _event("content_block_start", {"index": block.index, "content_block": self._content(block)})
         if change.step == "close":
-            signature = _delta(block, "signature_delta", "signature", SIGNATURE) if block.kind == "reasoning" else b""
+            is_signed = block.kind == "reasoning"
+            signature = _delta(block, "signature_delta", "signature", self._signature(block)) if is_signed else b""
             return signature + _event("content_block_stop", {"index": block.index})
         is_shown = block.kind != "reasoning" or self._shows_thinking
         return _delta(block, *_DELTAS[block.kind], change.text) if is_shown else b""
 
     def _content(self, block: ContentBlock) -> replies.ContentBlock:
         if block.kind == "call":
-            return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": tool_input(block)}
+            return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": block.arguments_object()}
         if block.kind == "text":
             return {"type": "text", "text": block.text}
-        signature = "" if block.status == "in_progress" else SIGNATURE
+        signature = "" if block.status == "in_progress" else self._signature(block)
         return {"type": "thinking", "thinking": block.text if self._shows_thinking else "", "signature": signature}
+
+    def _signature(self, thought: ContentBlock) -> str:
+        return signature_of("" if self._shows_thinking else thought.text)
 
     def _empty_message(self) -> replies.AnthropicMessage:
         return {
@@ -116,7 +122,7 @@ class _MessageWriter:
         elif last.finish_reason == "length":
             usage = self._reader.usage
             is_full = usage.total_tokens == self._exchange.llm.context_length
-            was_allowed_more = usage.completion_tokens != self._body.max_tokens
+            was_allowed_more = usage.completion_tokens != self._body.limit
             reason = "model_context_window_exceeded" if is_full and was_allowed_more else "max_tokens"
         # A default stop string may cut a call too. After `tool_use`, a client would run it on half of its input.
         elif last.stop_reason in (self._body.stop_sequences or ()) or self._reader.blocks[-1].status == "incomplete":
@@ -134,15 +140,6 @@ class _MessageWriter:
             "output_tokens": usage.completion_tokens if self._has_reply else 0,
             "output_tokens_details": {"thinking_tokens": self._reader.num_reasoning_tokens if self._has_reply else 0},
         }
-
-
-def tool_input(call: ContentBlock) -> dict[str, Any]:
-    """It must be an object. A call that was cut keeps its whole values, and one that is no object keeps its text."""
-    with contextlib.suppress(ValueError):
-        value = from_json(call.text or "{}", allow_inf_nan=False, allow_partial=call.status == "incomplete")
-        if isinstance(value, dict):
-            return value
-    return {"INVALID_JSON": call.text}
 
 
 def _delta(block: ContentBlock, kind: str, key: str, text: str) -> bytes:

@@ -1,5 +1,7 @@
 """A request to Anthropic's /v1/messages."""
 
+import base64
+import contextlib
 import json
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
@@ -8,9 +10,19 @@ from pydantic import Field
 
 from openllm.server.http.body import Body, Integer, Items, Refusals
 from openllm.server.http.dialects.conversation import JsonObject
-from openllm.server.http.dialects.translation import OneReplyRequest, Transcript, function_tool, only_types
+from openllm.server.http.dialects.sampling import NO_LIMIT, schema_format
+from openllm.server.http.dialects.translation import UNREADABLE, OneReplyRequest, Transcript, function_tool, only_types
 from openllm.server.limits import MAX_MESSAGES, MAX_TOOLS
 from openllm_core.exceptions import ValidationError
+
+_BILLING_HEADER = "x-anthropic-billing-header:"
+"""Claude Code begins its system text with a block for Anthropic's accounts. It varies, and so would spoil the cache."""
+_HIDDEN = "hidden:"
+
+
+def signature_of(hidden_thought: str) -> str:
+    """Nothing checks it, but a client may drop thinking that has none. A thought that is not shown comes back in it."""
+    return _HIDDEN + base64.b64encode(hidden_thought.encode()).decode() if hidden_thought else "unsigned"
 
 
 class TextParam(Body):
@@ -21,6 +33,13 @@ class TextParam(Body):
 class ThinkingParam(Body):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
+    signature: str = ""
+
+    def thought(self) -> str:
+        if not self.thinking and self.signature.startswith(_HIDDEN):
+            with contextlib.suppress(ValueError):
+                return base64.b64decode(self.signature.removeprefix(_HIDDEN)).decode()
+        return self.thinking
 
 
 class ToolUseParam(Body):
@@ -30,16 +49,43 @@ class ToolUseParam(Body):
     input: JsonObject
 
 
+class ToolReferenceParam(Body):
+    """A tool that a search has found. It is offered already, since none is deferred here."""
+
+    type: Literal["tool_reference"]
+    tool_name: str
+
+    @property
+    def text(self) -> str:
+        return f"You can now call {self.tool_name}.\n"
+
+
+class UnreadableParam(Body):
+    type: Literal["image", "document"]
+
+    @property
+    def text(self) -> str:
+        return UNREADABLE
+
+
+ResultPart = Annotated[
+    TextParam | ToolReferenceParam | UnreadableParam,
+    Field(discriminator="type"),
+    only_types("tool_result", "text", "tool_reference", left_out=("image", "document")),
+]
+
+
 class ToolResultParam(Body):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | Items[Annotated[TextParam, only_types("tool_result", "text")]] = ""
+    content: str | Items[ResultPart] = ""
     is_error: bool = False
     status: Literal["completed", "failed"] = "completed"
 
     def text(self) -> str:
         """Chat templates have no place for a failure but the text."""
-        return ("Error: " if self.is_error or self.status == "failed" else "") + _text_of(self.content)
+        text = self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
+        return f"Error: {text}" if self.is_error or self.status == "failed" else text
 
 
 BlockParam = Annotated[
@@ -59,8 +105,8 @@ class MessageParam(Body):
             match self.role, block:
                 case _, TextParam():
                     pass
-                case "assistant", ThinkingParam(thinking=thinking):
-                    transcript.add_thought(thinking)
+                case "assistant", ThinkingParam() as thinking:
+                    transcript.add_thought(thinking.thought())
                 case "assistant", ToolUseParam() as call:
                     transcript.add_call(call.id, call.name, call.input)
                 case "user", ToolResultParam() as result:
@@ -79,11 +125,12 @@ class ToolParam(Body):
     input_schema: JsonObject
     input_examples: Items[JsonObject] = Field(default_factory=list)
     """The model reads them after the description."""
+    strict: bool | None = None
 
     def chat_tool(self) -> JsonObject:
         examples = [f"Example input: {json.dumps(example, ensure_ascii=False)}" for example in self.input_examples]
         description = "\n".join(filter(None, [self.description, *examples]))
-        return function_tool(self.name, description or None, self.input_schema)
+        return function_tool(self.name, description or None, self.input_schema, self.strict)
 
 
 class ToolChoiceParam(Body):
@@ -106,7 +153,7 @@ class ThinkingConfig(Body):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
     """Given to the chat template, as `enable_thinking`."""
     budget_tokens: Annotated[Integer, Field(ge=0)] | None = None
-    """Given to the chat template, as `thinking_budget`. Only `max_tokens` is enforced."""
+    """Given to the chat template, as `thinking_budget`."""
     display: Literal["summarized", "omitted"] = "summarized"
 
 
@@ -148,12 +195,12 @@ class MessagesPrompt(Body):
 
     def asked_format(self) -> JsonObject | None:
         asked = self.output_config.format or self.output_format
-        return None if asked is None else {"type": "json_schema", "json_schema": {"schema": asked.json_schema}}
+        return None if asked is None else schema_format(asked.json_schema)
 
     def conversation(self) -> tuple[list[JsonObject], dict[str, Any]]:
         """The messages, and the options that go with them into the chat template."""
         transcript = Transcript()
-        if system := _text_of(self.system):
+        if system := self._system_text():
             transcript.add_text("system", system)
         for message in self.messages:
             message.add_to(transcript)
@@ -164,11 +211,13 @@ class MessagesPrompt(Body):
             "chat_template_kwargs": self._thinking_variables() | self.chat_template_kwargs,
         }
 
+    def _system_text(self) -> str:
+        texts = [self.system] if isinstance(self.system, str) else [block.text for block in self.system]
+        return "".join(text.partition("\n")[2] if text.startswith(_BILLING_HEADER) else text for text in texts)
+
     def _thinking_variables(self) -> JsonObject:
-        # As in the library, a reply that a constraint holds has no room for thinking.
-        is_free = self.tool_choice.type in ("auto", "none") and self.asked_format() is None
         variables = {
-            "enable_thinking": is_free and self.thinking.type != "disabled",
+            "enable_thinking": self.thinking.type != "disabled",
             "thinking_budget": self.thinking.budget_tokens,
             "reasoning_effort": self.output_config.effort,
         }
@@ -178,9 +227,13 @@ class MessagesPrompt(Body):
 class MessagesRequest(OneReplyRequest, MessagesPrompt):
     refused = (*OneReplyRequest.refused, *MessagesPrompt.refused)
 
-    max_tokens: Annotated[Integer, Field(ge=0)] | None = None
+    max_tokens: Annotated[Integer, Field(ge=NO_LIMIT)] | None = None
     """A reply that fills the context ends sooner. With 0, the prompt is only read into the prefix cache."""
     stop_sequences: Items[str] | None = None
+
+    @property
+    def limit(self) -> int | None:
+        return self.n_predict if self.max_tokens is None else self.max_tokens
 
     def options(self) -> dict[str, Any]:
         options = self.one_reply_options(self.asked_format())

@@ -1,9 +1,11 @@
 """A chat reply as Responses and Anthropic tell it: blocks, one after another, that open, grow and close."""
 
+import contextlib
 from collections.abc import AsyncGenerator, Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import attrs
+from pydantic_core import from_json
 
 from openllm.llm.streams import ChatStream
 from openllm_core.backend import Logprobs
@@ -28,6 +30,14 @@ class ContentBlock:
     def text(self) -> str:
         """For a call, its arguments."""
         return "".join(self.pieces)
+
+    def arguments_object(self) -> dict[str, Any]:
+        """A call that was cut keeps its whole values, and one that is no object keeps its text."""
+        with contextlib.suppress(ValueError):
+            value = from_json(self.text or "{}", allow_inf_nan=False, allow_partial=self.status == "incomplete")
+            if isinstance(value, dict):
+                return value
+        return {"INVALID_JSON": self.text}
 
 
 class Change(NamedTuple):
@@ -56,12 +66,16 @@ class BlockReader:
             self.last = delta
             for change in self._read(delta):
                 yield change
-        if not self.blocks:
-            for change in self._open("text"):
-                yield change
+        for change in self.ensure_block():
+            yield change
         is_cut = self.last.finish_reason == "length" or (self.blocks[-1].kind == "call" and self.last.stop_reason)
         self.blocks[-1].status = "incomplete" if is_cut else "completed"
         yield Change("close", self.blocks[-1])
+
+    def ensure_block(self) -> Iterator[Change]:
+        """Open an empty text, if nothing has come yet. A reply that begins with text goes on in it."""
+        if not self.blocks:
+            yield from self._open("text")
 
     async def read_all(self) -> None:
         async for _ in self.changes():

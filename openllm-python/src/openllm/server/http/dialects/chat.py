@@ -16,17 +16,19 @@ from openllm.server.http.dialects.conversation import ConversationBody, JsonObje
 from openllm.server.http.dialects.sampling import (
     LEAST_LOGPROB,
     Head,
+    Limit,
     SamplingRequest,
     reply_head,
     token_text,
     usage_reply,
 )
+from openllm.server.http.dialects.translation import Effort, Verbosity, template_variables
 from openllm.server.http.encoding import has_many_rows, json_response, lazily
 from openllm.server.http.route import Route
 from openllm.server.limits import MAX_LOGPROBS
 from openllm_core.backend import Logprobs
 from openllm_core.exceptions import ValidationError
-from openllm_core.schemas import ChatOutput, ToolCall
+from openllm_core.schemas import ChatFinishReason, ChatOutput, ToolCall
 
 
 class ChatRequest(SamplingRequest, ConversationBody):
@@ -40,70 +42,101 @@ class ChatRequest(SamplingRequest, ConversationBody):
         ("functions", ([],)),
         ("modalities", (["text"],)),
         ("moderation", ()),
-        ("verbosity", ("medium",)),
         ("web_search_options", ()),
     )
 
-    max_completion_tokens: Annotated[Integer, Field(ge=1)] | None = None
-    max_tokens: Annotated[Integer, Field(ge=1)] | None = None
+    max_completion_tokens: Limit | None = None
+    max_tokens: Limit | None = None
+    """A reply that fills the context ends sooner. -1 is no limit."""
     logprobs: bool = False
     top_logprobs: Annotated[Integer, Field(ge=0, le=MAX_LOGPROBS)] = 0
     tool_choice: Literal["none", "auto", "required"] | JsonObject | None = None
     parallel_tool_calls: bool | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    reasoning_effort: Effort | None = None
     """Given to the chat template, as `reasoning_effort` and `enable_thinking`."""
+    verbosity: Verbosity | None = None
+    """Given to the chat template."""
+
+    @property
+    def limit(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens or self.n_predict
 
     def options(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise ValidationError("top_logprobs needs logprobs to be true.", param="top_logprobs")
-        return self.sampling_options() | {
-            "logprobs": self.top_logprobs if self.logprobs else None,
-            "max_tokens": self.max_completion_tokens or self.max_tokens,
-        }
+        return self.sampling_options() | {"logprobs": self.top_logprobs if self.logprobs else None}
 
     def conversation_options(self) -> dict[str, Any]:
         options = super().conversation_options() | self.given("tool_choice", "parallel_tool_calls")
-        if self.reasoning_effort is not None:
-            effort = {"reasoning_effort": self.reasoning_effort, "enable_thinking": self.reasoning_effort != "none"}
-            options["chat_template_kwargs"] = effort | (self.chat_template_kwargs or {})
-        return options
+        variables = template_variables(self.reasoning_effort, self.verbosity) | (self.chat_template_kwargs or {})
+        return options | {"chat_template_kwargs": variables}
 
 
 async def complete_chat(exchange: Exchange, body: ChatRequest) -> replies.ChatCompletion | Response | sse.Events:
     """Answer a conversation."""
     adapter = exchange.served.find_adapter(body.model)
     conversation = await exchange.read_conversation(body.message_dicts(), body.conversation_options())
-    stream = await exchange.chat(conversation, adapter, body.options())
+    stream = await exchange.chat(conversation, adapter, body.options(), is_limit_a_ceiling=body.limit is not None)
     head = reply_head("chatcmpl", exchange, body.model)
     if body.stream:
-        return _events(exchange.llm, body, head, stream)
+        chunks = _ChunkWriter(exchange.llm, body, head)
+        exchange.idle_events = chunks.idle
+        return chunks.tell(stream)
     choices, usage = _choices(exchange.llm, body, await stream.collect()), usage_reply(stream.usage)
     reply: replies.ChatCompletion = {**head, "object": "chat.completion", "choices": choices, "usage": usage}
     return await json_response(reply) if body.logprobs else reply
 
 
-async def _events(llm: LLM, body: ChatRequest, head: Head, stream: ChatStream) -> sse.Events:
-    chunk = cast("replies.ChatCompletionChunk", {**head, "object": "chat.completion.chunk", "choices": []})
-    if body.wants_usage:
-        chunk["usage"] = None
+class _ChunkWriter:
+    def __init__(self, llm: LLM, body: ChatRequest, head: Head) -> None:
+        self._llm = llm
+        self._body = body
+        self._empty = cast("replies.ChatCompletionChunk", {**head, "object": "chat.completion.chunk", "choices": []})
+        if body.wants_usage:
+            self._empty["usage"] = None
+        self._calls_begun: dict[int, set[int]] = {}
+        self._has_ended: set[int] = set()
 
-    calls_begun: dict[int, set[int]] = {}
-    async for output in stream:
-        if output.index not in calls_begun:
-            calls_begun[output.index] = set()
-            opening: replies.Delta = {"role": "assistant", "content": ""}
-            chunk["choices"] = [{"index": output.index, "delta": opening, "logprobs": None, "finish_reason": None}]
-            yield sse.event(chunk)
-        delta = _delta(output, calls_begun[output.index])
-        logprobs = _logprobs(llm, body, output)
-        if delta or logprobs or output.finish_reason:
-            chunk["choices"] = [
-                {"index": output.index, "delta": delta, "logprobs": logprobs, "finish_reason": output.finish_reason}
-            ]
-            yield await sse.large_event(chunk) if has_many_rows(output.logprobs) else sse.event(chunk)
-    if body.wants_usage:
-        yield sse.event({**chunk, "choices": [], "usage": usage_reply(stream.usage)})
-    yield sse.DONE
+    async def tell(self, stream: ChatStream) -> sse.Events:
+        async for output in stream:
+            if output.index not in self._calls_begun:
+                yield self._opening(output.index)
+            if output.finish_reason:
+                self._has_ended.add(output.index)
+            delta = _delta(output, self._calls_begun[output.index])
+            logprobs = _logprobs(self._llm, self._body, output)
+            if delta or logprobs or output.finish_reason:
+                chunk = self._chunk(output.index, delta, logprobs, output.finish_reason)
+                yield await sse.large_event(chunk) if has_many_rows(output.logprobs) else sse.event(chunk)
+        if self._body.wants_usage:
+            yield sse.event({**self._empty, "usage": usage_reply(stream.usage)})
+        yield sse.DONE
+
+    def idle(self) -> bytes:
+        """An empty delta. A chunk with no choice would break the many clients that take the first."""
+        if not self._calls_begun:
+            return self._opening(0)
+        running = self._calls_begun.keys() - self._has_ended
+        return sse.event(self._chunk(min(running), {})) if running else b""
+
+    def _opening(self, index: int) -> bytes:
+        self._calls_begun[index] = set()
+        return sse.event(self._chunk(index, {"role": "assistant", "content": ""}))
+
+    def _chunk(
+        self,
+        index: int,
+        delta: replies.Delta,
+        logprobs: replies.ChatLogprobs | None = None,
+        finish_reason: ChatFinishReason | None = None,
+    ) -> replies.ChatCompletionChunk:
+        choice: replies.ChunkChoice = {
+            "index": index,
+            "delta": delta,
+            "logprobs": logprobs,
+            "finish_reason": finish_reason,
+        }
+        return {**self._empty, "choices": [choice]}
 
 
 def _choices(llm: LLM, body: ChatRequest, outputs: list[ChatOutput]) -> list[replies.Choice]:

@@ -19,6 +19,7 @@ from openllm.server.http import sse
 from openllm.server.http.body import Integer, Items
 from openllm.server.http.dialects.sampling import (
     LEAST_LOGPROB,
+    NO_LIMIT,
     CompletionUsage,
     Head,
     SamplingRequest,
@@ -40,10 +41,14 @@ class CompletionRequest(SamplingRequest):
     refused = (*SamplingRequest.refused, ("add_special_tokens", (True,)), ("suffix", ("",)))
 
     prompt: str | Items[str] | Items[int] | Items[Items[int]]
-    max_tokens: Annotated[Integer, Field(ge=0)] | None = None
+    max_tokens: Annotated[Integer, Field(ge=NO_LIMIT)] | None = None
     best_of: Annotated[Integer, Field(ge=0)] | None = None
     echo: bool = False
     logprobs: Annotated[Integer, Field(ge=0, le=limits.MAX_LOGPROBS)] | None = None
+
+    @property
+    def limit(self) -> int | None:
+        return self.n_predict if self.max_tokens is None else self.max_tokens
 
     def prompts(self) -> Sequence[str | list[int]]:
         if self.prompt == []:
@@ -57,7 +62,7 @@ class CompletionRequest(SamplingRequest):
         options["prompt_logprobs"] = self.logprobs if self.echo else None
         if self.max_tokens == 0:
             options["max_tokens"] = 1  # The prompt is scored by the step that makes one token, which is dropped.
-        elif not (self.max_tokens or options.get("max_new_tokens") or llm.config.generation_config.max_new_tokens):
+        elif not (self.limit or options.get("max_new_tokens") or llm.config.generation_config.max_new_tokens):
             options["max_tokens"] = max(DEFAULT_MAX_TOKENS, self.min_tokens or 0)
         return options
 
@@ -85,7 +90,8 @@ class Completion(Head):
 async def complete(exchange: Exchange, body: CompletionRequest) -> Completion | Response | sse.Events:
     """Continue one prompt or several, given as text or as token ids."""
     adapter = exchange.served.find_adapter(body.model)
-    streams = await exchange.generate(body.prompts(), adapter, body.options(exchange.llm))
+    options = body.options(exchange.llm)
+    streams = await exchange.generate(body.prompts(), adapter, options, is_limit_a_ceiling=body.limit == NO_LIMIT)
     writers = [_ChoiceWriter(exchange.llm, body, number * exchange.num_choices) for number in range(len(streams))]
     reply = cast("Completion", {**reply_head("cmpl", exchange, body.model), "object": "text_completion", "choices": []})
     if body.stream:

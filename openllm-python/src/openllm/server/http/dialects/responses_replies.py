@@ -39,14 +39,30 @@ class OutputReasoning(ItemHead):
     content: list[ReasoningText]
 
 
-class OutputCall(ItemHead):
-    type: Literal["function_call"]
+class CallHead(ItemHead):
     call_id: str
     name: str
+    namespace: NotRequired[str]
+
+
+class OutputCall(CallHead):
+    type: Literal["function_call"]
     arguments: str
 
 
-OutputItem = OutputMessage | OutputReasoning | OutputCall
+class OutputCustomCall(CallHead):
+    type: Literal["custom_tool_call"]
+    input: str
+
+
+class OutputSearchCall(ItemHead):
+    type: Literal["tool_search_call"]
+    call_id: str
+    execution: Literal["client"]
+    arguments: dict[str, Any]
+
+
+OutputItem = OutputMessage | OutputReasoning | OutputCall | OutputCustomCall | OutputSearchCall
 
 
 class InputTokensDetails(TypedDict):
@@ -99,7 +115,8 @@ class Response(TypedDict):
     reasoning: dict[str, Any]
     metadata: dict[str, str]
     truncation: Literal["disabled"]
-    store: Literal[False]
+    previous_response_id: str | None
+    store: bool
 
 
 class EventFields(TypedDict, total=False):
@@ -114,6 +131,7 @@ class EventFields(TypedDict, total=False):
     logprobs: list[TokenLogprob]
     name: str
     arguments: str
+    input: str
     code: str
     message: str
     param: str | None

@@ -1,13 +1,14 @@
-"""What OpenAI's chat and completion requests share, with vLLM's extensions, and their `usage`."""
+"""What OpenAI's chat and completion requests share, with vLLM's and llama-server's extensions, and their `usage`."""
 
 import time
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 from typing_extensions import TypedDict
 
 from openllm.server.exchange import Exchange
 from openllm.server.http.body import Body, Integer, Items
+from openllm.server.limits import MAX_REPLY_ENTRIES
 from openllm_core.backend import Constraint
 from openllm_core.exceptions import ValidationError
 from openllm_core.generation import GenerationConfig
@@ -17,6 +18,18 @@ LEAST_LOGPROB = -9999.0
 """What OpenAI writes for an impossible token, since JSON has no infinity."""
 
 _GUIDED = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
+
+NO_LIMIT = -1
+RANDOM_SEED = -1
+
+
+def _not_zero(limit: int) -> int:
+    if not limit:
+        raise ValueError(f"a limit is at least 1, or {NO_LIMIT} for none")
+    return limit
+
+
+Limit = Annotated[Integer, Field(ge=NO_LIMIT), AfterValidator(_not_zero)]
 
 
 class StreamOptions(Body):
@@ -43,7 +56,7 @@ class StructuredOutputs(Body):
         if isinstance(self.json_schema, str):
             formats.append(Constraint("json_schema", self.json_schema))
         elif self.json_schema is not None:
-            formats.append({"type": "json_schema", "json_schema": {"schema": self.json_schema}})
+            formats.append(schema_format(self.json_schema))
         if len(formats) != 1:
             message = "structured_outputs needs exactly one of json, json_object, regex, choice and grammar."
             raise ValidationError(message, param="structured_outputs")
@@ -71,6 +84,7 @@ class SamplingRequest(Body):
     stream_options: StreamOptions | None = None
     n: Integer | None = None
     seed: Integer | None = None
+    """-1 is the same as none."""
     stop: str | Items[str] | None = None
     temperature: float | None = None
     top_p: float | None = None
@@ -88,19 +102,55 @@ class SamplingRequest(Body):
     structured_outputs: StructuredOutputs | None = None
     cache_salt: str | None = None
     """Only requests with the same salt, and the same API key, share a cached prefix."""
+    grammar: str | None = None
+    json_schema: dict[str, Any] | None = None
+    n_predict: Limit | None = None
+    """llama-server's name for `max_tokens`."""
+    repeat_penalty: Annotated[float, Field(gt=0)] | None = None
+    """llama-server's name for `repetition_penalty`."""
 
     @property
     def wants_usage(self) -> bool:
         return self.stream_options is not None and self.stream_options.include_usage
 
+    @property
+    def limit(self) -> int | None:
+        """The most tokens to generate, by the dialect's own field. On a chat route it need not fit the context."""
+        return self.n_predict
+
     def sampling_options(self) -> dict[str, Any]:
-        options = self.given(*GenerationConfig.keywords(), "response_format")
-        if self.structured_outputs is not None:
-            if self.response_format not in (None, {"type": "text"}):
-                message = "response_format and structured_outputs both shape the reply: give one."
-                raise ValidationError(message, param="structured_outputs")
-            options["response_format"] = self.structured_outputs.response_format()
+        options = self.given(*GenerationConfig.keywords()) | self._format_option()
+        if self.seed == RANDOM_SEED:
+            del options["seed"]
+        if self.repeat_penalty is not None:
+            options.setdefault("repetition_penalty", self.repeat_penalty)
+        if self.limit is not None:
+            options["max_tokens"] = MAX_REPLY_ENTRIES if self.limit == NO_LIMIT else self.limit
         return options
+
+    def _format_option(self) -> dict[str, object]:
+        formats: dict[str, object] = {}
+        match self.response_format:
+            case None | {"type": "text"}:
+                pass
+            case {"type": "json_object" | "json_schema", "schema": schema} if schema is not None:
+                formats["response_format"] = schema_format(schema or {"type": "object"})
+            case _:
+                formats["response_format"] = self.response_format
+        if self.structured_outputs is not None:
+            formats["structured_outputs"] = self.structured_outputs.response_format()
+        if self.grammar:
+            formats["grammar"] = {"type": "grammar", "grammar": self.grammar}
+        if self.json_schema is not None:
+            formats["json_schema"] = schema_format(self.json_schema)
+        if len(formats) > 1:
+            first, second, *_ = formats
+            raise ValidationError(f"{first} and {second} both shape the reply: give one.", param=second)
+        return {"response_format": formats.popitem()[1]} if formats else {}
+
+
+def schema_format(schema: object) -> dict[str, Any]:
+    return {"type": "json_schema", "json_schema": {"schema": schema}}
 
 
 class Head(TypedDict):

@@ -1,8 +1,8 @@
-"""What Responses and Anthropic requests share on their way to OpenAI's chat shape, which the library takes."""
+"""What the chat dialects share on their way to OpenAI's chat shape, which the library takes."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, Literal
 
 import attrs
 from pydantic import BeforeValidator
@@ -10,6 +10,12 @@ from pydantic import BeforeValidator
 from openllm.server.http.dialects.conversation import JsonObject
 from openllm.server.http.dialects.sampling import SamplingRequest
 from openllm_core.exceptions import UnsupportedError, ValidationError
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Verbosity = Literal["low", "medium", "high"]
+
+UNREADABLE = "[The tool gave an image or a file here. It is left out, since you can read only text.]"
+"""A refusal would end an agent's session for good: the result stays in its history, and its user never chose it."""
 
 
 class OneReplyRequest(SamplingRequest):
@@ -21,12 +27,12 @@ class OneReplyRequest(SamplingRequest):
         return options if response_format is None else options | {"response_format": response_format}
 
 
-def only_types(param: str, *known: str) -> BeforeValidator:
+def only_types(param: str, *known: str, left_out: Collection[str] = ()) -> BeforeValidator:
     """Refuse an object of any other `type` as unsupported. Both APIs have dozens, and gain more."""
 
     def check(data: object) -> object:
         match data:
-            case {"type": str(kind)} if kind not in known:
+            case {"type": str(kind)} if kind not in known and kind not in left_out:
                 message = f"The type {kind[:100]!r} is not supported in {param}: use {' or '.join(known)}."
                 raise UnsupportedError(message, param=param)
         return data
@@ -46,8 +52,15 @@ def renaming(names: Mapping[str, str]) -> Iterator[None]:
         raise type(error)(str(error).replace(error.param, name, 1), param=name) from error
 
 
-def function_tool(name: str, description: str | None = None, parameters: JsonObject | None = None) -> JsonObject:
-    function = {"name": name, "description": description, "parameters": parameters}
+def template_variables(effort: Effort | None, verbosity: Verbosity | None) -> JsonObject:
+    thinking = {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    return thinking if verbosity is None else thinking | {"verbosity": verbosity}
+
+
+def function_tool(
+    name: str, description: str | None = None, parameters: JsonObject | None = None, strict: bool | None = None
+) -> JsonObject:
+    function = {"name": name, "description": description, "parameters": parameters, "strict": strict}
     return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
 
 
@@ -70,7 +83,7 @@ class Turn:
 
 
 class Transcript:
-    """Gathers a conversation. What one role says in a row is one turn, as templates that want alternation need."""
+    """Gathers a conversation. The assistant's thoughts, texts and calls in a row make one turn."""
 
     def __init__(self) -> None:
         self.turns: list[Turn] = []
@@ -92,7 +105,7 @@ class Transcript:
         return [turn.message() for turn in self.turns]
 
     def _turn(self, role: str) -> Turn:
-        if not self.turns or self.turns[-1].role != role:
+        if role != "assistant" or not self.turns or self.turns[-1].role != role:
             self.turns.append(Turn(role))
         return self.turns[-1]
 
