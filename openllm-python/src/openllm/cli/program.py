@@ -4,6 +4,7 @@ import click
 
 from openllm.cli.build import build
 from openllm.cli.completion import completion
+from openllm.cli.connect import connect
 from openllm.cli.models import import_, models, prune
 from openllm.cli.remote import embed, query
 from openllm.cli.run import run
@@ -12,7 +13,7 @@ from openllm_core.suggestions import did_you_mean
 
 SECTIONS: dict[str, list[click.Command]] = {
     "Use a model": [run, start, start_grpc],
-    "Call a server": [query, embed],
+    "Call a server": [query, embed, connect],
     "Manage the store": [import_, models, prune],
     "Deploy": [build],
     "Set up": [completion],

@@ -25,6 +25,14 @@ Reply = GenerationOutput | ChatOutput
 _NUM_VALUES_SHOWN = 4
 
 
+def address_flags(function: Function) -> Function:
+    api_key = click.option("--api-key", help="The server's key. Unset, OPENLLM_API_KEY.")
+    endpoint = click.option(
+        "--endpoint", metavar="URL", help=f"The server. Unset, OPENLLM_ENDPOINT or {DEFAULT_ADDRESS}."
+    )
+    return endpoint(api_key(function))
+
+
 def server_flags(function: Function) -> Function:
     for add_flag in [
         click.option(
@@ -41,11 +49,9 @@ def server_flags(function: Function) -> Function:
             default=DEFAULT_TIMEOUT,
             help=f"Give up when the server is silent this long. [default: {DEFAULT_TIMEOUT:g}]",
         ),
-        click.option("--api-key", help="The server's key. Unset, OPENLLM_API_KEY."),
-        click.option("--endpoint", metavar="URL", help=f"The server. Unset, OPENLLM_ENDPOINT or {DEFAULT_ADDRESS}."),
     ]:
         function = add_flag(function)
-    return function
+    return address_flags(function)
 
 
 @click.command(cls=GroupedCommand)
