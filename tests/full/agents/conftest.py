@@ -44,7 +44,7 @@ class Stage:
 
     def failures(self):
         """The log's lines for requests that were refused or given up."""
-        return re.findall(r"^.* POST /\S* (?!200)\d{3} .*$", self.server.log(), re.MULTILINE)
+        return re.findall(r"^.* [A-Z]+ /\S* (?!200)\d{3} .*$", self.server.log(), re.MULTILINE)
 
     def turns(self):
         """What the model has read and written, with what the log says was cached of each."""

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from tests.support.checkout import ROOT
 from tests.support.program import openllm
 
 KEY = "dummy-key"
@@ -35,6 +36,7 @@ class Program:
     name: str
     settings_file: str
     variables = ()
+    connect_flags = ()
 
     def __init__(self, folder, commands, trap):
         self.home, self.project = folder / "home", folder / "project"
@@ -42,6 +44,7 @@ class Program:
         for each in (self.home / "tmp", self.project):
             each.mkdir(parents=True)
         self.notes.write_text("colour = red\n")
+        self.picture = shutil.copy(ROOT / "docs" / "chat.png", self.project)
         self.environment = {
             "PATH": os.pathsep.join([str(commands), str(Path(shutil.which("node")).parent), os.defpath]),
             "HOME": str(self.home),
@@ -52,10 +55,11 @@ class Program:
             **dict(self.variables),
         }
 
-    def connect(self, address, *flags):
+    def connect(self, address):
         self.settings = self.home.parent / self.settings_file
         self.settings.parent.mkdir(exist_ok=True)
-        self.settings.write_text(openllm("connect", self.name, "--endpoint", address, "--api-key", KEY, *flags).ok)
+        flags = ["--endpoint", address, "--api-key", KEY, *self.connect_flags]
+        self.settings.write_text(openllm("connect", self.name, *flags).ok)
 
     def run(self, task, seconds):
         """Return what it printed."""
@@ -88,8 +92,8 @@ daemon_auto_start = false
 daemon_updates = false
 """
 
-    def connect(self, address, *flags):
-        super().connect(address, *flags)
+    def connect(self, address):
+        super().connect(address)
         self.settings.with_name("config.toml").write_text(self._QUIET)
 
     def arguments(self, task):
@@ -112,6 +116,22 @@ daemon_updates = false
         read = call("exec_command", cmd="cat notes.txt")
         return [f"I read it first.\n\n{read}", self.edit(old, new), read, LAST_WORDS]
 
+    def detour(self):
+        """Steps with rarer tools, and words that the model then reads if they worked."""
+        return [call("view_image", path=self.picture), call("goals__get_goal")], "remainingTokens"
+
+
+class CodexAsGpt(Codex):
+    """To a model that it knows by name, Codex offers a custom tool and its own search for tools."""
+
+    connect_flags = ("--model", "gpt-5.5")
+
+    def edit(self, old, new):
+        return call("apply_patch", input=self.patch(old, new))
+
+    def detour(self):
+        return [call("tool_search", query="get goal"), call("goals__get_goal")], "remainingTokens"
+
 
 class Claude(Program):
     name = "claude"
@@ -132,6 +152,10 @@ class Claude(Program):
         read = call("Read", file_path=self.notes)
         return [f"I read it first.\n\n{read}", edit, call("Bash", command="cat notes.txt"), LAST_WORDS]
 
+    def detour(self):
+        search = call("ToolSearch", query="select:CronList", max_results=1)
+        return [call("Read", file_path=self.picture), search, call("CronList")], "No scheduled jobs"
+
 
 class Opencode(Program):
     name = "opencode"
@@ -151,3 +175,6 @@ class Opencode(Program):
         edit = call("edit", filePath=self.notes, oldString=old, newString=new)
         read = call("read", filePath=self.notes)
         return [f"I read it first.\n\n{read}", edit, call("bash", command="cat notes.txt"), LAST_WORDS]
+
+    def detour(self):
+        return [call("read", filePath=self.picture)], "Image read successfully"

@@ -3,23 +3,26 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import transformers
 
 from openllm.text.templates.chat_format import common_length
-from tests.full.agents.programs import LAST_WORDS, Claude, Codex, Opencode
+from tests.full.agents.programs import LAST_WORDS, Claude, Codex, CodexAsGpt, Opencode
 
 SILENT_SECONDS = 340
 """Each agent's idle timer runs out after 300."""
 
+each_agent = pytest.mark.parametrize("kind", [Codex, CodexAsGpt, Claude, Opencode])
 
-def cache_shares(turns):
-    """For each step: how many tokens it shares with an earlier turn, and how many of them were cached."""
+
+def steps_of(turns):
+    """Each step of a task, and how many tokens it shares with an earlier turn."""
     for place, turn in enumerate(turns):
         if turn.is_step:
             earlier = [other.prompt + other.reply for other in turns[:place]]
             yield turn, max((common_length(tokens, turn.prompt) for tokens in earlier), default=0)
 
 
-@pytest.mark.parametrize("kind", [Codex, Claude, Opencode])
+@each_agent
 def test_two_tasks_are_done_from_the_cache(stage, connected, kind):
     program = connected(kind)
     for task, old, new in [("Make the colour green.", "red", "green"), ("Blue would be better.", "green", "blue")]:
@@ -29,14 +32,27 @@ def test_two_tasks_are_done_from_the_cache(stage, connected, kind):
         assert program.notes.read_text() == f"colour = {new}\n"
     assert stage.failures() == []
 
-    steps = list(cache_shares(stage.turns()))
+    steps = list(steps_of(stage.turns()))
     print(f"\n{kind.__name__}, as cached/shared/read:", *(f"{t.num_cached}/{n}/{len(t.prompt)}" for t, n in steps))
     assert len(steps) == 2 * len(script)
     for number, (turn, num_shared) in enumerate(steps[1:], 1):
         # A prompt that changed near its start would share little, and so find all of that in the cache.
-        before = steps[number - 1 if number % len(script) else 0][0]
-        assert num_shared >= 0.9 * len(before.prompt)
+        if number == len(script):
+            assert num_shared >= 0.75 * len(turn.prompt)
+        else:
+            assert num_shared >= 0.99 * len(steps[number - 1][0].prompt)
         assert turn.num_cached >= 0.95 * num_shared
+
+
+@each_agent
+def test_pictures_namespaces_and_searches_for_tools(stage, connected, model, kind):
+    program, task = connected(kind), "Have a look around."
+    steps, proof = program.detour()
+    stage.direct({task: [*steps, LAST_WORDS]})
+    assert LAST_WORDS in program.run(task, 200)
+    assert stage.failures() == []
+    *_, (last, _) = steps_of(stage.turns())
+    assert proof in transformers.AutoTokenizer.from_pretrained(model).decode(last.prompt).partition(task)[2]
 
 
 @pytest.mark.timeout(SILENT_SECONDS + 600)

@@ -27,6 +27,8 @@ class Agent(NamedTuple):
     settings: Callable[[Target], str]
     usage: str
     """Where the settings go, and how to start the agent with them."""
+    least_context_length: int = 32_768
+    """Below this its own instructions and tools, and what it keeps free, leave little for a task."""
 
 
 def _codex(target: Target) -> str:
@@ -79,7 +81,7 @@ def _opencode(target: Target) -> str:
 AGENTS: Mapping[str, Agent] = {
     "codex": Agent(_codex, "Save this as ~/.codex/openllm.config.toml, and run `codex --profile openllm`."),
     "claude": Agent(
-        _claude, "Save this as ~/.claude/openllm.json, and run `claude --settings ~/.claude/openllm.json`."
+        _claude, "Save this as ~/.claude/openllm.json, and run `claude --settings ~/.claude/openllm.json`.", 65_536
     ),
     "opencode": Agent(_opencode, "Save this as opencode.json in your project, and run `opencode` there."),
 }

@@ -12,9 +12,6 @@ from openllm_client import HTTPClient
 from openllm_client.blocking import finish
 from openllm_core.exceptions import NotFoundError, OpenLLMException
 
-_LEAST_CONTEXT_LENGTH = 32_768
-"""An agent's own instructions and tools take up to half of this."""
-
 
 class _Client(HTTPClient):
     def target(self, name: str | None) -> Target:
@@ -51,8 +48,8 @@ def connect(agent: str, endpoint: str | None, api_key: str | None, model: str | 
     terminal.show_note(AGENTS[agent].usage)
     if target.needs_key:
         terminal.show_note(f"Set {KEY_VARIABLE} to the key, where the agent runs.")
-    if target.context_length < _LEAST_CONTEXT_LENGTH:
+    if target.context_length < (least := AGENTS[agent].least_context_length):
         terminal.show_note(
-            f"The context has {target.context_length} tokens, and an agent needs {_LEAST_CONTEXT_LENGTH} or more. "
+            f"The context has {target.context_length} tokens, and {agent} needs {least} or more. "
             "Raise --max-model-len, or serve another model."
         )

@@ -253,11 +253,30 @@ def test_a_result_may_name_a_tool_or_hold_an_image():
     assert [tool["function"] for tool in options["tools"]] == [{"name": "clock", "parameters": CITY, "strict": True}]
 
 
+def test_tools_may_come_and_go_within_the_conversation():
+    def change(step, **tool):
+        return {"type": f"tool_{step}", "tool": {"type": "tool_reference", **tool}}
+
+    late = change("addition", type="tool_definition", definition={"name": "map", "input_schema": CITY})
+    changes = [
+        change("removal", name="clock"),
+        change("removal", name="weather"),
+        change("addition", name="clock"),
+        late,
+    ]
+    (_, told), options = conversation_of(messages=[*HELLO, {"role": "system", "content": changes}], tools=TOOLS)
+    assert [tool["function"]["name"] for tool in options["tools"]] == ["clock", "map"]
+    assert "no longer call weather" in told["content"] and "now call map" in told["content"]
+
+
 def test_system_messages_stay_in_their_places_and_a_forced_call_may_follow_thoughts():
     said = [{"role": "system", "content": "Two"}, *HELLO, {"role": "system", "content": "Three"}]
     messages, options = conversation_of(system="One", messages=said, thinking=THINKING, tools=TOOLS, tool_choice=CLOCK)
     assert messages == [{"role": "system", "content": "One"}, *said]
     assert options["chat_template_kwargs"] == {"enable_thinking": True, "thinking_budget": 1024}
+    later = {"role": "system", "content": "Hurry.", "output_config": {"effort": "low"}}
+    _, options = conversation_of(messages=[*HELLO, later], output_config={"effort": "max"})
+    assert options["chat_template_kwargs"]["reasoning_effort"] == "low"
 
 
 def test_thinking_that_is_not_shown_comes_back_to_the_model(puppet):

@@ -4,7 +4,8 @@ from openllm.server.errors import ErrorStyle, Failure
 from openllm.server.exchange import Exchange
 from openllm.server.http import sse
 from openllm.server.http.dialects import anthropic_replies as replies
-from openllm.server.http.dialects.anthropic_request import MessagesPrompt, MessagesRequest, signature_of
+from openllm.server.http.dialects.anthropic_blocks import signature_of
+from openllm.server.http.dialects.anthropic_request import MessagesPrompt, MessagesRequest
 from openllm.server.http.dialects.blocks import BlockReader, Change, ContentBlock
 from openllm.server.http.dialects.translation import renaming
 from openllm.server.http.route import Route
@@ -56,7 +57,7 @@ class _MessageWriter:
         self._body = body
         self._reader = reader
         self._has_reply = body.limit != 0
-        self._shows_thinking = body.thinking.display != "omitted"
+        self._shows_thinking = body.thinking.display == "summarized"
 
     def finished(self) -> replies.AnthropicMessage:
         content = [self._content(block) for block in self._reader.blocks if self._has_reply]

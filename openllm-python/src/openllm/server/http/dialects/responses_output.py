@@ -87,7 +87,7 @@ class ResponseWriter:
                 "execution": "client",
                 "arguments": block.arguments_object(),
             }
-        call: replies.CallHead = {**head, "call_id": block.call_id, "name": offer.name}
+        call = replies.CallHead(id=head["id"], status=head["status"], call_id=block.call_id, name=offer.name)
         if offer.namespace:
             call["namespace"] = offer.namespace
         if offer.kind == "custom":
