@@ -16,7 +16,7 @@ from openllm_core.exceptions import NotFoundError, OpenLLMException
 class _Client(HTTPClient):
     def target(self, name: str | None) -> Target:
         """The first model that the server lists, unless one is named."""
-        reply: Any = finish(self._transport.call("models"))
+        reply: Any = finish(self._twin._call("models"))
         try:
             lengths = {str(model["id"]): int(model["max_model_len"]) for model in reply["data"]}
             name = name or next(iter(lengths))
