@@ -41,6 +41,7 @@ def random_job(rng):
         rng.choice([None, None, "a", "b"]),
         paged=rng.random() < 0.9,
         marks=[rng.randrange(len(prompt))],
+        marked_token=prompt[0],
         **fields,
     )
 

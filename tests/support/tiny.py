@@ -69,7 +69,9 @@ def tiny_checkpoint(path, architecture, *, dtype="float32", tokenizer=None, seed
 
 
 def auto_class_for(config):
-    if config.model_type == "mistral3":
+    if config.model_type in ("mistral3", "qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe") and hasattr(
+        config, "vision_config"
+    ):
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
 

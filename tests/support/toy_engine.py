@@ -180,9 +180,11 @@ def toy_engine(
     return Engine(runner, Cache(pool, None if disk is None else ToyDisk(pool, runner, disk)), max_num_seqs, speculator)
 
 
-def toy_job(prompt, adapter=None, *, paged=True, marks=(), **fields):
+def toy_job(prompt, adapter=None, *, paged=True, marks=(), marked_token=None, **fields):
     config = GenerationConfig(**{"max_new_tokens": 8, "seed": 0} | fields)
-    request = Request(id="toy", token_ids=list(prompt), config=config, adapter=adapter, marks=marks)
+    request = Request(
+        id="toy", token_ids=list(prompt), config=config, adapter=adapter, marks=marks, marked_token=marked_token
+    )
     return Job(request, salt=repr(adapter).encode() if paged else None)
 
 

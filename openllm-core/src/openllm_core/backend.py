@@ -39,6 +39,8 @@ class Request:
     """Only requests with the same salt may share a cached prefix: a hit tells what another request held."""
     marks: Sequence[int] = ()
     """Positions at which later prompts are likely to part from this one, for a backend with the capability `marks`."""
+    marked_token: int | None = None
+    """Where the reply has this token, they are likely to part from it too."""
 
 
 @attrs.define(kw_only=True)

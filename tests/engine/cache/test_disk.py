@@ -1,7 +1,9 @@
 """The prefix cache on disk, through the backend and a server."""
 
+import errno
 import json
 import logging
+import os
 import random
 import shutil
 import stat
@@ -54,6 +56,24 @@ def test_nothing_is_kept_unless_asked_for_and_then_only_for_its_owner(llama):
     files = files_of(llama)
     assert {stat.S_IMODE(file.stat().st_mode) for file in files} == {0o600}
     assert stat.S_IMODE(files[0].parent.stat().st_mode) == 0o700
+
+
+def test_a_disk_that_fails_and_a_lack_of_descriptors_stop_no_request(llama, monkeypatch):
+    _, expected = ask_once(llama)
+    real_stat = os.stat
+
+    def failing_stat(path, *arguments, **options):
+        if layout.PREFIXES in str(path):
+            raise OSError(errno.EIO, "Input/output error")
+        return real_stat(path, *arguments, **options)
+
+    def no_descriptor():
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    with closing(open_backend(llama, llama.parent, disk_cache_size="1GiB", threads=1)) as backend:
+        monkeypatch.setattr(os, "stat", failing_stat)
+        monkeypatch.setattr("openllm.engine.cache.budget.available_memory", no_descriptor)
+        assert ask(backend) == (0, expected)
 
 
 @pytest.mark.parametrize("damage", ["torn", "longer", "flipped", "swapped", "empty", "folder"])

@@ -93,7 +93,8 @@ def test_in_a_batch_and_after_preemption(model):
         assert scheduler.num_preemptions > 0
 
 
-def test_after_a_restart(model):
+def test_after_a_restart(model, monkeypatch):
+    monkeypatch.setattr("openllm.engine.cache.disk._LEAST_PLACE", 0)  # These prompts are too short to be kept.
     opened, cold, _ = model
     for num_cached in ([0, 96], [96, 112]):
         with opened(disk_cache_size="1GiB") as (backend, _):

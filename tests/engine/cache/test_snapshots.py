@@ -32,6 +32,16 @@ def test_a_turn_computes_what_differs_from_the_last_and_under_two_blocks_more(ru
         history = history + outputs_of(events)[0] if num_rewritten is None else history[: len(history) - num_rewritten]
 
 
+@pytest.mark.parametrize("length", range(40, 40 + BLOCK_SIZE))
+def test_a_call_that_comes_back_changed_keeps_the_thoughts_before_it(runner, length):
+    prompt = text(length)
+    reply = sample_without_engine(toy_job(prompt, max_new_tokens=200).request, 0)
+    place = max(map(reply.index, set(reply[:150])))
+    engine = toy_engine(runner)
+    run_to_end(engine, toy_job(prompt, max_new_tokens=200, marked_token=reply[place]))
+    assert num_cached(engine, prompt + reply[: place + 1] + text(60, "anew")) > length + place - BLOCK_SIZE
+
+
 def test_a_new_conversation_goes_on_from_the_mark(runner):
     engine = toy_engine(runner)
     num_cached(engine, text(100) + text(200, 1), marks=[100])

@@ -70,6 +70,8 @@ def _check_options(backend: str, engine: EngineConfig, others: Collection[str]) 
     for name in sorted(given & _LACKS.get(backend, set())):
         cure = "--replicas or --backend vllm" if name == "ray_address" else "--backend pt"
         _refuse(name, f"The {backend} backend does not support {name}: leave it out, or use {cure}.")
+    if engine.runner == "plain" and "disk_cache_size" in given:
+        _refuse("disk_cache_size", "Only the fused runner keeps prompts on disk: leave out --disk-cache-size.")
     if backend == "ggml":
         for name in sorted(given & {"dtype", "quantize"}):
             _refuse(name, f"A GGUF file's weights have their type already: leave out {name}, and choose the file.")

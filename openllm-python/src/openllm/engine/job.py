@@ -101,4 +101,5 @@ class Job:
             adapter=self.request.adapter,
             salt=self._salt,
             marks=self.request.marks,
+            marked_token=self.request.marked_token,
         )

@@ -35,6 +35,7 @@ class Sequence:
     guess_until: int = 0
     """Guessed tokens may stand at the positions below this."""
     marks: abc.Sequence[int] = ()
+    marked_token: int | None = None
     """Positions at which later prompts are likely to part from this one."""
 
     id: int = attrs.field(init=False, factory=_ids.__next__)

@@ -19,6 +19,7 @@ LAYER_NUMBERS = Kind(list[int], f"a list of up to {MOST_LAYERS} layers", lambda 
 WINDOW_FIELDS = {"sliding_window": COUNT, "layer_types": LAYER_TYPES}
 KERNEL_SIZE = size_up_to(64)
 NUM_EXPERTS = size_up_to(4096)
+EXPERTS_OR_NONE = Kind(int, "a whole number from 0 to 4096", lambda value: 0 <= value <= 4096)
 EXPERT_FIELDS = dict.fromkeys(("num_local_experts", "num_experts_per_tok"), NUM_EXPERTS)
 ROUTER_TRAINING = frozenset({"output_router_logits", "router_aux_loss_coef", "router_jitter_noise"})
 

@@ -4,6 +4,7 @@ import attrs
 
 from openllm.models.blocks import (
     EXPERT_FIELDS,
+    EXPERTS_OR_NONE,
     FULL,
     KERNEL_SIZE,
     LAYER_TYPES,
@@ -16,7 +17,7 @@ from openllm.models.blocks import (
     layer_type,
     pre_norm_layer,
 )
-from openllm.models.config_values import SIZE, TEXT, Config, Kind, size_up_to
+from openllm.models.config_values import SIZE, TEXT, Config, size_up_to
 from openllm.models.description import Block, Body, Layer, Parallel
 from openllm.models.granite import GRANITE
 from openllm.models.granitemoe import GRANITEMOE
@@ -59,7 +60,7 @@ GRANITEMOEHYBRID = attrs.evolve(
     layer=_layer,
     fields={
         **GRANITE.fields,
-        **dict.fromkeys(EXPERT_FIELDS, Kind(int, "a whole number from 0 to 4096", lambda value: 0 <= value <= 4096)),
+        **dict.fromkeys(EXPERT_FIELDS, EXPERTS_OR_NONE),
         **dict.fromkeys(("shared_intermediate_size", "mamba_n_heads", "mamba_n_groups", "mamba_expand"), SIZE),
         **dict.fromkeys(("layer_types", "layers_block_type"), LAYER_TYPES),
         "mamba_d_state": size_up_to(4096),

@@ -3,6 +3,7 @@
 from typing import Any
 
 from openllm.models.blocks import (
+    EXPERTS_OR_NONE,
     FULL,
     KERNEL_SIZE,
     LAYER_TYPES,
@@ -39,7 +40,8 @@ _FIELDS = {
     **dict.fromkeys(("mamba_num_heads", "n_groups", "moe_latent_size"), SIZE),
     **dict.fromkeys(("moe_intermediate_size", "moe_shared_expert_intermediate_size"), SIZE),
     **dict.fromkeys(("mamba_head_dim", "ssm_state_size"), size_up_to(4096)),
-    **dict.fromkeys(("n_routed_experts", "num_experts_per_tok", "n_group", "topk_group"), NUM_EXPERTS),
+    **dict.fromkeys(("num_experts_per_tok", "n_group", "topk_group"), NUM_EXPERTS),
+    "n_routed_experts": EXPERTS_OR_NONE,
     **dict.fromkeys(("hybrid_override_pattern", "mlp_hidden_act", "mamba_hidden_act"), TEXT),
     **dict.fromkeys(("layers_block_type", "layer_types"), LAYER_TYPES),
     "conv_kernel": KERNEL_SIZE,

@@ -10,7 +10,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from openllm.store import layout
 from openllm.store.contents import new_hash
@@ -29,15 +29,16 @@ class PrefixFiles:
         self.folder = derived_dir / layout.PREFIXES
         self._limit = limit
         try:
-            with self.writing() as writer:
-                self.folder.chmod(0o700)
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            self.folder.chmod(0o700)
+            with contextlib.suppress(Timeout), self.writing() as writer:  # Whoever holds the lock keeps a limit too.
                 writer.evict(limit)
         except OSError as error:
             message = f"The disk cache cannot be kept in {self.folder}: {error}. Move BENTOML_HOME, or leave it off."
             raise ModelLoadError(message) from error
 
     def has(self, name: str) -> bool:
-        return (self.folder / name).is_file()
+        return os.path.isfile(self.folder / name)  # noqa: PTH113 - a Path raises when the disk fails
 
     def read(self, name: str, parts: Sequence[memoryview]) -> bool:
         """Fill the parts, and return whether the file was whole."""

@@ -8,7 +8,14 @@ import attrs
 from numpy.typing import NDArray
 
 _TEXT_MODEL = re.compile(r"^(model\.)?language_model\.(model\.)?")
-_TEXT_MODULES = ("lm_head", "model.layers.", "model.per_layer_model_projection", "model.hyper_connection_mixer")
+_TEXT_MODULES = (
+    "lm_head",
+    "model.embed_tokens.",
+    "model.norm.",
+    "model.layers.",
+    "model.per_layer_model_projection",
+    "model.hyper_connection_mixer",
+)
 _STACKED = re.compile(r"(.*\.experts)\.(gate_up|up|down)_proj(|_bias|_blocks|_scales)")
 _TENSORS = {"": "weight", "_bias": "bias", "_blocks": "blocks", "_scales": "exponents"}
 _MOST_EXPERTS = 4096

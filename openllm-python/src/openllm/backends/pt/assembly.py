@@ -68,7 +68,7 @@ def _plan_pool(spec: ModelSpec, target: Chosen, runners: list[Runner], max_token
 def _log_size(pool: BlockPool, block_bytes: int, keeps_prefixes: bool) -> None:
     def size(num_blocks: int) -> str:
         num_tokens = num_blocks // len(pool.needs.windows) * BLOCK_SIZE
-        return f"{num_tokens} tokens, in {num_blocks * block_bytes // 2**20} MiB"
+        return f"{num_tokens} tokens, in {num_blocks * block_bytes / 2**20:.1f} MiB"
 
     message = f"The KV cache holds up to {size(pool.num_blocks)}."
     if keeps_prefixes:
@@ -84,6 +84,9 @@ def _open_disk_cache(spec: ModelSpec, pool: BlockPool, runners: list[Runner]) ->
     fused = [runner for runner in runners if isinstance(runner, FusedRunner)]
     if len(fused) < len(runners):
         message = "Only the fused runner, on a CPU, keeps prompts on disk: leave out --disk-cache-size."
+        raise UnsupportedError(message, param="disk_cache_size")
+    if spec.engine.disk_cache_size < (least := (1 + pool.needs.state_blocks) * fused[0].block_bytes):
+        message = f"disk_cache_size is too small to keep a prompt: give over {-(-least // 2**20)}MiB."
         raise UnsupportedError(message, param="disk_cache_size")
     files = PrefixFiles(spec.files.cache_dir, int(spec.engine.disk_cache_size))
     logger.info("Up to %d MiB of past prompts are kept in %s.", spec.engine.disk_cache_size // 2**20, files.folder)

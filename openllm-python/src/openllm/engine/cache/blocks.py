@@ -1,5 +1,6 @@
 """Who holds which block, and which free blocks still hold something worth finding."""
 
+import contextlib
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 
@@ -49,7 +50,8 @@ class BlockPool:
     def follow_memory(self) -> None:
         """Other workers and programs grow too, and caches that each kept to their first share could fill the memory."""
         if self._share_now:
-            self._most_cached = min(self.max_cached, self._share_now(len(self._cached)))
+            with contextlib.suppress(OSError):  # It reads a file, and a busy server may have no descriptor left.
+                self._most_cached = min(self.max_cached, self._share_now(len(self._cached)))
 
     def take(self, count: int) -> list[int]:
         """Hand out blocks to write. The caller has checked `num_free`."""

@@ -45,7 +45,7 @@ def plan_pool(
     num_blocks = (budget - all_states) // block_bytes
     num_running = config.max_num_seqs * blocks_needed(needs, blocks_for(max_tokens))
     if config.kv_cache_size is not None or gpu_bytes is not None:
-        return BlockPool(min(num_blocks, num_running + available_memory() // block_bytes), needs=needs)
+        return BlockPool(min(num_blocks, max(num_running, available_memory() // block_bytes)), needs=needs)
     return BlockPool(min(num_blocks, num_running + idle_share(0)), idle_share(0), needs, idle_share)
 
 

@@ -12,7 +12,7 @@ from openllm.engine.cache.blocks import BlockPool
 from openllm.engine.cache.disk import DiskCache
 from openllm.engine.cache.needs import blocks_for, first_place, page_blocks
 from openllm.engine.cache.prefixes import Entry, entries_between, page, reach, snapshot
-from openllm.engine.cache.stops import plan_stops
+from openllm.engine.cache.stops import plan_stops, stop_at_marked_token
 from openllm.engine.sequence import FREED, Sequence
 from openllm.runners.step import BLOCK_SIZE, State
 
@@ -43,8 +43,10 @@ class Cache:
         if self._disk:
             self._disk.yield_to(sequence)
         cached = reach(sequence, needs, self._has)
-        for mark in sequence.marks if needs.state_blocks and sequence.salt is not None else ():
-            self._refresh(sequence, min(mark // BLOCK_SIZE, cached.place))
+        keeps_snapshots = needs.state_blocks and sequence.salt is not None
+        if keeps_snapshots:
+            for mark in sequence.marks:
+                self._refresh(sequence, min(mark // BLOCK_SIZE, cached.place))
         # All that is in memory is held first, so that neither the rest nor the state evicts it.
         entries = entries_between(sequence, needs, 0, cached.place)
         sequence.loaded = self._blocks_of(entries)
@@ -52,7 +54,8 @@ class Cache:
         pool.share(sequence.loaded)
         if needs.state_blocks:
             sequence.state = State(0, (), pool.take(needs.state_blocks), pool.take(needs.recent_blocks))
-            for other in plan_stops(sequence, cached, others) if sequence.salt is not None else ():
+        if keeps_snapshots:
+            for other in plan_stops(sequence, cached, others):
                 self._stop_if_due(other)
         if not sequence.unloaded:
             self.reuse(sequence)
@@ -104,6 +107,8 @@ class Cache:
                     entries.append(page(sequence, place, index))
                     self.pool.publish(entries[-1].key, [table[place]])
             self._save(sequence, entries)
+        if sequence.state and sequence.salt is not None:
+            stop_at_marked_token(sequence)
         self._move_to(sequence, num_computed, sequence.state and sequence.state.after(num_computed))
         self._stop_if_due(sequence)
 

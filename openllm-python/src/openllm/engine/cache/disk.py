@@ -21,6 +21,8 @@ logger = logging.getLogger("openllm")
 
 _Batch = tuple[list[Entry], int]
 _CLOSING_SECONDS = 20
+_LEAST_PLACE = 8
+"""Of a snapshot. Those of short chats save little, and would push long prompts out."""
 _SPELL_SECONDS = 0.02
 _BUSY_SHARE = 0.01
 """Of the time, for writing while requests run. The kernels' threads wait for each other, so one that loses its core to
@@ -58,7 +60,7 @@ class DiskCache:
 
     def save(self, entries: list[Entry], used_ns: int) -> None:
         """Have entries written, or just marked as used if they are there."""
-        self._unsaved.put((entries, used_ns))
+        self._unsaved.put(([each for each in entries if each.table is not None or each.place >= _LEAST_PLACE], used_ns))
 
     def yield_to(self, user: object) -> None:
         """Write slowly until `go_on` is called for the same `user`."""
@@ -77,21 +79,26 @@ class DiskCache:
 
     def _serve(self) -> None:
         last_problem = None
-        batch: _Batch | None = [], 0
-        while batch and (batch := self._unsaved.get()):
+        while batch := self._unsaved.get():
             start = time.thread_time()
             try:
-                with self._files.writing() as writer:
-                    self._write(writer, *batch)
-                    while time.thread_time() < start + _SPELL_SECONDS and not self._unsaved.empty():
-                        if not (batch := self._unsaved.get()):
-                            break
-                        self._write(writer, *batch)
+                self._write_for_a_spell(batch)
             except OSError as error:
                 if last_problem != (problem := error.strerror or str(error)):
                     logger.warning("Prompts are not being saved in %s: %s.", self._files.folder, problem)
                 last_problem = problem
             self._is_idle.wait((time.thread_time() - start) / _BUSY_SHARE)
+
+    def _write_for_a_spell(self, first: _Batch) -> None:
+        """Taking the lock costs more than most batches do, and other servers wait for it."""
+        with self._files.writing() as writer:
+            end = time.monotonic() + _SPELL_SECONDS
+            self._write(writer, *first)
+            while time.monotonic() < end and not self._unsaved.empty():
+                if (batch := self._unsaved.get()) is None:
+                    self._unsaved.put(None)
+                    return
+                self._write(writer, *batch)
 
     def _write(self, writer: "Writer", entries: list[Entry], used_ns: int) -> None:
         for key, place, _ in entries:

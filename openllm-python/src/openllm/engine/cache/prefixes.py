@@ -27,7 +27,7 @@ class Reach(NamedTuple):
 
 
 def page(sequence: Sequence, place: int, table: int) -> Entry:
-    return Entry(sequence.block_hash(place) + bytes(table), place, table)
+    return Entry(sequence.block_hash(place) + table.to_bytes(2), place, table)
 
 
 def snapshot(sequence: Sequence, place: int) -> Entry:

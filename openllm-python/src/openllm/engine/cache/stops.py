@@ -33,6 +33,15 @@ def plan_stops(sequence: Sequence, cached: Reach, others: Iterable[Sequence]) ->
     return helpers
 
 
+def stop_at_marked_token(sequence: Sequence) -> None:
+    """At the first of them in a reply. It opens a tool call, which clients and templates write anew."""
+    start = max(sequence.num_computed, sequence.num_prompt_tokens)
+    if sequence.marked_token is not None and sequence.marked_token in sequence.token_ids[start:]:
+        if place := sequence.token_ids.index(sequence.marked_token, start) // BLOCK_SIZE:
+            sequence.stops[place] = sequence.block_hash(place - 1)
+        sequence.marked_token = None
+
+
 def leader_of(sequence: Sequence, running: Iterable[Sequence]) -> Sequence:
     """Of the sequences on their way to a snapshot that this one could use, the furthest. It may be this one."""
     wanted = {stop for place, stop in sequence.stops.items() if place <= sequence.reusable_blocks.stop}

@@ -70,6 +70,7 @@ def _choose_tokens(
     positions = code.positions(mixer.rope and attrs.evolve(mixer.rope, shift=1 - group_size), indexer.key_norm)
     means = convolve(code, indexer.pooling, keys)
     code.emit(remember_groups(index=index, positions=positions, means=means), writes_cache=True)
+    # Its height sets it apart from the buffers that have a row for each token, which are copied between steps.
     masks = code.buffer("masks", length // (2 * BLOCK_SIZE) + 1, MOST_ROWS + 1).view(np.uint16)
     instruction = choose_groups(
         index=index,

@@ -145,7 +145,7 @@ class FusedRunner:
             for first in range(rows.start, rows.stop, ADAPTED_ROWS_PER_TASK)
         ]
         arrays = [np.array(values, np.int64) for values in (runs, tables, adapted)]
-        states, _state_blocks = self._states(layout)
+        states, _state_blocks = self._states(layout)  # The kernels read both, so both must live on.
         batch = (  # The fields of a BATCH.
             len(layout.token_ids),
             *(address(arrays[0]), len(runs) // 4),
@@ -161,7 +161,8 @@ class FusedRunner:
         """A CHUNK for each sequence, and the array of blocks to which they point."""
         needs, records = self.cache_needs, []
         blocks: list[int] = []
-        for first, chunk in layout.placed if needs.state_blocks else ():
+        stateful = layout.placed if needs.state_blocks else ()
+        for first, chunk in stateful:
             assert chunk.state
             position, current, *others = chunk.state
             records.append([first, len(chunk.token_ids), chunk.start, position])

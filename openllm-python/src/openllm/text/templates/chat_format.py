@@ -88,6 +88,8 @@ class ChatPrompt(str):
     has_special_tokens: bool = True
     markers: tuple[str, ...] = ()
     """What the reply's parser must see, even where it is a special token."""
+    call: str = ""
+    """The marker that opens a tool call."""
     turn_ends: tuple[str, ...] = ()
     is_unfinished: bool = False
     """It ends within a message's text, which the reply continues."""
@@ -176,6 +178,7 @@ class ChatFormat:
             tool_format = self._tool_format or TAGGED
             reply = reply._replace(read_body=tool_format.read_body, tools=use.callable, parallel=use.parallel)
             prompt.markers += tool_format.markers
+            prompt.call = tool_format.markers[0]
         return ChatPlan(prompt, None, reply)
 
     def _plan_constrained(self, conversation: Conversation, structure: Structure) -> ChatPlan:
