@@ -4,19 +4,25 @@ import itertools
 from array import array
 from collections import abc, deque
 from hashlib import blake2b
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import attrs
 
 from openllm.runners.step import BLOCK_SIZE, State
 
-if TYPE_CHECKING:
-    from openllm.engine.cache.prefixes import Entry
-
 _ids = itertools.count()
 
 FREED = -1
 """Stands in a block table at each place that the table's window has left."""
+
+
+class Entry(NamedTuple):
+    """A part of a sequence that others may find in the cache."""
+
+    key: bytes
+    place: int
+    table: int | None
+    """None for a snapshot, which is of the state where its place begins."""
 
 
 @attrs.define(eq=False, kw_only=True)
@@ -35,8 +41,9 @@ class Sequence:
     guess_until: int = 0
     """Guessed tokens may stand at the positions below this."""
     marks: abc.Sequence[int] = ()
-    marked_token: int | None = None
     """Positions at which later prompts are likely to part from this one."""
+    marked_token: int | None = None
+    """They are likely to part from its reply too, where this token first stands."""
 
     id: int = attrs.field(init=False, factory=_ids.__next__)
     tables: list[list[int]] = attrs.field(init=False, factory=lambda: [[]])
@@ -44,7 +51,7 @@ class Sequence:
     state: State | None = attrs.field(init=False, default=None)
     stops: dict[int, bytes] = attrs.field(init=False, factory=dict)
     """The places ahead at which it is to leave a snapshot of its state, with the hash of what comes before each."""
-    unloaded: "deque[Entry]" = attrs.field(init=False, factory=deque)
+    unloaded: deque[Entry] = attrs.field(init=False, factory=deque)
     """What it waits for from the disk."""
     loaded: list[int] = attrs.field(init=False, factory=list)
     """The blocks that it holds meanwhile."""

@@ -11,9 +11,9 @@ from collections.abc import Iterable
 from openllm.engine.cache.blocks import BlockPool
 from openllm.engine.cache.disk import DiskCache
 from openllm.engine.cache.needs import blocks_for, first_place, page_blocks
-from openllm.engine.cache.prefixes import Entry, entries_between, page, reach, snapshot
+from openllm.engine.cache.prefixes import entries_between, page, reach, snapshot
 from openllm.engine.cache.stops import plan_stops, stop_at_marked_token
-from openllm.engine.sequence import FREED, Sequence
+from openllm.engine.sequence import FREED, Entry, Sequence
 from openllm.runners.step import BLOCK_SIZE, State
 
 

@@ -4,18 +4,17 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from hashlib import blake2b
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from openllm.engine.cache.blocks import BlockPool
-from openllm.engine.cache.prefixes import Entry
+from openllm.engine.sequence import Entry
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
-
-    from openllm.store.prefix_files import PrefixFiles, Writer
 
 logger = logging.getLogger("openllm")
 
@@ -29,11 +28,32 @@ _BUSY_SHARE = 0.01
 the writer stops them all."""
 
 
+class Writer(Protocol):
+    def touch(self, name: str, used_ns: int) -> bool: ...
+
+    def write(self, name: str, used_ns: int, size: int, parts: Iterable[memoryview]) -> None: ...
+
+
+class Files(Protocol):
+    """`store.prefix_files` says what each method does."""
+
+    @property
+    def folder(self) -> object: ...
+
+    def has(self, name: str) -> bool: ...
+
+    def read(self, name: str, parts: Sequence[memoryview]) -> bool: ...
+
+    def discard(self, name: str) -> None: ...
+
+    def writing(self) -> AbstractContextManager[Writer]: ...
+
+
 class DiskCache:
     """A thread of its own writes, from blocks that it does not hold, so a slow disk never makes a request wait."""
 
     def __init__(
-        self, pool: BlockPool, memories: "Sequence[NDArray[np.uint8]]", files: "PrefixFiles", identity: bytes
+        self, pool: BlockPool, memories: "Sequence[NDArray[np.uint8]]", files: Files, identity: bytes
     ) -> None:
         """Each of the `memories` is a runner's, as [block, byte]. `identity` stands for all that shapes those bytes."""
         self._pool = pool
@@ -100,7 +120,7 @@ class DiskCache:
                     return
                 self._write(writer, *batch)
 
-    def _write(self, writer: "Writer", entries: list[Entry], used_ns: int) -> None:
+    def _write(self, writer: Writer, entries: list[Entry], used_ns: int) -> None:
         for key, place, _ in entries:
             # A later place counts as older, so that a prefix is evicted from its end.
             name, stamp = self._name(key), used_ns - place

@@ -8,15 +8,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from openllm.engine.cache.needs import first_place
-from openllm.engine.sequence import Sequence
+from openllm.engine.sequence import Entry, Sequence
 from openllm.runners.step import BLOCK_SIZE, CacheNeeds
-
-
-class Entry(NamedTuple):
-    key: bytes
-    place: int
-    table: int | None
-    """None for a snapshot, which is of the state where its place begins."""
 
 
 class Reach(NamedTuple):
