@@ -8,8 +8,8 @@ import transformers
 from openllm.text.templates.chat_format import common_length
 from tests.full.agents.programs import LAST_WORDS, Claude, Codex, CodexAsGpt, Opencode
 
-SILENT_SECONDS = 340
-"""Each agent's idle timer runs out after 300."""
+SILENT_SECONDS = 640
+"""With only comments in its stream, Codex hangs up after 300 and Claude Code after 600."""
 
 each_agent = pytest.mark.parametrize("kind", [Codex, CodexAsGpt, Claude, Opencode])
 

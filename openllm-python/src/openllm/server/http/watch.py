@@ -11,7 +11,7 @@ from openllm.server.http.sse import EventWriter
 
 KEEP_ALIVE_SECONDS = 5.0
 IDLE_EVENT_SECONDS = 30.0
-"""Codex and Claude Code give up after 300 s without an event, and comments do not count."""
+"""With comments alone, Codex gives up after 300 s and Claude Code after 600 s."""
 STALL_SECONDS = 30.0
 
 HUNG_UP = 499

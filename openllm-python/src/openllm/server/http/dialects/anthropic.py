@@ -70,7 +70,7 @@ class _MessageWriter:
         yield _event("message_delta", {"delta": self._stop(), "usage": self._usage()}) + _event("message_stop", {})
 
     def idle(self) -> bytes:
-        """An empty delta, in a block of its own if need be. Claude Code bears `ping` alone for only some minutes."""
+        """An empty delta, in a block of its own if need be. Anthropic's packages hide a `ping` from timers."""
         events = b"".join(map(self._tell, self._reader.ensure_block()))
         block = self._reader.blocks[-1]
         return events + _delta(block, *_DELTAS[block.kind], "") if self._has_reply else events
