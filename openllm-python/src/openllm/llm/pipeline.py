@@ -176,9 +176,7 @@ class Pipeline:
             constraint=constraint,
             cache_salt=request.cache_salt,
             marks=self._marks(prompt, token_ids) if isinstance(prompt, ChatPrompt) else (),
-            marked_token=self.tokenizer.token_id(prompt.call)
-            if isinstance(prompt, ChatPrompt) and prompt.call
-            else None,
+            marked_token=prompt.call_token if isinstance(prompt, ChatPrompt) else None,
         )
         return _Prepared(text, for_backend, asked)
 

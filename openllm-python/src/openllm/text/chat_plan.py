@@ -50,17 +50,19 @@ def plan_chat(chat_format: ChatFormat, conversation: Conversation, structure: St
         shown = str(declared).replace("\\", "") + "".join(reply.notations)
         prompt.marker_ids = frozenset(id_ for text, id_ in chat_format.reply_markers.items() if text in shown)
 
+    new_lark = partial(LarkWriter, chat_format.reply_markers, chat_format.tag_ids)
+    if reply.calls:
+        prompt.call_token = new_lark().first_token(reply.calls[0].lead)
     begun = _begun_json(conversation, prompt, chat_format.framing) if answer and answer.kind == "json_schema" else ""
     budget = conversation.thinking_budget if reply.framing.thought_open else None
 
     def constraint(checked: Collection[str]) -> Constraint | None:
         if not (reply.calls or begun or budget is not None or (answer and reply.framing != Framing())):
             return answer
-        lark = LarkWriter(chat_format.reply_markers, chat_format.tag_ids)
-        return ReplyGrammar(reply, lark, checked=checked, strict=use.strict).constraint(answer, begun, budget)
+        return ReplyGrammar(reply, new_lark(), checked=checked, strict=use.strict).constraint(answer, begun, budget)
 
     # A grammar fixes the order of the keys, so a model that calls of its own accord writes them as it likes.
-    constraints = [constraint(use.callable)] if must_call else []
+    constraints = [constraint(use.callable)] if must_call or answer else []
     constraints.append(constraint(use.strict))
     if prompt.has_free_answer and not use.strict and budget is None:
         constraints.append(None)

@@ -17,6 +17,8 @@ class ChatPrompt(CutText):
     """It ends within the reply's thoughts."""
     forks: tuple[int, ...] = ()
     """How many of its characters later prompts are likely to share."""
+    call_token: int | None = None
+    """The token with which a call begins, if there is one."""
     marker_ids: frozenset[int] = frozenset()
     """What the reply's parser must see, even where it is a special token."""
     new_parser: Callable[[], Parser] | None = None

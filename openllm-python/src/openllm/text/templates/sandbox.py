@@ -49,7 +49,7 @@ class BoundedTemplate:
         pieces, length = [], 0
         for piece in self._template.generate(variables):
             if (length := length + len(piece)) > MAX_PROMPT_CHARACTERS:
-                _refuse(f"the prompt would have more than {MAX_PROMPT_CHARACTERS} characters")
+                raise OverflowError(f"the prompt would have more than {MAX_PROMPT_CHARACTERS} characters")
             pieces.append(piece)
         return "".join(pieces)
 
@@ -98,14 +98,14 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         for items, times in ((left, right), (right, left)):
             is_repeated = isinstance(items, str | list | tuple) and isinstance(times, int)
             if is_repeated and len(items) * times > MAX_STEPS:
-                _refuse(f"it would repeat something to a length of more than {MAX_STEPS}")
+                raise OverflowError(f"it would repeat something to a length of more than {MAX_STEPS}")
         return super().call_binop(context, operator, left, right)
 
 
 def _count_steps(count: int = 1) -> None:
     _steps_taken.set(taken := _steps_taken.get() + count)
     if taken > MAX_STEPS:
-        _refuse(f"they take it more than {MAX_STEPS} steps. Send fewer messages or tools.")
+        raise OverflowError(f"they take it more than {MAX_STEPS} steps. Send fewer messages or tools.")
 
 
 def _to_json(

@@ -8,12 +8,9 @@ import attrs
 from pydantic_core import from_json
 
 from openllm.llm.streams import ChatStream
-from openllm_core.backend import Logprobs
-from openllm_core.schemas import ChatOutput
+from openllm_core.schemas import ChatOutput, TextToken
 
 Kind = Literal["reasoning", "text", "call"]
-
-ScoredToken = tuple[int, Logprobs]
 
 
 @attrs.define
@@ -24,7 +21,7 @@ class ContentBlock:
     name: str = ""
     status: Literal["in_progress", "completed", "incomplete"] = "in_progress"
     pieces: list[str] = attrs.Factory(list)
-    logprobs: list[ScoredToken] = attrs.Factory(list)
+    logprobs: list[TextToken] = attrs.Factory(list)
 
     @property
     def text(self) -> str:
@@ -44,7 +41,7 @@ class Change(NamedTuple):
     step: Literal["open", "grow", "close"]
     block: ContentBlock
     text: str = ""
-    logprobs: Sequence[ScoredToken] = ()
+    logprobs: Sequence[TextToken] = ()
 
 
 class BlockReader:
@@ -58,8 +55,6 @@ class BlockReader:
         self.num_reasoning_tokens = 0
         self._stream = stream
         self._num_tokens = 0
-        self._textless: list[ScoredToken] = []
-        """The logprobs of tokens whose text is still to come, such as the first of a character's."""
 
     async def changes(self) -> AsyncGenerator[Change, None]:
         async for delta in self._stream:
@@ -89,14 +84,9 @@ class BlockReader:
         if delta.reasoning:
             yield from self._continue("reasoning")
             yield from self._grow(delta.reasoning)
-        if self.blocks and self.blocks[-1].kind != "text":
-            self._textless.clear()
-        if delta.logprobs:
-            self._textless += zip(delta.token_ids, delta.logprobs, strict=False)
         if delta.text:
             yield from self._continue("text")
-            yield from self._grow(delta.text, tuple(self._textless))
-            self._textless.clear()
+            yield from self._grow(delta.text, delta.text_logprobs)
         for call in calls:
             yield from self._open("call", call.id, call.name)
             yield from self._grow(call.arguments)
@@ -115,7 +105,7 @@ class BlockReader:
         self.blocks.append(ContentBlock(len(self.blocks), kind, call_id, name))
         yield Change("open", self.blocks[-1])
 
-    def _grow(self, text: str, logprobs: Sequence[ScoredToken] = ()) -> Iterator[Change]:
+    def _grow(self, text: str, logprobs: Sequence[TextToken] = ()) -> Iterator[Change]:
         if text:
             block = self.blocks[-1]
             block.pieces.append(text)

@@ -26,9 +26,8 @@ from openllm.server.http.dialects.translation import Effort, Verbosity, template
 from openllm.server.http.encoding import has_many_rows, json_response, lazily
 from openllm.server.http.route import Route
 from openllm.server.limits import MAX_LOGPROBS
-from openllm_core.backend import Logprobs
 from openllm_core.exceptions import ValidationError
-from openllm_core.schemas import ChatFinishReason, ChatOutput, ToolCall
+from openllm_core.schemas import ChatFinishReason, ChatOutput, TextToken, ToolCall
 
 
 class ChatRequest(SamplingRequest, ConversationBody):
@@ -104,8 +103,8 @@ class _ChunkWriter:
             if output.finish_reason:
                 self._has_ended.add(output.index)
             delta = _delta(output, self._calls_begun[output.index])
-            logprobs = _logprobs(self._llm, self._body, output)
-            if delta or logprobs or output.finish_reason:
+            if delta or output.finish_reason:
+                logprobs = _logprobs(self._llm, self._body, output)
                 chunk = self._chunk(output.index, delta, logprobs, output.finish_reason)
                 yield await sse.large_event(chunk) if has_many_rows(output.logprobs) else sse.event(chunk)
         if self._body.wants_usage:
@@ -185,18 +184,17 @@ def _call_piece(call: ToolCall, calls_begun: set[int]) -> replies.CallPiece:
 def _logprobs(llm: LLM, body: ChatRequest, output: ChatOutput) -> replies.ChatLogprobs | None:
     if not body.logprobs:
         return None
-    tokens = zip(output.token_ids, output.logprobs or (), strict=False)
-    return {"content": lazily(spell_logprobs(llm, body.top_logprobs, tokens)), "refusal": None}
+    return {"content": lazily(spell_logprobs(llm, body.top_logprobs, output.text_logprobs)), "refusal": None}
 
 
-def spell_logprobs(llm: LLM, num_top: int, tokens: Iterable[tuple[int, Logprobs]]) -> Iterator[replies.TokenLogprob]:
-    def describe(token_id: int, logprob: float) -> replies.TopLogprob:
-        token = llm.token_bytes(token_id)
-        return {"token": token_text(token), "logprob": max(logprob, LEAST_LOGPROB), "bytes": list(token)}
+def spell_logprobs(llm: LLM, num_top: int, tokens: Iterable[TextToken]) -> Iterator[replies.TokenLogprob]:
+    def describe(utf8: bytes, logprob: float) -> replies.TopLogprob:
+        return {"token": token_text(utf8), "logprob": max(logprob, LEAST_LOGPROB), "bytes": list(utf8)}
 
-    for token_id, row in tokens:
-        likeliest = sorted(row.items(), key=lambda item: -item[1])[:num_top]
-        yield {**describe(token_id, row[token_id]), "top_logprobs": [describe(*item) for item in likeliest]}
+    for token in tokens:
+        likeliest = sorted(token.logprobs.items(), key=lambda item: -item[1])[:num_top]
+        top = [describe(llm.token_bytes(token_id), logprob) for token_id, logprob in likeliest]
+        yield {**describe(bytes(token.utf8), token.logprobs[token.token_id]), "top_logprobs": top}
 
 
 ROUTES = (

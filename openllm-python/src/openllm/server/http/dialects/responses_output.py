@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from openllm.server.exchange import Exchange
 from openllm.server.http.dialects import responses_replies as replies
-from openllm.server.http.dialects.blocks import BlockReader, ContentBlock, ScoredToken
+from openllm.server.http.dialects.blocks import BlockReader, ContentBlock
+from openllm_core.schemas import TextToken
 from openllm.server.http.dialects.chat import spell_logprobs
 from openllm.server.http.dialects.chat_replies import TokenLogprob
 from openllm.server.http.dialects.conversation import JsonObject
@@ -35,7 +36,7 @@ class ResponseWriter:
         for block in self._reader.blocks:
             block.logprobs.clear()
 
-    def spell(self, tokens: Sequence[ScoredToken]) -> list[TokenLogprob]:
+    def spell(self, tokens: Sequence[TextToken]) -> list[TokenLogprob]:
         return lazily(spell_logprobs(self._exchange.llm, self._num_top, tokens)) if tokens else []
 
     def text(self, block: ContentBlock) -> replies.OutputText:
