@@ -179,7 +179,10 @@ def test_a_tool_that_is_not_strict_is_enforced_as_far_as_can_be(llm, odd):
 
 
 def test_a_checkpoints_own_response_template_is_used(tmp_path):
-    fields = {"thinking": {"open": "<|channel|>", "close": "<|end|>", "content": "text"}, "content": {"content": "text"}}
+    fields = {
+        "thinking": {"open": "<|channel|>", "close": "<|end|>", "content": "text"},
+        "content": {"content": "text"},
+    }
     folder = save_model(tmp_path, response_template={"start_anchor": "<|turn|>assistant\n", "fields": fields})
     with LLM(folder) as llm:
         reply = llm.chat("Z", **forcing(*ids_of(llm, "<|channel|>", "▁cat", "<|end|>", "▁here")))

@@ -5,6 +5,7 @@ from functools import cache
 from tools import hub
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PYTHIA = "EleutherAI/pythia-70m"
 DISTILGPT2 = "distilbert/distilgpt2"

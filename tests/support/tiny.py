@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from tests.support.models import checkpoint
+from tests.support.models import SMOLLM, checkpoint
 
 _SIZES = {
     "hidden_size": 64,
@@ -66,6 +66,16 @@ def tiny_checkpoint(path, architecture, *, dtype="float32", tokenizer=None, seed
     _randomise(model)
     model.to(getattr(torch, dtype)).save_pretrained(path)
     return Path(path)
+
+
+def chatting_checkpoint(path, template, architecture="llama", **overrides):
+    """It has SmolLM's tokens, Qwen's markers, and room for an agent's prompts."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint(SMOLLM))
+    tokenizer.add_tokens([f"<{end}{name}>" for name in ("think", "tool_call", "tool_response") for end in ("", "/")])
+    tokenizer.chat_template, tokenizer.model_max_length = template, 65536
+    tokenizer.save_pretrained(path)
+    sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": tokenizer.model_max_length}
+    return tiny_checkpoint(path, architecture, **overrides | sizes, eos_token_id=tokenizer.eos_token_id)
 
 
 def auto_class_for(config):

@@ -108,7 +108,9 @@ def _parse(generator: random.Random) -> None:
     )
     calls = [call.replace("@", generator.choice(_VALUES)) for call in _CALLS]
     own = [FIELD.sub(lambda field: "a" if field[1] == "key" else "f", each) for each in reply_format.notations]
-    text = "".join(generator.choice(generator.choice([_PIECES, calls, own, own])) for _ in range(generator.randint(1, 12)))
+    text = "".join(
+        generator.choice(generator.choice([_PIECES, calls, own, own])) for _ in range(generator.randint(1, 12))
+    )
     cuts = sorted(generator.choices(range(len(text) + 1), k=8))
     whole, streamed = _read(reply_format, text, []), _read(reply_format, text, cuts)
     if whole != streamed:

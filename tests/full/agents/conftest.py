@@ -10,19 +10,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-import transformers
 
 from tests.full.agents import programs
 from tests.support.checkout import ROOT
 from tests.support.families import QWEN3_5
 from tests.support.llama_cpp_source import chat_templates
-from tests.support.models import SMOLLM, checkpoint
 from tests.support.server import ServerProcess, eventually
-from tests.support.tiny import tiny_checkpoint
+from tests.support.tiny import chatting_checkpoint
 
-TEMPLATE = "Qwen3-Coder"
+TEMPLATE = "Qwen3.5-4B"
 """Any of Qwen's whose calls are XML. The model thinks if the template opens a thought."""
-CONTEXT_LENGTH = 65536
 
 
 class Turn(NamedTuple):
@@ -62,14 +59,7 @@ class Stage:
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     """A hybrid, since its cache is the harder to hit."""
-    folder = tmp_path_factory.mktemp("model")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint(SMOLLM))
-    tokenizer.add_tokens([f"<{end}{name}>" for name in ("think", "tool_call", "tool_response") for end in ("", "/")])
-    tokenizer.chat_template = chat_templates()[TEMPLATE]
-    tokenizer.model_max_length = CONTEXT_LENGTH
-    tokenizer.save_pretrained(folder)
-    sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": CONTEXT_LENGTH}
-    return tiny_checkpoint(folder, "qwen3_5_text", **QWEN3_5 | sizes, eos_token_id=tokenizer.eos_token_id)
+    return chatting_checkpoint(tmp_path_factory.mktemp("model"), chat_templates()[TEMPLATE], "qwen3_5_text", **QWEN3_5)
 
 
 @pytest.fixture

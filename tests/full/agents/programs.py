@@ -5,6 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from tests.support import npm
 from tests.support.checkout import ROOT
 from tests.support.program import openllm
 
@@ -12,17 +13,10 @@ KEY = "dummy-key"
 PACKAGES = {"@openai/codex": "0.177.3", "@anthropic-ai/claude-code": "2.1.358", "opencode-ai": "1.19.5"}
 LAST_WORDS = "The colour is changed."
 
-_KEPT = Path.home() / ".cache" / "openllm-tests" / "agents"
-
 
 def install():
     """Return the folder of their commands."""
-    folder = _KEPT / "-".join(PACKAGES.values())
-    if not (folder / "installed").exists():
-        packages = [f"{name}@{version}" for name, version in PACKAGES.items()]
-        subprocess.run(["npm", "install", "--prefix", folder, "--no-audit", "--no-fund", *packages], check=True)
-        (folder / "installed").touch()
-    return folder / "node_modules" / ".bin"
+    return npm.install(PACKAGES) / "node_modules" / ".bin"
 
 
 def call(tool, /, **arguments):

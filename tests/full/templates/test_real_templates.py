@@ -18,7 +18,11 @@ from openllm.text.templates.fitting import probe_messages
 from tests.support.llama_cpp_source import chat_templates
 
 TEMPLATES = {name: text for name, text in chat_templates().items() if not re.search("tts|ASR|translate", name)}
-PROPERTIES = {"text": {"type": "string"}, "count": {"type": "integer"}, "tags": {"type": "array", "items": {"type": "string"}}}
+PROPERTIES = {
+    "text": {"type": "string"},
+    "count": {"type": "integer"},
+    "tags": {"type": "array", "items": {"type": "string"}},
+}
 PROPERTIES = {key: {**schema, "description": key} for key, schema in PROPERTIES.items()}
 PARAMETERS = {"type": "object", "properties": PROPERTIES, "required": ["text"]}
 TOOLS = [{"type": "function", "function": {"name": "find", "description": "Finds 8675309.", "parameters": PARAMETERS}}]

@@ -184,7 +184,11 @@ def test_the_channels_of_gemma_4_and_gpt_oss(framing, text, thoughts):
 def test_thoughts_a_remark_and_a_call_of_gpt_oss_come_apart():
     remark = "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant"
     text = ANALYSIS + remark + '<|channel|>commentary to=functions.write <|constrain|>json<|message|>{"count": 1}'
-    assert parse(ReplyFormat(CHANNELS, formats.HARMONY, TOOLS), text) == ("Add them.", "Wait.", [("write", '{"count": 1}')])
+    assert parse(ReplyFormat(CHANNELS, formats.HARMONY, TOOLS), text) == (
+        "Add them.",
+        "Wait.",
+        [("write", '{"count": 1}')],
+    )
 
 
 @pytest.mark.parametrize(
@@ -210,6 +214,8 @@ def test_a_reply_is_over_when_something_else_follows_its_calls():
 
 
 def test_python_literals():
-    reply = """<|tool_call_start|>[write(text='it\\'s "a", \\u00e9', extra={'a': (1, None)}, flag=True)]<|tool_call_end|>"""
+    reply = (
+        """<|tool_call_start|>[write(text='it\\'s "a", \\u00e9', extra={'a': (1, None)}, flag=True)]<|tool_call_end|>"""
+    )
     [(_, arguments)] = parse(reading([formats.PYTHON]), reply)[2]
     assert json.loads(arguments) == {"text": 'it\'s "a", é', "extra": {"a": [1, None]}, "flag": True}

@@ -107,13 +107,17 @@ def test_calls_that_a_template_leaves_out_are_written_in_the_models_format():
 
 
 def test_a_strict_template_gets_turns_that_alternate_and_all_of_their_text():
-    strict = "{% for m in messages %}{% if (m.role == 'user') != (loop.index is odd) %}{{ 1 / 0 }}{% endif %}{% endfor %}"
+    strict = (
+        "{% for m in messages %}{% if (m.role == 'user') != (loop.index is odd) %}{{ 1 / 0 }}{% endif %}{% endfor %}"
+    )
     turns = [("assistant", "Hello."), ("user", "a"), ("user", "b"), ("system", "c"), ("assistant", "d")]
     messages = [{"role": role, "content": content} for role, content in turns]
     assert render(strict + TURNS, messages) == "<user>...</><assistant>Hello.</><user>a\n\nb\n\nc</><assistant>d</>"
 
 
-@pytest.mark.parametrize(("asked", "given"), [("minimal", "low"), ("medium", "high"), ("high", "high"), ("max", "high")])
+@pytest.mark.parametrize(
+    ("asked", "given"), [("minimal", "low"), ("medium", "high"), ("high", "high"), ("max", "high")]
+)
 def test_a_template_gets_the_nearest_effort_that_it_knows(asked, given):
     template = "{% if reasoning_effort | default('low') not in ['low', 'high'] %}{{ 1 / 0 }}{% endif %}"
     prompt = render(template + "{{ reasoning_effort }}" + TURNS, "Hi", variables={"reasoning_effort": asked})
