@@ -15,7 +15,8 @@ from tests.support.vocabularies import save_tokenizer, sentencepiece_bpe
 
 TEMPLATE = """\
 {{ tools | tojson if tools }}{% for m in messages %}<|turn|>{{ m.role }}
-{{ m.content | replace("/skip", "") }}{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}</s>\
+{{ m.content | replace("/skip", "") }}\
+{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}</s>\
 {% endfor %}{% if add_generation_prompt %}<|turn|>assistant
 {{ "<think>" if enable_thinking }}{% endif %}{# </think> <tool_response> #}"""
 PLAIN_MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</arg_value>", '<|"|>']
@@ -152,11 +153,11 @@ def test_a_forced_call_in_the_models_own_format_fits_its_schema(folder, monkeypa
 
 
 def test_under_auto_the_grammar_starts_with_a_call(llm):
-    settings = {"tools": tools_of(PARAMETERS, strict=True), "parallel_tool_calls": False}
+    settings = {"tools": tools_of(PARAMETERS, strict=True), "parallel_tool_calls": False, "temperature": 0}
     reply = llm.chat("Z", **settings, logit_bias={ids_of(llm, "<tool_call>")[0]: 100})
     jsonschema.validate(json.loads(reply.tool_calls[0].arguments), PARAMETERS)
     free = llm.chat("Z", **settings, max_new_tokens=12)
-    start = llm.generate(llm.render_chat("Z", tools=settings["tools"]), max_new_tokens=12)
+    start = llm.generate(llm.render_chat("Z", tools=settings["tools"]), max_new_tokens=12, temperature=0)
     assert free.token_ids == start.outputs[0].token_ids
 
 

@@ -146,8 +146,8 @@ def test_required_calls_stream_with_rising_indices_and_stable_ids(tiny, parallel
 
 
 def test_with_tools_and_a_format_the_reply_is_a_call_or_an_answer(tiny):
-    settings = {"tools": TOOLS[1:], "response_format": Query, "temperature": 2, "max_new_tokens": 80}
-    replies = [tiny.chat("Hi", **settings, seed=seed) for seed in range(10)]
+    settings = {"tools": TOOLS[1:], "response_format": Query, "temperature": 2, "parallel_tool_calls": False}
+    replies = [tiny.chat("Hi", **settings, seed=seed) for seed in range(20)]
     outcomes = {(reply.finish_reason, type(reply.parsed), bool(reply.tool_calls)) for reply in replies}
     assert outcomes - {("length", type(None), True)} == {("stop", Query, False), ("tool_calls", type(None), True)}
 
@@ -157,8 +157,9 @@ def mistral_folder(tmp_path_factory):
     """Its tokenizer and its template both add BOS, and the markers of its calls and thoughts are special tokens."""
     folder, tokenizer = tmp_path_factory.mktemp("mistral"), sentencepiece_bpe()
     tokenizer.add_special_tokens(["[THINK]", "[/THINK]", "[TOOL_CALLS]", "[ARGS]"])
-    tokenizer.add_tokens([" clock", "{}"])
-    template = BOS_TEMPLATE + "{# tools [TOOL_CALLS] [/THINK] #}"
+    tokenizer.add_tokens(["clock", "{}"])
+    template = BOS_TEMPLATE + "{% for tool in tools %}{{ tool.function.description }}{% endfor %}"
+    template += "{# [TOOL_CALLS] [/THINK] #}"
     save_tokenizer(folder, tokenizer, bos_token="<s>", eos_token="</s>", chat_template=template)
     return tiny_checkpoint(folder, "mistral", vocab_size=tokenizer.get_vocab_size())
 
@@ -178,7 +179,7 @@ def test_markers_that_are_special_tokens_reach_the_parsers(mistral_folder):
             token_ids = llm.tokenizer.convert_tokens_to_ids(list(tokens))
             return llm.chat("Once", tools=TOOLS, **forcing(*token_ids))
 
-        [call] = reply_of("[TOOL_CALLS]", " clock", "[ARGS]", "{}").tool_calls
+        [call] = reply_of("[TOOL_CALLS]", "clock", "[ARGS]", "{}").tool_calls
         assert (call.name, call.arguments) == ("clock", "{}")
         reply = reply_of("[THINK]", "▁cat", "[/THINK]", "▁here")
         assert (reply.reasoning, reply.text) == ("cat", "here")

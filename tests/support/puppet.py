@@ -16,7 +16,8 @@ TEMPLATE = """\
 
 THOUGHT = ["<think>", "Hmm", "</think>"]
 WEATHER_CALL = ['<tool_call>{"name":"weather","arguments":{"days":2,"city":"Os', 'lo"}}</tool_call>']
-CLOCK_CALL = ['<tool_call>{"name":"clock","arguments":{}}</tool_call>']
+CLOCK_CALL = ['<tool_call>{"name":"clock","arguments":{}}</tool_call>\n']
+"""Without the line break, a grammar would take it for a control token."""
 BROKEN_CALL = ['<tool_call>{"name":"clock","arguments":[7]}</tool_call>']
 PATCH_CALL = ['<tool_call>{"name":"patch","arguments":{"input":"a\\n', '\\"b\\""}}</tool_call>']
 SEARCH_CALL = ['<tool_call>{"name":"tool_search","arguments":{"city":"Oslo"}}</tool_call>']

@@ -12,7 +12,6 @@ import jsonschema  # type: ignore[import-untyped]
 
 from openllm.text.response_format import schema_constraint
 from openllm_core.backend import Constraint
-from openllm_core.exceptions import ValidationError
 from openllm_core.json_schemas import closed
 from tools.fuzz._constraints import TAG, Walker, damaged
 

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from openllm.llm.streams import join_deltas
-from openllm.text.replies.formats import QWEN
+from openllm.text.replies.formats import HERMES, QWEN
 from openllm.text.replies.parser import ReplyFormat, ReplyParser
 from openllm.text.templates import sandbox
 from openllm_core import ValidationError
@@ -75,7 +75,7 @@ def test_a_templates_work_and_output_are_bounded(monkeypatch):
 
 
 def parse(text, schema=None):
-    parser = ReplyParser(ReplyFormat(calls=[QWEN], tools={"f": {"properties": {"a": schema}}}))
+    parser = ReplyParser(ReplyFormat(calls=[QWEN, HERMES], tools={"f": {"properties": {"a": schema}}}))
     return join_deltas([parser.feed(text, last=True)])
 
 

@@ -10,6 +10,9 @@ from openllm.text.replies.parameters import Parameter
 from openllm.text.replies.reply import Reply
 from openllm.text.replies.values import read_literal, typed
 
+_KIND = "function"
+"""One of DeepSeek's formats has this word where the other has the name."""
+
 
 def read_calls(cursor: Cursor, reply: Reply, formats: Sequence[CallFormat]) -> Reading[bool]:
     """Read all the calls that come next. If there is none, leave the text unread."""
@@ -37,10 +40,11 @@ def _read_objects(cursor: Cursor, reply: Reply, form: CallFormat) -> Reading[boo
 
 
 def _read_named(cursor: Cursor, reply: Reply, form: CallFormat) -> Reading[bool]:
+    """A call of a tool that was not offered is passed on too, so that the client can tell the model so."""
     found, before = False, form.open
     while reply.takes_calls and (head := (yield from cursor.match(pattern_of(f"\n{before}{form.head}")))):
         name = head["name"].strip()
-        if name not in reply.tools and not (form.lead and name.split() == [name]):
+        if name not in reply.tools and not (form.lead and name.split() == [name] and name != _KIND):
             cursor.put_back(head[0])
             break
         reply.begin_call(name)

@@ -125,8 +125,7 @@ class _MessageWriter:
             is_full = usage.total_tokens == self._exchange.llm.context_length
             was_allowed_more = usage.completion_tokens != self._body.limit
             reason = "model_context_window_exceeded" if is_full and was_allowed_more else "max_tokens"
-        # A default stop string may cut a call too. After `tool_use`, a client would run it on half of its input.
-        elif last.stop_reason in (self._body.stop_sequences or ()) or self._reader.blocks[-1].status == "incomplete":
+        elif last.stop_reason in (self._body.stop_sequences or ()):
             return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_reason}
         else:
             reason = "tool_use" if last.finish_reason == "tool_calls" else "end_turn"

@@ -63,8 +63,7 @@ class BlockReader:
                 yield change
         for change in self.ensure_block():
             yield change
-        is_cut = self.last.finish_reason == "length" or (self.blocks[-1].kind == "call" and self.last.stop_reason)
-        self.blocks[-1].status = "incomplete" if is_cut else "completed"
+        self.blocks[-1].status = "incomplete" if self.last.finish_reason == "length" else "completed"
         yield Change("close", self.blocks[-1])
 
     def ensure_block(self) -> Iterator[Change]:
