@@ -134,7 +134,7 @@ class ReplyGrammar:
         has_bare_text = bool(pairs.end or opening)
 
         def pair(kind: str, value: str) -> str:
-            return f"{lark.text(pairs.key, **pair_fields(key, kind))} {value}"
+            return f"{lark.text(pairs.key, exact=False, **pair_fields(key, kind))} {value}"
 
         end = lark.text(pairs.end, key=key)
         types = parameter.types

@@ -16,7 +16,7 @@ class Parameter(NamedTuple):
 
     def alternatives(self) -> Iterator[Mapping[str, Any]]:
         """The schema and all that it refers to or combines."""
-        pending, seen = [self.schema], set()
+        pending, seen = [self.schema], set[int]()
         while pending and len(seen) < _MAX_ALTERNATIVES:
             if isinstance(part := pending.pop(), Mapping) and id(part) not in seen:
                 seen.add(id(part))

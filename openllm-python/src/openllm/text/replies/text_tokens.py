@@ -2,7 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-from openllm_core.schemas import Logprobs, TextToken
+from openllm_core.backend import Logprobs
+from openllm_core.schemas import TextToken
+
+_FEW = 4
+"""So many tokens may have waited as the start of a marker. More are thoughts, and the text is the last match."""
 
 
 class TextTokens:
@@ -28,6 +32,3 @@ class TextTokens:
                 self._waiting.append((token_id, rest, row))
             start, end = start - len(piece), end - len(piece)
         return taken
-
-
-_FEW = 4

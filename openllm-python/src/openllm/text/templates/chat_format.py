@@ -137,7 +137,7 @@ class ChatFormat:
         thoughts = self._unfinished_thoughts(conversation)
         if thoughts is not None:
             opening = self._render(attrs.evolve(conversation, messages=messages[:-1], continue_final_message=None))
-            return self._opened(opening) + self._guards.put_in(thoughts)
+            return self._opened(opening) + str(self._guards.put_in(thoughts))
         if conversation.continue_final_message:
             messages[-1] = {**messages[-1], "content": messages[-1]["content"] + _MARK}
         opens_reply = conversation.add_generation_prompt is not False and not conversation.continue_final_message

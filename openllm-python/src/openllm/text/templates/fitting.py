@@ -31,7 +31,7 @@ def probe_messages(shape: str) -> list[Message]:
     `R1` is the result of call 1, and `R1!` one whose id must show. `C1~` has arguments that were cut short.
     """
     texts = (f"{_TEXT}{number:02}" for number in itertools.count())
-    messages = []
+    messages: list[Message] = []
     for turn in shape.split():
         content = "" if turn[0] == "C" or "_" in turn else next(texts)
         message: dict[str, object] = {"role": _ROLES.get(turn[0], "assistant"), "content": content}
