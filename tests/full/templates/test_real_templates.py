@@ -88,7 +88,9 @@ CALLS = [{"text": 'say "hi"\nto 3.10 é', "count": 7, "tags": ["a b", "12"]}, {"
 def test_a_call_as_the_template_writes_it_parses_back(chat_format, count):
     calls = CALLS[:count]
     reply = written_reply(chat_format, calls)
-    if chat_format.call_formats[0].separator is None or re.search(r"<\|call\|>|<\|eot_id\|>", reply[:-10]):
+    if chat_format.call_formats[0].separator is None or re.search(
+        r"<\|call\|>|<\|eot_id\|>", reply.rpartition("find")[0]
+    ):
         calls = calls[:1]  # The template takes one call a turn.
     plan = plan_chat(chat_format, Conversation.read("Hello", tools=TOOLS), Structure())
     if plan.prompt.is_thinking:
