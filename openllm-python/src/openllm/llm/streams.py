@@ -202,7 +202,9 @@ class ChatStream:
         delta = parser.feed(chunk.text, last=chunk.finish_reason is not None, is_cut=chunk.finish_reason == "length")
         delta.index, delta.token_ids, delta.logprobs = chunk.index, chunk.token_ids, chunk.logprobs
         if chunk.logprobs is not None:
-            delta.text_logprobs = self._tokens[chunk.index].take(chunk.token_ids, chunk.logprobs, delta.text)
+            is_over = bool(chunk.finish_reason or delta.tool_calls or (delta.reasoning and not delta.text))
+            tokens = self._tokens[chunk.index]
+            delta.text_logprobs = tokens.take(chunk.token_ids, chunk.logprobs, delta.text, is_over=is_over)
         if self._parse:
             self._texts[chunk.index].append(delta.text)
         if chunk.finish_reason:

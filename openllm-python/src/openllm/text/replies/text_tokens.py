@@ -14,21 +14,32 @@ class TextTokens:
         self._token_bytes = token_bytes
         self._waiting: list[tuple[int, bytes, Logprobs]] = []
         """Text comes later than its tokens while it may turn out to be a marker."""
+        self._begun: TextToken | None = None
+        """The first that waits, as far as it is text already. It is given out once, when its end is known."""
 
-    def take(self, token_ids: Sequence[int], rows: Sequence[Logprobs], text: str) -> list[TextToken]:
-        """`text` is what the answer has gained with these tokens."""
+    def take(self, token_ids: Sequence[int], rows: Sequence[Logprobs], text: str, *, is_over: bool) -> list[TextToken]:
+        """`text` is what the answer has gained with these tokens. If it `is_over`, it gains no more."""
         self._waiting += [(id_, self._token_bytes(id_), row) for id_, row in zip(token_ids, rows, strict=False)]
-        if not text:
-            return []
-        waiting, wanted = self._waiting, text.encode()
+        taken = self._take_text(text.encode()) if text else []
+        if is_over and self._begun:
+            taken.append(self._begun)
+            self._begun = None
+        return taken
+
+    def _take_text(self, text: bytes) -> list[TextToken]:
+        waiting, begun = self._waiting, self._begun
         written = b"".join(piece for _, piece, _ in waiting)
-        start = 0 if written.startswith(wanted) and len(waiting) <= _FEW else written.rfind(wanted)
-        start, end = (start, start + len(wanted)) if start >= 0 else (0, len(written))  # Its bytes are no UTF-8.
-        taken, self._waiting = [], []
+        start = 0 if written.startswith(text) and len(waiting) <= _FEW else written.rfind(text)
+        start, end = (start, start + len(text)) if start >= 0 else (0, len(written))  # Its bytes are no UTF-8.
+        taken, self._waiting, self._begun = [], [], None
         for token_id, piece, row in waiting:
-            if part := piece[max(start, 0) : max(end, 0)]:
-                taken.append(TextToken(token_id, list(part), row))
-            if rest := piece[max(end, 0) :]:
+            part, rest = piece[max(start, 0) : max(end, 0)], piece[max(end, 0) :]
+            token = TextToken(token_id, [*(begun.utf8 if begun else ()), *part], row)
+            if rest:
                 self._waiting.append((token_id, rest, row))
-            start, end = start - len(piece), end - len(piece)
+            if token.utf8 and rest:
+                self._begun = token
+            elif token.utf8:
+                taken.append(token)
+            start, end, begun = start - len(piece), end - len(piece), None
         return taken

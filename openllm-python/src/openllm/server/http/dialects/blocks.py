@@ -80,6 +80,8 @@ class BlockReader:
         # One delta may end a call, and go on with text and the next call.
         if calls and self.blocks and calls[0].id == self.blocks[-1].call_id:
             yield from self._grow(calls.pop(0).arguments)
+        if delta.text_logprobs and not delta.text:  # The last token of a text, which waited for its own end.
+            yield from self._grow("", delta.text_logprobs)
         if delta.reasoning:
             yield from self._continue("reasoning")
             yield from self._grow(delta.reasoning)
@@ -105,7 +107,7 @@ class BlockReader:
         yield Change("open", self.blocks[-1])
 
     def _grow(self, text: str, logprobs: Sequence[TextToken] = ()) -> Iterator[Change]:
-        if text:
+        if text or logprobs:
             block = self.blocks[-1]
             block.pieces.append(text)
             block.logprobs += logprobs
