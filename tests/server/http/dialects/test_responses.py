@@ -375,6 +375,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(server, fields, param):
         ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice"),
         ({"tools": [{"type": "namespace", "name": "a" * 257, "tools": TOOLS}]}, "tools[0].name"),
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
+        ({"text": {"format": {"type": "json_object"}}, "grammar": 'root ::= "a"'}, "text.format"),
         ({"text": {"format": {"type": "json_schema", "name": "a"}}}, "text.format.schema"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "string", "pattern": "("}}}}, "text.format"),
     ],

@@ -22,8 +22,11 @@ class OneReplyRequest(SamplingRequest):
     refused = (*SamplingRequest.refused, ("n", (1,)), ("num_return_sequences", (1,)))
 
     def one_reply_options(self, response_format: JsonObject | None) -> dict[str, Any]:
-        """`response_format` is what the dialect's own field asks for, and wins over the extensions."""
+        """`response_format` is what the dialect's own field asks for."""
         options = self.sampling_options() | {"n": 1, "logprobs": None}
+        if response_format is not None and "response_format" in options:
+            message = "response_format and another field both shape the reply: give one."
+            raise ValidationError(message, param="response_format")
         return options if response_format is None else options | {"response_format": response_format}
 
 
