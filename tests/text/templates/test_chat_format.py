@@ -106,6 +106,13 @@ def test_calls_that_a_template_leaves_out_are_written_in_the_models_format():
     assert prompt.endswith(f"<assistant><|tool_call|>[{call}, {call}]</><tool>Rain</><tool>Cold</>")
 
 
+@pytest.mark.parametrize("parameters", [{}, {"properties": None}, {"properties": []}], ids=str)
+def test_a_template_that_insists_on_properties_still_lists_the_tool(parameters):
+    listing = "{% for t in tools or [] %}{{ t.function.description }}{{ t.function.parameters.properties.items() }}"
+    tools = [{"type": "function", "function": {"name": "f", "description": "Rings.", "parameters": parameters}}]
+    assert render(listing + "{% endfor %}{# <tool_call> #}" + TURNS, "Hi", tools).startswith("Rings.")
+
+
 def test_a_strict_template_gets_turns_that_alternate_and_all_of_their_text():
     strict = (
         "{% for m in messages %}{% if (m.role == 'user') != (loop.index is odd) %}{{ 1 / 0 }}{% endif %}{% endfor %}"

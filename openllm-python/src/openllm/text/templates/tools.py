@@ -65,10 +65,15 @@ def read_tools(tools: Sequence[Tool] | None) -> Tools:
         parameters = tool["function"].get("parameters") or _NO_PARAMETERS
         if name in schemas:
             raise ValidationError(f"Two tools are named {name!r}.", param="tools")
-        if not isinstance(parameters, Mapping) or not isinstance(parameters.get("properties", {}), Mapping):
+        if not isinstance(parameters, Mapping) or not isinstance(parameters.get("properties") or {}, Mapping):
             raise ValidationError(f"The parameters of tool {name!r} must be a JSON schema of an object.", param="tools")
-        schemas[name] = parameters
+        schemas[name] = _with_properties(parameters) if "properties" in parameters else parameters
     return schemas
+
+
+def _with_properties(parameters: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Programs in Go write an empty object as null, and those in PHP as a list."""
+    return {**parameters, "properties": parameters.get("properties") or {}}
 
 
 def _function_name(tool: object, *, param: str) -> str:
@@ -90,7 +95,8 @@ def _select(tools: Sequence[object], schemas: Tools) -> Tools:
 def with_all_fields(tools: Sequence[Tool]) -> list[Tool]:
     """OpenAI's API lets a tool leave out what some templates insist on."""
     functions = [{key: value for key, value in tool["function"].items() if value} for tool in tools]
-    functions = [{**each, "parameters": _NO_PARAMETERS | dict(each.get("parameters", {}))} for each in functions]
+    for function in functions:
+        function["parameters"] = {"type": "object", **_with_properties(function.get("parameters", {}))}
     return [{"type": "function", "function": {"name": "", "description": "", **each}} for each in functions]
 
 
