@@ -1,7 +1,9 @@
 """Every chat template for text in llama.cpp's source, with conversations as agents have them."""
 
+import itertools
 import json
 import re
+from types import SimpleNamespace
 
 import llguidance
 import pytest
@@ -45,8 +47,8 @@ SHAPES = {
 }
 
 
-def format_of(name):
-    return ChatFormat({"default": TEMPLATES[name]}, {"bos_token": "<s>", "eos_token": "</s>"})
+def format_of(name, tokenizer=None):
+    return ChatFormat({"default": TEMPLATES[name]}, {"bos_token": "<s>", "eos_token": "</s>"}, tokenizer)
 
 
 @pytest.fixture(scope="module", params=TEMPLATES)
@@ -66,6 +68,32 @@ def test_no_conversation_is_refused_and_all_of_it_is_in_the_prompt(chat_format, 
 def test_late_system_text_leaves_the_prompt_before_it_as_it_was(chat_format):
     early, late = (chat_format.render(Conversation.read(probe_messages(shape))) for shape in ("S U A U", "S U A U S"))
     assert common_length(early, late) >= early.index("730194902")
+
+
+TAG = re.compile(r"""<[|｜][^<>\s{}'"]+>|</?[a-z_]+\|?>|\[/?[A-Z_]+\]""")
+
+
+def saying_everywhere(text):
+    call = {"id": "abcdefgh0", "function": {"name": "find", "arguments": {"text": text, "tags": [text], text: 1}}}
+    messages = [{"role": role, "content": text} for role in ("system", "user", "assistant", "tool", "user")]
+    messages[2] |= {"reasoning_content": text, "tool_calls": [call]}
+    messages[3]["tool_call_id"] = call["id"]
+    function = {"name": "find", "description": text, "parameters": PARAMETERS}
+    return Conversation.read(messages, tools=[{"type": "function", "function": function}])
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_messages_text_stays_text_and_is_not_changed(name):
+    ids = {tag: rank for rank, tag in enumerate(dict.fromkeys(TAG.findall(f"<s></s>{TEMPLATES[name]}")))}
+    guarded = format_of(name, SimpleNamespace(added_tokens=ids, special_ids=frozenset(ids.values())))
+
+    def markers_in(prompt):
+        pieces = (prompt[start:end] for start, end in itertools.pairwise([0, *prompt.cuts, len(prompt)]))
+        return [tag for piece in pieces for tag in TAG.findall(piece) if tag in ids]
+
+    harmless = saying_everywhere("a[0] < b | c")
+    assert guarded.render(harmless) == format_of(name).render(harmless)
+    assert markers_in(guarded.render(saying_everywhere("a" + "".join(ids)))) == markers_in(guarded.render(harmless))
 
 
 def written_reply(chat_format, calls):
