@@ -1,12 +1,14 @@
 """Thoughts, calls and users' text, through a real engine with a tiny random model."""
 
+import asyncio
 import json
 
 import jsonschema
 import pytest
 import tokenizers
 
-from openllm import LLM, ValidationError
+from openllm import LLM, UnsupportedError, ValidationError
+from openllm.llm.llm import pipeline_of
 from openllm.text.replies.formats import CALL_FORMATS, CHANNELS, GEMMA, GLM, HARMONY, HERMES, MISTRAL, PYTHON, QWEN
 from openllm.text.templates.chat_format import ChatFormat
 from tests.support.library import forcing
@@ -117,6 +119,38 @@ def test_the_thoughts_end_with_their_budget_and_then_the_schema_holds(llm, budge
     assert reply.token_ids.index(*ids_of(llm, "</think>")) == budget
     assert (bool(reply.reasoning), reply.parsed in CITY["enum"]) == (budget > 0, True)
     assert b"".join(bytes(token.utf8) for token in reply.text_logprobs).decode() == reply.text
+
+
+def test_a_reply_cannot_end_where_the_budget_cuts_its_thoughts(llm):
+    cat, end, close = ids_of(llm, "▁cat", "</s>", "</think>")
+    settings = {"logit_bias": {cat: 100, end: 50}, "temperature": 0, "max_new_tokens": 5}
+    reply = llm.chat("Z", chat_template_kwargs=THINKING | {"thinking_budget": 3}, **settings)
+    assert reply.token_ids == [cat, cat, cat, close, cat]
+
+
+@pytest.mark.parametrize(
+    ("options", "param", "name"),
+    [
+        ({"tools": tools_of(PARAMETERS, strict=True)}, "tools", "strict"),
+        ({"tools": tools_of(PARAMETERS), "tool_choice": "required"}, "tool_choice", "A forced call"),
+        ({"chat_template_kwargs": {"thinking_budget": 3}}, "chat_template_kwargs", "A thinking budget"),
+        ({"response_format": {"type": "json_object"}}, "response_format", "response_format"),
+    ],
+)
+def test_a_backend_without_constraints_names_what_it_refuses(llm, monkeypatch, options, param, name):
+    backend = asyncio.run(pipeline_of(llm)).backend
+    monkeypatch.setattr(backend, "capabilities", backend.capabilities - {"constraint"})
+    assert llm.chat("Z", tools=tools_of(PARAMETERS), max_new_tokens=1).token_ids
+    with pytest.raises(UnsupportedError, match=f"^{name} is not supported") as refusal:
+        llm.chat("Z", **options)
+    assert refusal.value.param == param
+
+
+@pytest.mark.parametrize("properties", [None, []])
+def test_empty_properties_as_go_and_php_write_them(llm, properties):
+    tools = tools_of({"type": "object", "properties": properties})
+    reply = llm.chat("Hi", tools=tools, tool_choice="required", parallel_tool_calls=False)
+    assert json.loads(reply.tool_calls[0].arguments) == {}
 
 
 def test_a_stop_string_counts_only_in_the_answer(llm):

@@ -269,7 +269,13 @@ async def open_chat(
     for constraint in wished:
         with contextlib.suppress(ConstraintError, UnsupportedError):
             stream = stream or await open_stream(constraint)
-    return ChatStream(stream or await open_stream(demanded), plan.new_parser, plan.parse, tokenizer.token_bytes)
+    try:
+        stream = stream or await open_stream(demanded)
+    except ValidationError as error:
+        if not (demanded and plan.demand and error.param == "response_format"):
+            raise
+        raise type(error)(str(error).replace(error.param, plan.demand.name, 1), param=plan.demand.param) from error
+    return ChatStream(stream, plan.new_parser, plan.parse, tokenizer.token_bytes)
 
 
 async def run_batch(

@@ -33,9 +33,9 @@ class ReplyGrammar:
         if not framing.thought_open or (reply.is_continued and not reply.starts_thinking):
             return lark.constraint(body if reply.is_continued else f"{section} {body}", begun)
         exits = {framing.thought_close: f"{'' if is_free else 'BREAK?'} {section} {body}"}
-        if is_free and not budget:
-            exits |= self._triggers([form for form in reply.calls if form.ends_thoughts])
-        thoughts = lark.free_text(exits, may_end=is_free, limit=budget)
+        if self._strict:  # A trigger makes a call of every mention of its marker, so only these are worth one.
+            exits |= self._triggers(reply.calls_in_thoughts)
+        thoughts = lark.free_text(exits, may_end=is_free and budget is None, limit=budget)
         if reply.starts_thinking:
             return lark.constraint(thoughts)
         if is_free and not framing.text_opens:
@@ -52,8 +52,9 @@ class ReplyGrammar:
     def _free_body(self, others: Mapping[str, str] | None = None) -> str:
         lark, framing, forms = self._lark, self._framing, self._reply.calls
         if not framing.text_opens:
-            text = lark.free_text({**self._triggers(forms), **(others or {})}, may_end=True)
-            return " | ".join([text, *(self._bare_calls(form) for form in forms if not form.lead)])
+            bare = [self._bare_calls(form) for form in forms if self._strict and not form.lead]
+            text = lark.free_text({**self._triggers(forms), **(others or {})}, may_end=True, has_rivals=bool(bare))
+            return " | ".join([text, *bare])
         calls = [self._all_calls()] if forms else []
         section = lark.text(framing.section) if framing.text_close else ""
         after = [*(f"{section} {each}" for each in calls), *filter(None, [lark.text(framing.ending)])]
@@ -75,16 +76,22 @@ class ReplyGrammar:
         """Watching for a lead that is no token costs time at every token, so only the usual or a strict one is."""
         triggers: dict[str, str] = {}
         for form in forms:
-            is_worth_it = form is forms[0] or self._strict or self._lark.first_token(form.lead) is not None
-            if form.lead and form.lead not in triggers and is_worth_it:
+            is_token = self._lark.first_token(form.lead) is not None
+            # Text is matched as soon as it can be, so the start of an earlier lead would shut that one out.
+            is_taken = any(lead == form.lead if is_token else lead.startswith(form.lead) for lead in triggers)
+            if form.lead and not is_taken and (form is forms[0] or self._strict or is_token):
                 triggers[form.lead] = self._calls(form, skipped=len(form.lead))
         return triggers
 
     def _bare_calls(self, form: CallFormat) -> str:
         """An answer may start like such a call, so the grammar takes hold only once a tool is named."""
         lark, rest = self._lark, self._further_calls(form)
-        heads = {name: lark.lazy(lark.text(form.head, name=form.spelling(name))) for name in self._reply.tools}
-        return f"({' | '.join(f'{head} {self._rest_of_call(form, name)}' for name, head in heads.items())}) {rest}"
+        # A lazy match would end before the head's last space, and so forbid it.
+        head = form.head.rstrip()
+        space = lark.text(form.head[len(head) :])
+        heads = {name: lark.lazy(f"SPACE? {lark.text(head, name=form.spelling(name))}") for name in self._reply.tools}
+        calls = (f"{start} {space} {self._rest_of_call(form, name)}" for name, start in heads.items())
+        return f"({' | '.join(calls)}) {rest}"
 
     def _calls(self, form: CallFormat, skipped: int = 0) -> str:
         opening = (form.open + form.head)[skipped:]

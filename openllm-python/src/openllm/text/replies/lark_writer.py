@@ -13,6 +13,7 @@ _TERMINALS = r"""
 ANY: /(?s:.+)/
 GAP: /\n{1,2} {0,8}/
 BREAK: /\n{1,2}/
+SPACE: /\s+/
 ID: /[a-zA-Z0-9]{9}/
 INDEX: /[0-9]{1,3}/
 """
@@ -73,10 +74,16 @@ class LarkWriter:
     def first_token(self, notation: str) -> int | None:
         return self._tokens.get(next(filter(None, self._split(notation)), ""))
 
-    def free_text(self, exits: Mapping[str, str], *, may_end: bool, limit: int | None = None) -> str:
-        """Any text up to one of the markers, and then what `exits` has for that marker."""
+    def free_text(
+        self, exits: Mapping[str, str], *, may_end: bool, limit: int | None = None, has_rivals: bool = False
+    ) -> str:
+        """Any text up to one of the markers, and then what `exits` has for that marker.
+
+        It `has_rivals` if other rules start with text in the same place. A range of tokens would always beat those.
+        """
+        exits = {self._from_first_token(marker): then for marker, then in exits.items()}
         token_ids = [self.first_token(marker) for marker in exits]
-        if None not in token_ids:
+        if None not in token_ids and not has_rivals:
             token = f"<[^{','.join(map(str, sorted(set(token_ids) - {None}, key=str)))}]>" if exits else "<[*]>"
             tokens = "" if limit == 0 else f"{token}{{0,{limit}}}" if limit else f"{token}*"
             ways = " | ".join(f"{self.text(marker)} {then}" for marker, then in exits.items())
@@ -90,6 +97,11 @@ class LarkWriter:
         others = _ranges(set(self._tag_ids).difference(token_ids))
         tags = f"(ANY? <[{others}]>)*" if others and limit is None else ""
         return self.rule(f"{tags} ({' | '.join(options)})")
+
+    def _from_first_token(self, marker: str) -> str:
+        """What stands before it, as the `<` in DeepSeek's tags, is ordinary text too, and must commit to nothing."""
+        pieces = itertools.dropwhile(lambda piece: piece not in self._tokens, self._split(marker))
+        return "".join(pieces) or marker
 
     def constraint(self, start: str, begun: str = "") -> Constraint:
         rules = [f"{name}{attributes}: {body}" for (attributes, body), name in self._rules.items()]

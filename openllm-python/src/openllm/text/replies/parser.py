@@ -25,6 +25,13 @@ class ReplyFormat(NamedTuple):
     must_call: bool = False
     has_answer_format: bool = False
     """A constraint holds the text, so all of it is the answer."""
+    may_call_in_thoughts: bool = True
+
+    @property
+    def calls_in_thoughts(self) -> list[CallFormat]:
+        """Only a model whose own format is such a one starts calls there. Any other just thinks about them."""
+        is_prone = self.may_call_in_thoughts and self.calls and self.calls[0].ends_thoughts
+        return [form for form in self.calls if form.ends_thoughts] if is_prone else []
 
     @property
     def notations(self) -> list[str]:
@@ -86,8 +93,7 @@ class ReplyParser:
             if may_think and ((yield from cursor.take(framing.thought_open.lstrip())) or is_thinking):
                 is_thinking, may_think = False, bool(framing.text_opens)
                 yield from cursor.space()
-                within = [form for form in self._format.calls if form.ends_thoughts]
-                yield from self._read_until([framing.thought_close], within, reply.reasoning)
+                yield from self._read_until([framing.thought_close], self._format.calls_in_thoughts, reply.reasoning)
                 reply.end_reasoning()
             elif not (yield from read_calls(cursor, reply, self._format.calls)):
                 yield from self._read_text(space)

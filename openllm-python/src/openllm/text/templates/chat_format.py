@@ -25,7 +25,7 @@ from openllm_core.exceptions import ValidationError
 
 _MARK = "\ue000mark\ue000"
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-_TAG = re.compile(r"[<\[\]].+[>\]\[]")
+_TAG = re.compile(r"[<\[\]｜].+[>\]\[｜]")
 
 
 class ChatFormat:
