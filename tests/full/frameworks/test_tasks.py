@@ -1,5 +1,6 @@
 """Agent frameworks, with models that were trained to call tools."""
 
+import asyncio
 import json
 
 import agents
@@ -39,8 +40,21 @@ def granite():
 
 
 @pytest.fixture(params=["smollm3", "granite"])
-def client(request):
-    return openai.AsyncOpenAI(base_url=request.getfixturevalue(request.param), api_key="none", max_retries=0)
+def base_url(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def loop():
+    with asyncio.Runner() as runner:
+        yield runner
+
+
+@pytest.fixture
+def client(base_url, loop):
+    client = openai.AsyncOpenAI(base_url=base_url, api_key="none", max_retries=0)
+    yield client
+    loop.run(client.close())
 
 
 @pytest.fixture
@@ -60,14 +74,14 @@ def assert_done(weather, answer):
     assert "get_weather" not in answer
 
 
-def test_pydantic_ai_finishes_a_task(client, weather):
+def test_pydantic_ai_finishes_a_task(loop, client, weather):
     model = OpenAIChatModel("model", provider=OpenAIProvider(openai_client=client))
     agent = pydantic_ai.Agent(model, instructions=INSTRUCTIONS, tools=[weather], model_settings={"temperature": 0})
-    assert_done(weather, agent.run_sync(TASK).output)
+    assert_done(weather, loop.run(agent.run(TASK)).output)
 
 
 @pytest.mark.parametrize("dialect", [agents.OpenAIResponsesModel, agents.OpenAIChatCompletionsModel])
-def test_openai_agents_finishes_a_task(client, weather, dialect):
+def test_openai_agents_finishes_a_task(loop, client, weather, dialect):
     agents.set_trace_processors([])  # By default it sends each run to OpenAI.
     agents.set_tracing_disabled(True)
     agent = agents.Agent(
@@ -77,7 +91,7 @@ def test_openai_agents_finishes_a_task(client, weather, dialect):
         tools=[agents.function_tool(weather)],
         model_settings=agents.ModelSettings(temperature=0),
     )
-    assert_done(weather, agents.Runner.run_sync(agent, TASK, max_turns=3).final_output)
+    assert_done(weather, loop.run(agents.Runner.run(agent, TASK, max_turns=3)).final_output)
 
 
 def test_smollm3_thinks_and_then_gives_valid_json(smollm3):

@@ -25,6 +25,9 @@ WITH_TOOLS = """\
 {% endfor %}
 {{ strftime_now("%%") }}{{ mood }}{% if add_generation_prompt %}<assistant>{% endif %}"""
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "<é>", "parameters": {"type": "object"}}}]
+RESULTS = "\n".join(
+    f'<tool_response>\n{{"name": "weather", "content": "{text}"}}\n</tool_response>' for text in ("Rain", "Cold")
+)
 
 
 def history(arguments):
@@ -67,8 +70,12 @@ def test_a_template_that_knows_no_tools_is_told_of_them_and_of_their_results():
     assert system.startswith("<system>")
     assert json.dumps(TOOLS[0]["function"], ensure_ascii=False) in system
     call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
-    results = "<tool_response>\nRain\n</tool_response>\n<tool_response>\nCold\n</tool_response>"
-    assert rest == f"<user>Oslo?</><assistant>{call}\n{call}</><user>{results}</>"
+    assert rest == f"<user>Oslo?</><assistant>{call}\n{call}</><user>{RESULTS}</>"
+
+
+def test_results_that_a_template_writes_as_the_users_words_are_marked_and_named():
+    template = "{{ tools }}{# <tool_call> #}" + TURNS.replace("m.role", "m.role.replace('tool', 'user')")
+    assert render(template, history("{}"), TOOLS).endswith(f"</tool_call></><user>{RESULTS}</>")
 
 
 def test_the_template_for_tools_is_used_only_with_tools():

@@ -96,7 +96,7 @@ class Fitting:
         as_text = partial(reshaping.calls_as_text, form=self.written_format)
         beside_text = partial(as_text, only_beside_text=True)
         split = reshaping.split_text_from_calls
-        plain = _both(as_text, reshaping.results_as_text)
+        plain = _both(reshaping.results_as_text, as_text)
         faults = [
             _Fault(["S U A S U", "U S A U", "U C1 R1 S"], [reshaping.attach_late_system_text]),
             _Fault(["S S U"], [reshaping.merge_system_texts]),
@@ -128,8 +128,8 @@ class Fitting:
         return [
             reshaping.attach_late_system_text,
             reshaping.sort_results,
-            partial(reshaping.calls_as_text, form=self.written_format),
             reshaping.results_as_text,
+            partial(reshaping.calls_as_text, form=self.written_format),
             reshaping.merge_system_texts,
             *([] if self._passes(["S U"], []) else [reshaping.without_system_role]),
             reshaping.start_with_user,
@@ -144,10 +144,15 @@ class Fitting:
             texts = re.findall(rf"{_TEXT}\d\d", str(messages))
             for cure in cures:
                 messages = cure(messages)
-            prompt = self._render(messages, tools=self.lists_tools and any(map(str.isdigit, shape)))
+            render = partial(self._render, tools=self.lists_tools and any(map(str.isdigit, shape)))
+            prompt = render(messages)
             places = [prompt.find(text) for text in texts] if prompt is not None else [-1]
             # A system text that is moved to the front spoils the cached prefix.
             if -1 in places or (" S" in shape and places != sorted(places)):
+                return False
+            # A result that is written as the user's words is lost as a result.
+            as_user = [{"role": "user", "content": m["content"]} if m["role"] == "tool" else m for m in messages]
+            if "C1 R1 A" in shape and as_user != messages and render(as_user) == prompt:
                 return False
         return True
 

@@ -152,14 +152,20 @@ def calls_as_text(messages: Messages, form: CallFormat, *, only_beside_text: boo
 
 
 def results_as_text(messages: Messages) -> Messages:
+    """A result names its tool, or a small model takes it for an example that the user gives, and calls again."""
     shaped: list[Message] = []
     for is_result, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
         if is_result:
-            texts = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in group)
+            names = {c.get("id"): c["function"]["name"] for m in shaped for c in m.get("tool_calls", ())}
+            texts = (_result_text(names.get(m.get("tool_call_id")), m["content"]) for m in group)
             shaped.append({"role": "user", "content": "\n".join(texts)})
         else:
             shaped += group
     return shaped
+
+
+def _result_text(name: str | None, content: str) -> str:
+    return f"<tool_response>\n{to_json({'name': name, 'content': content}) if name else content}\n</tool_response>"
 
 
 def name_results(messages: Messages) -> Messages:
