@@ -15,7 +15,7 @@ from tests.support.models import SMOLLM, STORY_GREEDY, STORY_PROMPT
 from tests.support.tiny import auto_class_for, tiny_checkpoint
 
 NUM_TOKENS = 4
-MULTIMODAL = {"gemma4": "gemma4, small, multimodal"}
+MULTIMODAL = {"gemma4": "gemma4, small, multimodal", "qwen3.5": "qwen3_5, multimodal"}
 NATIVE = [name for name, config in CONFIG_MAPPING.items() if not config.family.trust_remote_code]
 
 
