@@ -13,7 +13,7 @@ from openllm_core import CONFIG_MAPPING, AutoConfig, NotFoundError, ValidationEr
 from openllm_core.auto import ConfigMapping
 
 FAMILIES = """baichuan chatglm dolly-v2 falcon flan-t5 gemma gemma4 generic gpt-neox gpt-oss gpt2 granite llama
-mistral mixtral mpt opt phi qwen smollm stablelm starcoder yi"""
+mistral mixtral mpt opt phi qwen qwen3.5 smollm stablelm starcoder yi"""
 
 
 def test_the_families():
