@@ -51,9 +51,9 @@ def test_what_was_imported_is_listed_in_each_form(model, folder):
     assert json.loads(openllm("models", "-o", "json").ok) == [model]
     assert openllm("models", folder, "-o", "porcelain").ok == model["tag"] + "\n"
     header, row = openllm("models").ok.splitlines()
-    assert header.split() == ["MODEL", "VERSION", "FORMAT", "SIZE", "DERIVED"]
+    assert header.split() == ["MODEL", "VERSION", "FORMAT", "SIZE", "DERIVED", "PROMPTS"]
     assert row.startswith(f"{folder}  ")
-    assert row[header.index("VERSION") :] == "v2       safetensors  168 MB  0 B"
+    assert row[header.index("VERSION") :] == "v2       safetensors  168 MB  0 B      -"
 
 
 def test_download_is_import_and_finds_what_is_there(model, folder):

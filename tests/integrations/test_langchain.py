@@ -105,7 +105,7 @@ def test_a_forced_call_and_its_result(chat):
 def test_a_cut_call_is_invalid(chat):
     model = chat.bind_tools([Weather], tool_choice="Weather")
     length = model.invoke("Oslo").usage_metadata["output_tokens"]
-    reply = model.invoke("Oslo", max_tokens=length - 2)
+    reply = model.invoke("Oslo", max_tokens=length - 10)  # Before the closing tag and braces.
     assert reply.tool_calls == []
     assert [call["name"] for call in reply.invalid_tool_calls] == ["Weather"]
 

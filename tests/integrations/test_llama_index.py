@@ -99,7 +99,7 @@ def test_tools(model):
     [call] = model.get_tool_calls_from_response(whole)
     assert (call.tool_name, call.tool_kwargs) == ("weather", {"city": "Oslo"})
 
-    limit = whole.raw["usage"]["completion_tokens"] - 2
+    limit = whole.raw["usage"]["completion_tokens"] - 10  # Before the closing tag and braces.
     with pytest.raises(GenerationError, match="raise max_tokens"):
         model.predict_and_call([WEATHER], "Is it raining in Oslo?", tool_required=True, max_tokens=limit)
 

@@ -52,7 +52,8 @@ def test_a_json_file_gives_the_template_inside(originals, tmp_path, name, stored
 
 
 def test_named_templates_keep_their_uses(originals, tmp_path):
-    for_tools = "{% for tool in tools %}<tool_call>{{ tool.function.name }}{% endfor %}" + OTHER
+    for_tools = "{% for tool in tools %}<tool_call>{{ tool.function.name }}{{ tool.function.description }}{% endfor %}"
+    for_tools += OTHER
     named = [{"name": "default", "template": OTHER}, {"name": "tool_use", "template": for_tools}]
     llm = given(originals, tmp_path, "named.json", {"chat_template": named})
     assert (llm.render_chat("a"), llm.render_chat("a", tools=TOOLS)) == ("a|</s>", "<tool_call>clocka|</s>")

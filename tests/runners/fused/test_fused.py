@@ -62,7 +62,9 @@ def logits_of(runner, tokens, cuts=(), company=()):
 @pytest.mark.parametrize("name", MODELS)
 def test_tiny_checkpoints_match_transformers(name, tmp_path, load):
     path = family_checkpoint(tmp_path / "model", name)
-    harness = Harness(load(path, kv_cache_dtype="float32"), path, tolerance=1e-5)
+    # On a delta net, the reference's own rounding puts it nearly 1e-5 from the same model in float64.
+    tolerance = 2e-5 if name.startswith(("qwen3_5", "qwen4")) else 1e-5
+    harness = Harness(load(path, kv_cache_dtype="float32"), path, tolerance=tolerance)
     for scenario in SCENARIOS:
         scenario(harness)
 
