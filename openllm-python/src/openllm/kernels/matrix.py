@@ -108,13 +108,13 @@ def pack_codes(
 ) -> Matrix:
     """Pack codes [panel, input, lane] with their scales and zero points [panel, group, lane]."""
     zero_bytes = np.rint(zeros.astype(np.float32) * 2 ** (8 - bits)).astype(np.uint8)
-    groups = _in_groups(scales.astype(np.float16), zero_bytes, _lanes_of(codes, bits, group_size))
+    groups = in_groups(scales.astype(np.float16), zero_bytes, _lanes_of(codes, bits, group_size))
     return Matrix(groups, INT4 if bits == 4 else INT8, group_size)
 
 
 def pack_mxfp4(codes: NDArray[np.uint8], exponents: NDArray[np.uint8]) -> Matrix:
     """Pack E2M1 codes [output, input] with their exponents [output, span]."""
-    return Matrix(_in_groups(as_panels(exponents), _lanes_of(as_panels(codes), 4, SPAN)), MXFP4, SPAN)
+    return Matrix(in_groups(as_panels(exponents), _lanes_of(as_panels(codes), 4, SPAN)), MXFP4, SPAN)
 
 
 def pack_fp8(codes: NDArray[np.uint8], scales: NDArray[np.float32], group_size: int) -> Matrix:
@@ -122,7 +122,7 @@ def pack_fp8(codes: NDArray[np.uint8], scales: NDArray[np.float32], group_size: 
     has_nan = (codes & 0x7F == 0x7F).any(axis=1, keepdims=True)  # The kernel would read that code as a number.
     headers = as_panels(np.where(has_nan, np.float32(np.nan), scales * 256))
     rows = as_panels(padded(codes, 1, group_size)).reshape(*headers.shape[:2], -1)
-    return Matrix(_in_groups(headers, rows), FP8, group_size)
+    return Matrix(in_groups(headers, rows), FP8, group_size)
 
 
 def _lanes_of(codes: NDArray[np.uint8], bits: int, group_size: int) -> NDArray[np.uint8]:
@@ -133,5 +133,5 @@ def _lanes_of(codes: NDArray[np.uint8], bits: int, group_size: int) -> NDArray[n
     return quads.swapaxes(-1, -2)
 
 
-def _in_groups(*parts: NDArray[Any]) -> NDArray[np.uint8]:
+def in_groups(*parts: NDArray[Any]) -> NDArray[np.uint8]:
     return _as_bytes(np.concatenate([_as_bytes(part, 2) for part in parts], axis=2), 1)
