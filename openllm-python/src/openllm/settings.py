@@ -75,7 +75,7 @@ class ModelSettings(Settings):
     """Which files to load, and with what."""
 
     model_id: str | None = setting(
-        None, "A hub id, id:revision, a folder, a .gguf file or a family name.", metavar="MODEL"
+        None, "A hub id, id:revision, a folder, a .gguf file, ollama:NAME or a family name.", metavar="MODEL"
     )
     model_version: str | None = setting(None, "The version in the model store, or a revision on the hub.")
     backend: str | None = setting(

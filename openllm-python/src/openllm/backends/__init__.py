@@ -4,9 +4,11 @@ from importlib.metadata import EntryPoint, entry_points
 from importlib.util import find_spec
 from pathlib import Path
 
+from openllm.backends.gguf_choice import gguf_backend
 from openllm.extras import install_command
 from openllm.store.folders import is_gguf
 from openllm_core.backend import Backend, BackendFactory, ModelSpec
+from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import MissingDependencyError, NotFoundError, UnsupportedError
 from openllm_core.suggestions import did_you_mean
 
@@ -38,7 +40,7 @@ def backend_names() -> list[str]:
 def default_backend(path: Path | None = None, preferred: str | None = None) -> str:
     """The backend for a checkpoint when the user names none. `preferred` is its family's choice for this hardware."""
     if path is not None and is_gguf(path):
-        return "ggml"
+        return gguf_backend(path, EngineConfig())
     if preferred is None or preferred in ("pt", "ggml") or preferred not in _entry_points():
         return "pt"
     return preferred if _is_installed(preferred) else "pt"

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from openllm.backends.ctranslate.architectures import check_for_ctranslate
+from openllm.backends.gguf_choice import why_not_on_pt
 from openllm.backends.keras import architectures as keras_architectures
 from openllm.machine.gpus import is_named
 from openllm.store.folders import is_gguf
@@ -51,7 +52,9 @@ def preflight(
     if path is None:
         return
     _check_checkpoint(backend, path, engine)
-    if backend == "pt" and "load_model" not in others:
+    if is_gguf(path):
+        _check_gguf(backend, path, engine, others)
+    elif backend == "pt" and "load_model" not in others:
         from openllm.backends.pt.preflight import check_for_pt, fuses_small_floats  # They bring NumPy.
 
         has_keywords = bool({"device_map", "import_kwargs"}.intersection(others))
@@ -73,8 +76,7 @@ def _check_options(backend: str, engine: EngineConfig, others: Collection[str]) 
     if engine.runner == "plain" and "disk_cache_size" in given:
         _refuse("disk_cache_size", "Only the fused runner keeps prompts on disk: leave out --disk-cache-size.")
     if backend == "ggml":
-        for name in sorted(given & {"dtype", "quantize"}):
-            _refuse(name, f"A GGUF file's weights have their type already: leave out {name}, and choose the file.")
+        _refuse_other_types(given)
     if backend in _DTYPES and engine.dtype not in ("auto", *_DTYPES[backend]):
         _refuse("dtype", f"The {backend} backend has no dtype {engine.dtype!r}: use {', '.join(_DTYPES[backend])}.")
     if backend == "ctranslate" and engine.quantize not in (None, "int8"):
@@ -83,8 +85,8 @@ def _check_options(backend: str, engine: EngineConfig, others: Collection[str]) 
 
 def _check_checkpoint(backend: str, path: Path, engine: EngineConfig) -> None:
     if is_gguf(path):
-        if backend in (*_KERAS, "pt", "vllm", "ctranslate"):
-            _refuse("backend", f"The {backend} backend cannot read a GGUF file: leave out --backend, or use ggml.")
+        if backend in (*_KERAS, "vllm", "ctranslate"):
+            _refuse("backend", f"The {backend} backend cannot read a GGUF file: leave out --backend.")
     elif backend == "ggml":
         _refuse("backend", "The ggml backend reads only GGUF: give a .gguf file or repo:quant, or use --backend pt.")
     elif backend in _KERAS:
@@ -93,6 +95,26 @@ def _check_checkpoint(backend: str, path: Path, engine: EngineConfig) -> None:
         check_for_ctranslate(path)
     elif backend == "vllm":
         _check_for_vllm(path, engine)
+
+
+def _check_gguf(backend: str, path: Path, engine: EngineConfig, others: Collection[str]) -> None:
+    if backend != "pt":
+        return
+    _refuse_other_types(engine.changed_fields())
+    splits = {name for name in _ONE_DEVICE - {"ray_address"} if getattr(engine, name) not in (None, 1)}
+    for name in sorted({*others, *splits} - {"draft_model", "adapter_map"}):
+        _refuse(name, f"A GGUF file runs on the fused runner, which does not support {name}: leave it out.")
+    if engine.runner not in ("auto", "fused"):
+        _refuse("runner", "Of pt's runners only the fused one reads a GGUF file: leave runner at auto.")
+    if is_named(engine.device) and engine.device != ("cpu",):
+        _refuse("device", "The pt backend runs a GGUF file on the CPU only: leave out --device, or use --backend ggml.")
+    if reason := why_not_on_pt(path):
+        _refuse("backend", f"The pt backend cannot run {path}, since {reason}: use --backend ggml.")
+
+
+def _refuse_other_types(given: Collection[str]) -> None:
+    for name in sorted({"dtype", "quantize"}.intersection(given)):
+        _refuse(name, f"A GGUF file's weights have their type already: leave out {name}, and choose the file.")
 
 
 def _check_for_vllm(folder: Path, engine: EngineConfig) -> None:

@@ -11,6 +11,7 @@ import attrs
 from openllm import store
 from openllm.bundle.manifest import TEMPLATE_FILE, Manifest
 from openllm.llm.llm import LLM
+from openllm.llm.ollama import require_template
 from openllm.llm.settings import LLMSettings
 from openllm.server.process.loading import find_class
 from openllm.settings import NOT_IN_A_BENTO, ModelSettings, ServerSettings
@@ -63,6 +64,8 @@ class BuildPlan:
         """Download or copy all that the settings name. The second result is the model itself."""
         model, main = self.setup.model, self._store_main_model()
         self._check_backend(main.path)
+        if not self.template:
+            require_template(main)
         tags = {self.setup.model_id: main.tag}
         for model_id in filter(None, map(self.settings.get, _SIDE_MODELS)):
             if model_id not in tags:

@@ -15,7 +15,7 @@ from openllm.settings import HTTP_ONLY_SETTINGS
 def start(model: str | None, model_id: str | None, **settings: Any) -> None:
     """Serve a model over HTTP.
 
-    MODEL is a Hugging Face id, a folder, a .gguf file or a family name. It is downloaded if need be.
+    MODEL is a Hugging Face id, a folder, a .gguf file, ollama:NAME or a family name. It is downloaded if need be.
     Generation flags set the defaults for requests.
 
     \b

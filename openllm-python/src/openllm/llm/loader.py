@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import attrs
 
 from openllm import store
-from openllm.backends import load_backend, require_backend
+from openllm.backends import load_backend
 from openllm.backends.gpu_support import for_torch
+from openllm.llm.ollama import OllamaChatFormat, modelfile_of, require_template, with_context, with_parameters
 from openllm.llm.once import Once
 from openllm.llm.pipeline import Pipeline
 from openllm.llm.request import check_adapter
@@ -19,6 +20,7 @@ from openllm.llm.settings import LLMSettings
 from openllm.store import entries
 from openllm.store.folders import is_gguf
 from openllm.store.importing import find_adapter
+from openllm.store.ollama import Modelfile
 from openllm.text.templates.chat_format import ChatFormat
 from openllm.text.templates.given import checked_templates, read_given_templates
 from openllm.text.tokenizers.auto_tokenizer import TransformersTokenizer, load_transformers_tokenizer
@@ -36,8 +38,9 @@ from openllm_core.json_files import clean_folder, read_json
 from openllm_core.resources import local_resource
 
 if TYPE_CHECKING:
-    from openllm.backends.ggml.tokenizer import GgufTokenizer
+    from openllm.backends.ggml.tokenizer import GgmlTokenizer
     from openllm.embedding import Embedder, Reranker
+    from openllm.text.tokenizers.gguf import GgufTokenizer
 
 Hook = Callable[..., Any]
 T = TypeVar("T")
@@ -68,7 +71,8 @@ class Loader:
             "serialisation": settings.model.serialisation,
             "trust_remote_code": settings.model.trust_remote_code,
         }
-        self._gguf_tokenizer: Once[GgufTokenizer] = Once()
+        self._gguf_tokenizer: Once[GgufTokenizer | GgmlTokenizer] = Once()
+        self._gguf_backend = Once[str]()
         self._main = ServedVersion(settings.model_id, self._find, how=(self._variant, self._wanted))
         self._models = {settings.model_id: self._main}
         self._adapters = {
@@ -99,13 +103,18 @@ class Loader:
 
     def backend_name(self) -> str:
         stored = self._main.found
-        return self.settings.backend_name(stored.path if stored else None)
+        if stored and stored.path.is_file():  # It goes by what the file holds, which may be overwritten later.
+            return self._gguf_backend.get(lambda: self.settings.backend_name(stored.path))
+        return self._gguf_backend.value or self.settings.backend_name(stored.path if stored else None)
 
-    def _read_gguf_tokenizer(self) -> "GgufTokenizer | None":
+    def _read_gguf_tokenizer(self) -> "GgufTokenizer | GgmlTokenizer | None":
         if not is_gguf(path := self.stored().path):
             return None
-        require_backend("ggml")
-        from openllm.backends.ggml.tokenizer import GgufTokenizer
+        if self.backend_name() == "ggml":
+            from openllm.backends.ggml.tokenizer import GgmlTokenizer
+
+            return self._gguf_tokenizer.get(lambda: self._main.read(lambda: GgmlTokenizer(path)))
+        from openllm.text.tokenizers.gguf import GgufTokenizer
 
         return self._gguf_tokenizer.get(lambda: self._main.read(lambda: GgufTokenizer(path)))
 
@@ -153,6 +162,10 @@ class Loader:
         return self._main.read(lambda: read_json(self.stored().path / "config.json"))
 
     @functools.cached_property
+    def _modelfile(self) -> Modelfile | None:
+        return self._main.read(lambda: modelfile_of(self.stored())) if self.stored().ollama_manifest else None
+
+    @functools.cached_property
     def _adapter_types(self) -> Mapping[str, str]:
         configs = {name: read_json(path / "adapter_config.json") for name, path in self.adapter_paths().items()}
         return {name: str(config.get("peft_type")).lower() for name, config in configs.items()}
@@ -170,6 +183,8 @@ class Loader:
     def _read_config(self) -> LLMConfig:
         gguf = self._read_gguf_tokenizer()
         defaults = gguf.generation_defaults() if gguf else None
+        if gguf and defaults and self._modelfile:
+            defaults = with_parameters(defaults, self._modelfile, gguf)
         return self._main.read(lambda: self.settings.config.with_checkpoint(self.stored().path, defaults))
 
     def _version_of(self, model_id: str) -> ServedVersion:
@@ -189,6 +204,8 @@ class Loader:
             tag = tag if tag and entries.find(tag) else store.make_tag(model_id, variant=self._variant, **self._wanted)
             stored = store.import_with(functools.partial(self._import_model, **keywords), model_id, tag)
         self.settings.check_backend(stored.path)
+        if not self.settings.model.chat_template:
+            require_template(stored)
         return stored
 
     # What is loaded from them
@@ -319,9 +336,12 @@ class Loader:
 
     def _format_of(self, templates: Mapping[str, str], own_tokens: Mapping[str, str]) -> ChatFormat:
         tokenizer = self.tokenizer()
-        return ChatFormat.for_model(
-            templates, {**tokenizer.special_tokens, **own_tokens}, tokenizer, self._named_ends()
-        )
+        arguments = (templates, {**tokenizer.special_tokens, **own_tokens}, tokenizer, self._named_ends())
+        if self._modelfile is None:
+            return ChatFormat.for_model(*arguments)
+        chat_format = OllamaChatFormat.for_model(*arguments)
+        chat_format.take_opening(self._modelfile, self.settings.model_id)
+        return chat_format
 
     def _named_ends(self) -> list[int]:
         """Many chat checkpoints name the token that ends a turn only in their tokenizer."""
@@ -345,8 +365,9 @@ class Loader:
 
     def _make_pipeline(self) -> Pipeline:
         tokenizer, config, draft_model = self.tokenizer(), self.config(), self.settings.model.draft_model
+        engine = with_context(self.engine, self._modelfile, self.stored()) if self._modelfile else self.engine
         spec = attrs.evolve(
-            self._spec(self.engine),
+            self._spec(engine),
             draft=_clean_files(self.files_of(draft_model)) if draft_model else None,
             adapters={name: clean_folder(path) for name, path in self.adapter_paths().items()},
             tokenizer_json=tokenizer.to_json,
@@ -356,7 +377,7 @@ class Loader:
             backend,
             tokenizer,
             config,
-            self.engine,
+            engine,
             chat_formats={adapter: self._format_or_refusal(adapter) for adapter in (None, *spec.adapters)},
             end_ids=self._named_ends(),
             is_encoder_decoder=bool(self.model_config.get("is_encoder_decoder")),

@@ -8,14 +8,16 @@ import attrs
 
 from openllm import store
 from openllm.backends import default_backend, require_backend
+from openllm.backends.gguf_choice import gguf_backend, why_not_on_pt
 from openllm.backends.gpu_support import usable_machine
 from openllm.backends.preflight import preflight
 from openllm.machine.devices import detect_machine
 from openllm.settings import ModelSettings
+from openllm.store.folders import is_gguf
 from openllm_core.auto import AutoConfig
 from openllm_core.configuration import LLMConfig
 from openllm_core.engine_config import EngineConfig
-from openllm_core.exceptions import UnsupportedError, ValidationError
+from openllm_core.exceptions import MissingDependencyError, UnsupportedError, ValidationError
 from openllm_core.generation import GenerationConfig
 from openllm_core.suggestions import did_you_mean
 
@@ -65,8 +67,8 @@ class LLMSettings:
         """`path` is the model's, if that is known yet."""
         if self.model.backend:
             return self.model.backend
-        if path is None and store.names_gguf(self.model_id):
-            return "ggml"
+        if is_gguf(path) if path else store.names_gguf(self.model_id):
+            return gguf_backend(path or store.local_gguf(self.model_id), self.engine, self._other_options())
         name = default_backend(path, "pt" if self.has_own_loader else self.config.default_implementation())
         return "pt" if name == "vllm" and not self._suits_vllm(path) else name
 
@@ -86,15 +88,23 @@ class LLMSettings:
         return not machine.gpus or bool(usable_machine("vllm", machine, ()).gpus)
 
     def _preflight(self, name: str, path: Path | None) -> None:
+        preflight(name, self.engine, path, self._other_options(), trust_remote_code=self.model.trust_remote_code)
+        try:
+            require_backend(name)  # Last: nobody should compile a package only to hear that it will not do.
+        except MissingDependencyError as error:
+            file = None if self.model.backend or name != "ggml" else path or store.local_gguf(self.model_id)
+            if file and (reason := why_not_on_pt(file)):
+                raise MissingDependencyError(f"{self.model_id} needs llama.cpp, since {reason}. {error}") from None
+            raise
+
+    def _other_options(self) -> list[str]:
         others = {
             "draft_model": self.model.draft_model,
             "adapter_map": self.model.adapter_map,
             "load_model": self.has_own_loader,
             "device_map" if "device_map" in self.loader_kwargs else "import_kwargs": self.loader_kwargs,
         }
-        given = [option for option, value in others.items() if value]
-        preflight(name, self.engine, path, given, trust_remote_code=self.model.trust_remote_code)
-        require_backend(name)  # Last: nobody should compile a package only to hear that it will not do.
+        return [option for option, value in others.items() if value]
 
 
 def _is_for_tokenizer(name: str) -> bool:

@@ -7,6 +7,7 @@ import attrs
 
 from openllm.models.config_values import Config, Kind
 from openllm.models.description import Layer
+from openllm.models.gguf.form import GgufForm
 from openllm.weights.naming import Naming
 
 
@@ -25,3 +26,5 @@ class Family:
     around_layers: Callable[[Config], Mapping[str, Any]] = lambda config: {}
     """The fields of its `Architecture` that differ from a Llama's."""
     naming: Naming = attrs.Factory(Naming)
+    gguf: GgufForm | None = None
+    """How llama.cpp's converter writes it, if that does."""

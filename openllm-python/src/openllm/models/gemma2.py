@@ -25,6 +25,9 @@ from openllm.models.description import (
     Vector,
 )
 from openllm.models.family import Family
+from openllm.models.gguf.configs import llama_config, window_config
+from openllm.models.gguf.form import GgufForm
+from openllm.models.gguf.metadata import Metadata
 from openllm.models.rope import read_rope
 from openllm_core.exceptions import UnsupportedError
 
@@ -43,6 +46,12 @@ GEMMA_DEFAULTS = {
     "hidden_activation": "gelu_pytorch_tanh",
     "tie_word_embeddings": True,
 }
+GEMMA_GGUF_NAMES = {
+    "post_attention_layernorm": "post_attention_norm",
+    "pre_feedforward_layernorm": "ffn_norm",
+    "post_feedforward_layernorm": "post_ffw_norm",
+}
+_SOFT_CAPS = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
 GAIN_OFFSET = 1.0
 """Before Gemma 4, a gain is stored less one."""
 
@@ -71,6 +80,22 @@ def _layer(config: Config, index: int) -> Layer:
     return gemma_layer(config, index, mixer, dense(config, index, activation(config["hidden_activation"])), GAIN_OFFSET)
 
 
+def gemma_from_gguf(metadata: Metadata, period: int, largest_depth: int) -> dict[str, Any]:
+    """No key has the scale of the scores. It differs only in the largest size, which its number of layers tells."""
+    config = llama_config(metadata) | window_config(metadata, period)
+    is_largest = metadata.num_layers == largest_depth
+    scalar = config["hidden_size"] // config["num_attention_heads"] if is_largest else config["head_dim"]
+    return config | {"query_pre_attn_scalar": scalar}
+
+
+def _from_gguf(metadata: Metadata) -> dict[str, Any]:
+    config = gemma_from_gguf(metadata, period=2, largest_depth=46)
+    if "attention.sliding_window" not in metadata:  # The first files have none.
+        config |= {"sliding_window": 4096, "layer_types": None}
+    metadata.expect("rope.freq_base_swa", config["rope_parameters"]["rope_theta"])
+    return config | {name: metadata.get(name, usual) or None for name, usual in _SOFT_CAPS.items()}
+
+
 GEMMA2 = Family(
     layer=_layer,
     fields={**GEMMA_FIELDS, "query_pre_attn_scalar": POSITIVE, "attn_logit_softcapping": POSITIVE},
@@ -78,8 +103,8 @@ GEMMA2 = Family(
         **GEMMA_DEFAULTS,
         "sliding_window": 4096,
         "query_pre_attn_scalar": 256,
-        "attn_logit_softcapping": 50.0,
-        "final_logit_softcapping": 30.0,
+        **_SOFT_CAPS,
     },
     around_layers=around_gemma,
+    gguf=GgufForm(architectures=("gemma2",), config=_from_gguf, names=GEMMA_GGUF_NAMES),
 )

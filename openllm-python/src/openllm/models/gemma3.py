@@ -1,10 +1,23 @@
 """Gemma 3: a Gemma 2 with norms on queries and keys, and a window and a RoPE of its own in five layers of six."""
 
+from typing import Any
+
 from openllm.models.blocks import FULL, SLIDING, activation, attention, dense, head_size, slides, with_head_norms
 from openllm.models.config_values import POSITIVE, ROPE_PARAMETERS, SIZE, Config
 from openllm.models.description import Layer
 from openllm.models.family import Family
-from openllm.models.gemma2 import GAIN_OFFSET, GEMMA_DEFAULTS, GEMMA_FIELDS, around_gemma, gemma_layer
+from openllm.models.gemma2 import (
+    GAIN_OFFSET,
+    GEMMA_DEFAULTS,
+    GEMMA_FIELDS,
+    GEMMA_GGUF_NAMES,
+    around_gemma,
+    gemma_from_gguf,
+    gemma_layer,
+)
+from openllm.models.gguf.configs import ropes_by_layer_type
+from openllm.models.gguf.form import GgufForm
+from openllm.models.gguf.metadata import Metadata
 from openllm.models.rope import parameters_for, read_rope
 
 
@@ -18,6 +31,13 @@ def _layer(config: Config, index: int) -> Layer:
     mixer = attention(config, index, read_rope(config, head_size(config), parameters), has_window=has_window)
     mixer = with_head_norms(config, index, mixer._replace(scale=config["query_pre_attn_scalar"] ** -0.5), GAIN_OFFSET)
     return gemma_layer(config, index, mixer, dense(config, index, activation(config["hidden_activation"])), GAIN_OFFSET)
+
+
+def _from_gguf(metadata: Metadata) -> dict[str, Any]:
+    return gemma_from_gguf(metadata, period=6, largest_depth=62) | {
+        "rope_parameters": ropes_by_layer_type(metadata),
+        "final_logit_softcapping": metadata.get("final_logit_softcapping", 0.0) or None,
+    }
 
 
 GEMMA3 = Family(
@@ -41,4 +61,5 @@ GEMMA3 = Family(
     },
     inert=frozenset({"attn_logit_softcapping"}),
     around_layers=around_gemma,
+    gguf=GgufForm(architectures=("gemma3",), config=_from_gguf, names=GEMMA_GGUF_NAMES, may_be_multimodal=True),
 )

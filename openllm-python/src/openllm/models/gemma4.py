@@ -37,7 +37,10 @@ from openllm.models.description import (
     Vector,
 )
 from openllm.models.family import Family
-from openllm.models.gemma2 import GEMMA_DEFAULTS, GEMMA_FIELDS, around_gemma, gemma_layer
+from openllm.models.gemma2 import GEMMA_DEFAULTS, GEMMA_FIELDS, GEMMA_GGUF_NAMES, around_gemma, gemma_layer
+from openllm.models.gguf.configs import epsilon, ropes_by_layer_type, sizes_config, window_config
+from openllm.models.gguf.form import GgufForm
+from openllm.models.gguf.metadata import Metadata
 from openllm.models.rope import parameters_for, read_rope
 from openllm.weights.naming import Naming
 from openllm_core.exceptions import UnsupportedError
@@ -127,6 +130,65 @@ def _around_layers(config: Config) -> dict[str, Any]:
     return around_gemma(config, offset=0.0) | {"layer_embedding_size": size, "unused": tuple(unused)}
 
 
+def _from_gguf(metadata: Metadata) -> dict[str, Any]:
+    config = sizes_config(metadata) | window_config(metadata, period=6)
+    sizes = {FULL: config["head_dim"], SLIDING: metadata.size("attention.key_length_swa")}
+    for key in ("attention.value_length_swa", "rope.dimension_count_swa"):
+        metadata.expect(key, sizes[SLIDING])
+    kinds, num_shared = config["layer_types"], metadata.get("attention.shared_kv_layers", 0)
+    widths, first_shared = metadata.by_layer("feed_forward_length"), metadata.num_layers - num_shared
+    if kinds[-1] != FULL or set(widths[:first_shared]) != {widths[0]} or widths[-1] not in (widths[0], 2 * widths[0]):
+        raise UnsupportedError("its layers are not arranged as Gemma 4's are")
+    heads = zip(kinds, metadata.by_layer("attention.head_count_kv"), strict=True)
+    return (
+        config
+        | _experts_from_gguf(metadata)
+        | {
+            "per_layer_config": {
+                str(index): {"head_dim": sizes[kind], "num_key_value_heads": count}
+                for index, (kind, count) in enumerate(heads)
+            },
+            "attention_k_eq_v": _takes_keys_as_values(metadata, kinds.index(FULL)),
+            "num_kv_shared_layers": num_shared,
+            "intermediate_size": widths[0],
+            "use_double_wide_mlp": widths[-1] != widths[0],
+            "hidden_size_per_layer_input": metadata.get("embedding_length_per_layer_input", 0),
+            "vocab_size_per_layer_input": config["vocab_size"],
+            "rms_norm_eps": epsilon(metadata),
+            "rope_parameters": ropes_by_layer_type(metadata),
+            "final_logit_softcapping": metadata.get("final_logit_softcapping", 0.0) or None,
+        }
+    )
+
+
+def _takes_keys_as_values(metadata: Metadata, index: int) -> bool:
+    """No key tells. A full layer then has no values' matrix, alone or joined to the others."""
+    return not {f"blk.{index}.attn_v.weight", f"blk.{index}.attn_qkv.weight"} & metadata.file.tensors.keys()
+
+
+def _experts_from_gguf(metadata: Metadata) -> dict[str, Any]:
+    keys = {"num_experts": "count", "top_k_experts": "used_count", "moe_intermediate_size": "feed_forward_length"}
+    if not metadata.has_tensor("ffn_gate_inp.weight"):
+        metadata.ignore(*(f"expert_{key}" for key in keys.values()))
+        return {}
+    return {"enable_moe_block": True, **{field: metadata.size(f"expert_{key}") for field, key in keys.items()}}
+
+
+_GGUF_NAMES = {
+    **GEMMA_GGUF_NAMES,
+    **{f"post_feedforward_layernorm_{number}": f"post_ffw_norm_{number}" for number in (1, 2)},
+    "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+    "layer_scalar": "layer_output_scale.weight",
+    "per_layer_input_gate": "inp_gate",
+    "per_layer_projection": "proj",
+    "post_per_layer_input_norm": "post_norm",
+    "model.embed_tokens_per_layer": "per_layer_token_embd",
+    "model.per_layer_model_projection": "per_layer_model_proj",
+    "model.per_layer_projection_norm": "per_layer_proj_norm",
+}
+
 GEMMA4_UNIFIED = Family(
     layer=_layer,
     fields={
@@ -164,4 +226,5 @@ GEMMA4 = attrs.evolve(
         "vocab_size_per_layer_input": 262144,
     },
     naming=Naming({"experts": "mlp.experts", "router.proj": "mlp.router"}),
+    gguf=GgufForm(architectures=("gemma4",), config=_from_gguf, names=_GGUF_NAMES, may_be_multimodal=True),
 )

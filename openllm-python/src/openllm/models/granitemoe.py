@@ -5,7 +5,9 @@ import attrs
 from openllm.models.blocks import EXPERT_FIELDS, ROUTER_TRAINING, experts
 from openllm.models.config_values import Config
 from openllm.models.description import Layer
-from openllm.models.granite import GRANITE, granite_layer
+from openllm.models.gguf.configs import experts_config
+from openllm.models.gguf.form import GgufForm
+from openllm.models.granite import GRANITE, granite_from_gguf, granite_layer, is_granite3
 from openllm.weights.naming import Naming
 
 _MODULES = {
@@ -28,4 +30,10 @@ GRANITEMOE = attrs.evolve(
     defaults={**GRANITE.defaults, "num_local_experts": 8, "num_experts_per_tok": 2},
     inert=ROUTER_TRAINING,
     naming=Naming(_MODULES),
+    gguf=GgufForm(
+        architectures=("granitemoe",),
+        applies=is_granite3,
+        config=lambda metadata: granite_from_gguf(metadata) | experts_config(metadata),
+        pairs_neighbours=True,
+    ),
 )

@@ -1,5 +1,7 @@
 """Granite 4: Mamba-2 in most layers, and a shared feed-forward block, with or without experts beside it."""
 
+from typing import Any
+
 import attrs
 
 from openllm.models.blocks import (
@@ -19,9 +21,12 @@ from openllm.models.blocks import (
 )
 from openllm.models.config_values import SIZE, TEXT, Config, size_up_to
 from openllm.models.description import Block, Body, Layer, Parallel
-from openllm.models.granite import GRANITE
+from openllm.models.gguf.configs import experts_config
+from openllm.models.gguf.form import GgufForm
+from openllm.models.gguf.metadata import Metadata
+from openllm.models.granite import GRANITE, granite_from_gguf, is_granite3
 from openllm.models.granitemoe import GRANITEMOE
-from openllm.models.mamba import STEP_LIMITS, mamba
+from openllm.models.mamba import STEP_LIMITS, inner_share, mamba, mamba_names
 from openllm.models.rope import read_rope
 from openllm.weights.naming import Naming
 
@@ -55,6 +60,28 @@ def _mixer(config: Config, index: int) -> Body:
     )
 
 
+def _from_gguf(metadata: Metadata) -> dict[str, Any]:
+    config = granite_from_gguf(metadata)
+    config |= experts_config(metadata) if metadata.get("expert_count", 0) else {"num_local_experts": 0}
+    config["shared_intermediate_size"] = metadata.size("expert_shared_feed_forward_length", config["intermediate_size"])
+    config["layer_types"] = [FULL if count else LINEAR for count in metadata.by_layer("attention.head_count_kv")]
+    config["position_embedding_type"] = "rope" if metadata.get("rope.scaling.finetuned", True) else "nope"
+    fields = {"mamba_n_heads": "time_step_rank", "mamba_n_groups": "group_count"}
+    fields |= {"mamba_d_state": "state_size", "mamba_d_conv": "conv_kernel"}
+    if LINEAR not in config["layer_types"]:
+        metadata.ignore("ssm.inner_size", *(f"ssm.{key}" for key in fields.values()))
+        return config
+    config["mamba_expand"] = inner_share(metadata, "embedding_length")
+    return config | {field: metadata.size(f"ssm.{key}") for field, key in fields.items()}
+
+
+_GGUF_NAMES = {
+    **mamba_names("mamba."),
+    "shared_mlp.input_linear": [("ffn_gate_shexp", "ffn_up_shexp"), ("ffn_gate", "ffn_up")],
+    "shared_mlp.down_proj": [("ffn_down_shexp",), ("ffn_down",)],
+}
+
+
 GRANITEMOEHYBRID = attrs.evolve(
     GRANITE,
     layer=_layer,
@@ -80,4 +107,11 @@ GRANITEMOEHYBRID = attrs.evolve(
     derived=lambda config: {"layer_types": config.get("layers_block_type") or config.get("layer_types") or []},
     inert=ROUTER_TRAINING | {"mamba_d_head", "mamba_chunk_size", "mamba_conv_bias", "mamba_proj_bias"},
     naming=Naming({**GRANITEMOE.naming.renames, "shared_mlp.output_linear": "shared_mlp.down_proj"}),
+    gguf=GgufForm(
+        architectures=("granitehybrid", "granite", "granitemoe"),
+        applies=lambda metadata: metadata.architecture == "granitehybrid" or not is_granite3(metadata),
+        config=_from_gguf,
+        names=_GGUF_NAMES,
+        pairs_neighbours=True,
+    ),
 )

@@ -19,6 +19,9 @@ from openllm.models.blocks import (
 from openllm.models.config_values import NOT_NEGATIVE, SIZE, SWITCH, Config, Kind
 from openllm.models.description import Body, Convolution, Layer, ShortConvolution
 from openllm.models.family import Family
+from openllm.models.gguf.configs import llama_config
+from openllm.models.gguf.form import GgufForm
+from openllm.models.gguf.metadata import Metadata
 from openllm.models.rope import read_rope
 from openllm.weights.naming import Naming
 
@@ -37,6 +40,8 @@ LFM_MODULES = {
     "q_layernorm": "q_norm",
     "k_layernorm": "k_norm",
 }
+LFM_GGUF_NAMES = {f"conv.{name}": f"shortconv.{name}" for name in ("in_proj", "conv", "out_proj")}
+LFM2_GGUF_NAMES = {**LFM_GGUF_NAMES, "model.norm": "token_embd_norm"}
 
 
 def short_convolution(config: Config, index: int) -> ShortConvolution:
@@ -71,6 +76,15 @@ def _derived(config: Config) -> dict[str, Any]:
     return derived_for_lfm(config) | {"intermediate_size": width}
 
 
+def lfm_from_gguf(metadata: Metadata) -> dict[str, Any]:
+    config = llama_config(metadata)
+    return config | {
+        "layer_types": [FULL if count else CONVOLUTION for count in metadata.by_layer("attention.head_count_kv")],
+        "conv_L_cache": metadata.size("shortconv.l_cache"),
+        "norm_eps": config["rms_norm_eps"],
+    }
+
+
 LFM2 = Family(
     layer=lambda config, index: lfm2_layer(config, index, dense(config, index)),
     fields={
@@ -91,4 +105,9 @@ LFM2 = Family(
     derived=_derived,
     inert=frozenset({"conv_bias"}),
     naming=Naming(LFM_MODULES),
+    gguf=GgufForm(
+        architectures=("lfm2",),
+        config=lambda metadata: lfm_from_gguf(metadata) | {"block_auto_adjust_ff_dim": False},
+        names=LFM2_GGUF_NAMES,
+    ),
 )

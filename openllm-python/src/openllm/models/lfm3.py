@@ -1,5 +1,7 @@
 """LFM3: an LFM2 with norms on both sides of each block, a gate for each head, and a window in some attention layers."""
 
+from typing import Any
+
 from openllm.models.blocks import (
     FULL,
     SLIDING,
@@ -15,13 +17,18 @@ from openllm.models.blocks import (
 from openllm.models.config_values import COUNT, SWITCH, Config
 from openllm.models.description import Body, Layer
 from openllm.models.family import Family
+from openllm.models.gguf.configs import ropes_by_layer_type, window_config
+from openllm.models.gguf.form import GgufForm
+from openllm.models.gguf.metadata import Metadata
 from openllm.models.lfm2 import (
     CONVOLUTION,
     LFM2,
     LFM_DEFAULTS,
     LFM_FIELDS,
+    LFM_GGUF_NAMES,
     LFM_MODULES,
     derived_for_lfm,
+    lfm_from_gguf,
     short_convolution,
 )
 from openllm.models.rope import parameters_for, read_rope
@@ -47,6 +54,29 @@ def _mixer(config: Config, index: int) -> Body:
     return mixer._replace(head_gates=gates) if config["use_attention_gate"] else mixer
 
 
+def _from_gguf(metadata: Metadata) -> dict[str, Any]:
+    config, windows = lfm_from_gguf(metadata), window_config(metadata, period=1)
+    kinds = zip(config["layer_types"], windows["layer_types"], strict=True)
+    return (
+        config
+        | windows
+        | {
+            "layer_types": [kind if kind == CONVOLUTION else attention_kind for kind, attention_kind in kinds],
+            "rope_parameters": ropes_by_layer_type(metadata),
+            "use_sandwich_norm": metadata.has_tensor("post_ffw_norm.weight"),
+            "use_attention_gate": metadata.has_tensor("attn_gate.weight"),
+        }
+    )
+
+
+_GGUF_NAMES = {
+    **LFM_GGUF_NAMES,
+    "post_operator_norm": "post_attention_norm",
+    "post_ffn_norm": "post_ffw_norm",
+    "self_attn.g_proj": "attn_gate",
+}
+
+
 LFM3 = Family(
     layer=_layer,
     fields={
@@ -69,4 +99,5 @@ LFM3 = Family(
     derived=derived_for_lfm,
     inert=LFM2.inert,
     naming=Naming({**LFM_MODULES, "self_attn.gate_proj": "self_attn.g_proj"}),
+    gguf=GgufForm(architectures=("lfm3",), config=_from_gguf, names=_GGUF_NAMES),
 )

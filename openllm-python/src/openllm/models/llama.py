@@ -4,6 +4,8 @@ from openllm.models.blocks import attention, dense, head_size, pre_norm_layer
 from openllm.models.config_values import Config
 from openllm.models.description import Layer
 from openllm.models.family import Family
+from openllm.models.gguf.form import GgufForm
+from openllm.models.gguf.metadata import Metadata
 from openllm.models.rope import read_rope
 
 
@@ -13,4 +15,12 @@ def _layer(config: Config, index: int) -> Layer:
     )
 
 
-LLAMA = Family(layer=_layer)
+def _is_plain(metadata: Metadata) -> bool:
+    """Mistral and Mixtral are converted as Llamas too."""
+    return not metadata.get("expert_count", 0) and "attention.sliding_window" not in metadata
+
+
+LLAMA = Family(
+    layer=_layer,
+    gguf=GgufForm(architectures=("llama",), applies=_is_plain, pairs_neighbours=True),
+)

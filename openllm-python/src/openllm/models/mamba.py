@@ -6,6 +6,7 @@ from typing import Any
 from openllm.models.blocks import in_layer, norm, product
 from openllm.models.config_values import Config, Kind
 from openllm.models.description import Convolution, Mamba, Product, Recurrence, Vector
+from openllm.models.gguf.metadata import Metadata
 from openllm_core.exceptions import UnsupportedError
 
 _INFINITY = {"__float__": "Infinity"}
@@ -17,6 +18,21 @@ def _is_limit(value: Any) -> bool:
 
 
 STEP_LIMITS = Kind(list[Any], "two numbers from 0 up", lambda pair: len(pair) == 2 and all(map(_is_limit, pair)))
+
+
+def mamba_names(prefix: str) -> dict[str, str]:
+    """Those that its tensors have in a GGUF file."""
+    names = {"in_proj": "ssm_in", "conv1d": "ssm_conv1d", "norm": "ssm_norm", "out_proj": "ssm_out"}
+    names |= {"dt_bias": "ssm_dt.bias", "A_log": "ssm_a", "D": "ssm_d"}
+    return {prefix + name: stored for name, stored in names.items()}
+
+
+def inner_share(metadata: Metadata, key: str) -> int:
+    """The width of a GGUF file's recurrent mixers, divided by the value of another key."""
+    share, rest = divmod(metadata.size("ssm.inner_size"), metadata.size(key))
+    if rest:
+        raise UnsupportedError(f"its ssm.inner_size is no multiple of its {key}")
+    return share
 
 
 def mamba(

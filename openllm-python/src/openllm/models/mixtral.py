@@ -12,6 +12,9 @@ from openllm.models.blocks import (
 from openllm.models.config_values import COUNT, Config
 from openllm.models.description import Layer
 from openllm.models.family import Family
+from openllm.models.gguf.configs import experts_config
+from openllm.models.gguf.form import GgufForm
+from openllm.models.mistral import mistral_from_gguf
 from openllm.models.rope import read_rope
 from openllm.weights.naming import Naming
 
@@ -38,4 +41,10 @@ MIXTRAL = Family(
     },
     inert=ROUTER_TRAINING,
     naming=Naming(_MODULES),
+    gguf=GgufForm(
+        architectures=("llama",),
+        applies=lambda metadata: metadata.get("expert_count", 0) != 0,
+        config=lambda metadata: mistral_from_gguf(metadata) | experts_config(metadata),
+        pairs_neighbours=True,
+    ),
 )

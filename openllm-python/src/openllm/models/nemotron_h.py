@@ -29,7 +29,10 @@ from openllm.models.config_values import (
 )
 from openllm.models.description import Activation, Block, Body, Dense, Layer, Parallel, SigmoidRouting, Vector
 from openllm.models.family import Family
-from openllm.models.mamba import STEP_LIMITS, mamba
+from openllm.models.gguf.configs import SIGMOID_ROUTING, experts_config, num_kv_heads, sizes_config
+from openllm.models.gguf.form import GgufForm
+from openllm.models.gguf.metadata import Metadata
+from openllm.models.mamba import STEP_LIMITS, inner_share, mamba, mamba_names
 from openllm.weights.naming import Naming
 from openllm_core.exceptions import UnsupportedError
 
@@ -109,6 +112,51 @@ def _derived(config: Config) -> dict[str, Any]:
     return older | {"layer_types": kinds, "num_hidden_layers": len(kinds), "rms_norm_eps": config["layer_norm_epsilon"]}
 
 
+def _from_gguf(metadata: Metadata) -> dict[str, Any]:
+    has_experts = metadata.architecture == "nemotron_h_moe"
+    by_layer = zip(metadata.by_layer("attention.head_count_kv"), metadata.by_layer("feed_forward_length"), strict=True)
+    kinds = [FULL if heads else LINEAR if not width else "moe" if has_experts else "mlp" for heads, width in by_layer]
+    epsilon = metadata.get("attention.layer_norm_epsilon", 1e-5)
+    metadata.ignore("rope.freq_base", "rope.dimension_count", "expert_shared_count")
+    return {
+        **sizes_config(metadata),
+        **(_experts_from_gguf(metadata) if has_experts else {}),
+        "layer_types": kinds,
+        "num_key_value_heads": num_kv_heads(metadata),
+        "intermediate_size": metadata.size("feed_forward_length", 1),
+        "layer_norm_epsilon": metadata.get("attention.layer_norm_rms_epsilon", epsilon),
+        "mamba_num_heads": metadata.size("ssm.time_step_rank"),
+        "mamba_head_dim": inner_share(metadata, "ssm.time_step_rank"),
+        "n_groups": metadata.size("ssm.group_count"),
+        "ssm_state_size": metadata.size("ssm.state_size"),
+        "conv_kernel": metadata.size("ssm.conv_kernel"),
+    }
+
+
+def _experts_from_gguf(metadata: Metadata) -> dict[str, Any]:
+    metadata.expect("expert_gating_func", SIGMOID_ROUTING)
+    return experts_config(metadata, "n_routed_experts") | {
+        "moe_intermediate_size": metadata.size("expert_feed_forward_length"),
+        "moe_shared_expert_intermediate_size": metadata.size("expert_shared_feed_forward_length"),
+        "moe_latent_size": metadata.get("moe_latent_size", 0) or None,
+        "n_group": metadata.size("expert_group_count", 1),
+        "topk_group": metadata.size("expert_group_used_count", 1),
+        "norm_topk_prob": metadata.get("expert_weights_norm", False),
+        "routed_scaling_factor": metadata.get("expert_weights_scale", 0.0) or 1.0,
+    }
+
+
+_GGUF_NAMES = {
+    **mamba_names("mixer."),
+    **{f"mixer.{name}_proj": f"ffn_{name}" for name in ("up", "down")},
+    **{f"mixer.shared_experts.{name}_proj": f"ffn_{name}_shexp" for name in ("up", "down")},
+    "norm": "attn_norm",
+    "mixer.fc1_latent_proj": "ffn_latent_down",
+    "mixer.fc2_latent_proj": "ffn_latent_up",
+    "mlp.router.e_score_correction_bias": "exp_probs_b.bias",
+}
+
+
 NEMOTRON_H = Family(
     layer=lambda config, index: Layer((Block(norm(config, index, "norm"), _body(config, index)),)),
     fields=_FIELDS | {other: _FIELDS[name] for name, other in _OLDER_NAMES.items()},
@@ -138,5 +186,8 @@ NEMOTRON_H = Family(
         {"backbone": "model", "embeddings": "embed_tokens", "norm_f": "norm"}
         | {f"mixer.{name}_proj": f"self_attn.{name}_proj" for name in "qkvo"}
         | {"mixer.gate": "mlp.router", "mixer.experts": "mlp.experts"}
+    ),
+    gguf=GgufForm(
+        architectures=("nemotron_h", "nemotron_h_moe"), config=_from_gguf, names=_GGUF_NAMES, pairs_neighbours=True
     ),
 )

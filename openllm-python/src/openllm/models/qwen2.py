@@ -4,6 +4,7 @@ from openllm.models.blocks import WINDOW_FIELDS, attention, dense, head_size, pr
 from openllm.models.config_values import COUNT, SWITCH, Config
 from openllm.models.description import Attention
 from openllm.models.family import Family
+from openllm.models.gguf.form import GgufForm
 from openllm.models.rope import read_rope
 
 
@@ -16,4 +17,5 @@ QWEN2 = Family(
     layer=lambda config, index: pre_norm_layer(config, index, qwen_attention(config, index), dense(config, index)),
     fields={**WINDOW_FIELDS, "use_sliding_window": SWITCH, "max_window_layers": COUNT},
     defaults={"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28},
+    gguf=GgufForm(architectures=("qwen2",)),
 )

@@ -28,6 +28,10 @@ from openllm.models.description import (
     Vector,
 )
 from openllm.models.family import Family
+from openllm.models.gguf.configs import attention_config
+from openllm.models.gguf.form import GgufForm
+from openllm.models.gguf.metadata import Metadata
+from openllm.models.mamba import inner_share, mamba_names
 from openllm.models.rope import read_rope
 from openllm_core.exceptions import UnsupportedError
 
@@ -84,6 +88,37 @@ def _around_layers(config: Config) -> dict[str, Any]:
     return {"final_norm": Vector("model.norm.weight", config["hidden_size"], GAIN_OFFSET), "unused": UNUSED}
 
 
+def hybrid_from_gguf(metadata: Metadata) -> dict[str, Any]:
+    metadata.ignore("rope.dimension_sections")  # A text has the same position in all of them.
+    key = "attention.recurrent_layers"
+    return attention_config(metadata) | {
+        "layer_types": [LINEAR if each else FULL for each in metadata.by_layer(key)] if key in metadata else None,
+        "full_attention_interval": metadata.size("full_attention_interval", 4),
+        "linear_num_key_heads": metadata.size("ssm.group_count"),
+        "linear_num_value_heads": metadata.size("ssm.time_step_rank"),
+        "linear_key_head_dim": metadata.size("ssm.state_size"),
+        "linear_value_head_dim": inner_share(metadata, "ssm.time_step_rank"),
+        "linear_conv_kernel_dim": metadata.size("ssm.conv_kernel"),
+    }
+
+
+QWEN3_5_GGUF = GgufForm(
+    architectures=("qwen35",),
+    config=lambda metadata: hybrid_from_gguf(metadata) | {"intermediate_size": metadata.size("feed_forward_length")},
+    names={
+        "post_attention_layernorm": "post_attention_norm",
+        "linear_attn.in_proj_qkv": "attn_qkv",
+        "linear_attn.in_proj_z": "attn_gate",
+        "linear_attn.in_proj_a": "ssm_alpha",
+        "linear_attn.in_proj_b": "ssm_beta",
+        **mamba_names("linear_attn."),
+    },
+    merges={"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")},
+    tiles_value_heads=True,
+    may_be_multimodal=True,
+)
+
+
 QWEN3_5 = Family(
     layer=lambda config, index: qwen3_5_layer(config, index, dense(config, index)),
     fields={
@@ -103,4 +138,5 @@ QWEN3_5 = Family(
         "linear_num_value_heads": 32,
     },
     around_layers=_around_layers,
+    gguf=QWEN3_5_GGUF,
 )

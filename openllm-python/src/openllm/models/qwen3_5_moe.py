@@ -1,11 +1,15 @@
 """Qwen3.5 with experts, and a gated shared one beside them."""
 
+from typing import Any
+
 import attrs
 
 from openllm.models.blocks import NUM_EXPERTS, ROUTER_TRAINING, dense, experts, product
 from openllm.models.config_values import SIZE, Config
 from openllm.models.description import Block, Parallel
-from openllm.models.qwen3_5 import QWEN3_5, qwen3_5_layer
+from openllm.models.gguf.configs import experts_config
+from openllm.models.gguf.metadata import Metadata
+from openllm.models.qwen3_5 import QWEN3_5, QWEN3_5_GGUF, hybrid_from_gguf, qwen3_5_layer
 from openllm.weights.naming import Naming
 
 
@@ -14,6 +18,30 @@ def routed_and_shared(config: Config, index: int, *, renormalizes: bool = True) 
     shared = dense(config, index, width=config["shared_expert_intermediate_size"], prefix="mlp.shared_expert.")
     gate = product(index, "mlp.", config["hidden_size"], shared_expert_gate=1)._replace(may_quantize=False)
     return Parallel((Block(None, shared, gate=gate), Block(None, routed._replace(renormalizes=renormalizes))))
+
+
+def mixture_from_gguf(metadata: Metadata) -> dict[str, Any]:
+    metadata.ignore("feed_forward_length")
+    return (
+        hybrid_from_gguf(metadata)
+        | experts_config(metadata, "num_experts")
+        | {
+            "moe_intermediate_size": metadata.size("expert_feed_forward_length"),
+            "shared_expert_intermediate_size": metadata.size("expert_shared_feed_forward_length"),
+        }
+    )
+
+
+QWEN3_5_MOE_GGUF = attrs.evolve(
+    QWEN3_5_GGUF,
+    architectures=("qwen35moe",),
+    config=mixture_from_gguf,
+    names={
+        **QWEN3_5_GGUF.names,
+        **{f"mlp.shared_expert.{name}_proj": f"ffn_{name}_shexp" for name in ("gate", "up", "down")},
+        "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+    },
+)
 
 
 QWEN3_5_MOE = attrs.evolve(
@@ -34,4 +62,5 @@ QWEN3_5_MOE = attrs.evolve(
     derived=lambda config: {"intermediate_size": config["moe_intermediate_size"]},
     inert=ROUTER_TRAINING,
     naming=Naming({"mlp.gate": "mlp.router"}),
+    gguf=QWEN3_5_MOE_GGUF,
 )

@@ -1,5 +1,7 @@
 """Qwen3 with experts, in all of its layers or in some."""
 
+from typing import Any
+
 from openllm.models.blocks import (
     EXPERT_FIELDS,
     LAYER_NUMBERS,
@@ -15,6 +17,9 @@ from openllm.models.blocks import (
 from openllm.models.config_values import COUNT, SIZE, SWITCH, Config
 from openllm.models.description import Body, Layer
 from openllm.models.family import Family
+from openllm.models.gguf.configs import experts_config, llama_config
+from openllm.models.gguf.form import GgufForm
+from openllm.models.gguf.metadata import Metadata
 from openllm.models.rope import read_rope
 from openllm.weights.naming import Naming
 
@@ -31,6 +36,11 @@ def _feed_forward(config: Config, index: int) -> Body:
     count = config.get("num_local_experts") or config["num_experts"]
     mixture = experts(config, index, count, config["num_experts_per_tok"], width=config["moe_intermediate_size"])
     return mixture._replace(renormalizes=bool(config.get("norm_topk_prob")))
+
+
+def _from_gguf(metadata: Metadata) -> dict[str, Any]:
+    width = metadata.size("expert_feed_forward_length")
+    return llama_config(metadata) | experts_config(metadata) | {"moe_intermediate_size": width, "norm_topk_prob": True}
 
 
 QWEN3_MOE = Family(
@@ -53,4 +63,5 @@ QWEN3_MOE = Family(
     },
     inert=ROUTER_TRAINING,
     naming=Naming({"mlp.gate": "mlp.router"}),
+    gguf=GgufForm(architectures=("qwen3moe",), config=_from_gguf),
 )

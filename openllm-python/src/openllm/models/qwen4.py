@@ -104,4 +104,5 @@ QWEN4 = attrs.evolve(
         "indexer_compress_ratio": 4,
     },
     around_layers=_around_layers,
+    gguf=None,
 )

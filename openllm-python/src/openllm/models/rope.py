@@ -21,6 +21,7 @@ _REQUIRED = {
     "linear": ("factor",),
     "llama3": ("low_freq_factor", "high_freq_factor"),
     "longrope": ("short_factor", "long_factor"),
+    "divided": ("short_factor",),
 }
 
 
@@ -151,6 +152,13 @@ def _proportional(frequencies: Frequencies, rope: Mapping[str, Any]) -> Rope:
     return Rope(frequencies * turns / rope["factor"])
 
 
+def _divided(frequencies: Frequencies, rope: Mapping[str, Any]) -> Rope:
+    """Not one of transformers'. A GGUF file has other scalings as a divisor for each pair, which is 1e30 to stop it."""
+    if len(divisors := np.array(rope["short_factor"], np.float32)) != len(frequencies):
+        raise ValueError(f"{len(divisors)} divisors for {len(frequencies)} frequencies")
+    return Rope(np.where(divisors < 1e29, frequencies / divisors, 0))
+
+
 _SCALINGS: dict[str, Callable[[Frequencies, Mapping[str, Any]], Rope]] = {
     "default": lambda frequencies, rope: Rope(frequencies),
     "dynamic": lambda frequencies, rope: Rope(frequencies),  # It sets in only past max_position_embeddings.
@@ -159,4 +167,5 @@ _SCALINGS: dict[str, Callable[[Frequencies, Mapping[str, Any]], Rope]] = {
     "yarn": _yarn,
     "longrope": _longrope,
     "proportional": _proportional,
+    "divided": _divided,
 }

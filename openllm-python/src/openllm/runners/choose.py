@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from openllm.runners.fused import load_fused
 from openllm.runners.step import Runner
+from openllm.store.folders import is_gguf
 from openllm.weights.adapters import Adapter
 from openllm_core.backend import ModelSpec
 from openllm_core.exceptions import UnsupportedError
@@ -35,10 +36,15 @@ def choose_runner(spec: ModelSpec, adapters: Mapping[str, Adapter], role: str = 
 
 def _load(spec: ModelSpec, adapters: Mapping[str, Adapter]) -> Chosen:
     wanted, reason = spec.engine.runner, None
-    if wanted in ("auto", "fused"):
+    if wanted in ("auto", "fused") or is_gguf(spec.files.path):
         try:
             return Chosen("fused", _load_fused(spec, adapters))
         except UnsupportedError as error:
+            if is_gguf(spec.files.path):
+                message = (
+                    f"The pt backend has only the fused runner for {spec.files.path}, which cannot run it: {error}."
+                )
+                raise UnsupportedError(message, param=error.param or "model") from None
             reason = _unless_forced("fused", wanted, error)
 
     # Imported only now: torch and transformers take seconds and hundreds of megabytes.

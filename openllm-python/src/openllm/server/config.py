@@ -8,6 +8,7 @@ import attrs
 
 from openllm import store
 from openllm.backends import default_backend
+from openllm.backends.gguf_choice import gguf_backend
 from openllm.backends.gpu_support import usable_machine
 from openllm.machine import devices
 from openllm.settings import ModelSettings, ServerSettings
@@ -92,10 +93,12 @@ class ServiceSettings:
             return attrs.evolve(machine, gpus=())
         # The files may not be here yet, but by custom a repository of GGUF files says so in its name.
         model_id = AutoConfig.resolve_id(model.model_id)
-        is_gguf = store.names_gguf(model_id) or model_id.lower().endswith("gguf")
-        backend = model.backend or (
-            "ggml" if is_gguf else default_backend(None, self.family_config.default_implementation())
-        )
+        if store.names_gguf(model_id) or model_id.lower().endswith("gguf"):
+            backend = model.backend or gguf_backend(None, engine, model.changed_fields())
+            if backend == "pt" and not devices.is_named(engine.device):
+                return attrs.evolve(machine, gpus=())
+        else:
+            backend = model.backend or default_backend(None, self.family_config.default_implementation())
         return usable_machine(backend, machine, engine.device)
 
     def llm_keywords(self, placement: devices.Placement) -> dict[str, Any]:

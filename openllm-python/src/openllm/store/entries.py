@@ -15,7 +15,7 @@ from types import ModuleType
 import attrs
 import cattrs
 
-from openllm.store import hub_cache, layout, links, tags
+from openllm.store import hub_cache, layout, links, ollama, tags
 from openllm.store.contents import Contents
 from openllm.store.copying import copy_file, draft_of
 from openllm.store.marker import FORMAT_VERSION, MARKER, Marker
@@ -48,7 +48,12 @@ class Entry:
             path=self.root / self.marker.main_file,
             size=sum(self.marker.sizes.values()),
             created=datetime.fromtimestamp(self.marker.created, UTC),
+            ollama_manifest=self.root / ollama.MANIFEST if self._is_from_ollama else None,
         )
+
+    @property
+    def _is_from_ollama(self) -> bool:
+        return bool(self.marker.main_file) and ollama.MANIFEST in self.marker.sizes
 
     @property
     def is_intact(self) -> bool:

@@ -30,6 +30,10 @@ class Folder:
         return self.root / self.selection.main_file
 
     @property
+    def model_id(self) -> str:
+        return str(self.path)
+
+    @property
     def files(self) -> dict[str, Path]:
         return {name: self.root / name for name in self.selection.names}
 

@@ -14,12 +14,13 @@ from openllm.store import bentos, entries, inventory, layout, pins, tags
 from openllm.store.entries import Entry
 from openllm.store.folders import Folder, is_gguf, read_folder
 from openllm.store.marker import Marker
-from openllm.store.references import HubReference, parse_reference
+from openllm.store.ollama import OllamaFolder, read_ollama
+from openllm.store.references import HubReference, OllamaReference, parse_reference
 from openllm.store.selection import Wanted
 from openllm.store.stored_model import StoredModel
 from openllm.store.versions import Version, find_stored, find_version, follows_the_hub
 from openllm_core.auto import AutoConfig
-from openllm_core.exceptions import ModelLoadError, NotFoundError, ValidationError
+from openllm_core.exceptions import ModelLoadError, NotFoundError, OpenLLMException, ValidationError
 
 logger = logging.getLogger("openllm")
 
@@ -50,15 +51,18 @@ class _Request:
         reference = parse_reference(self.model_id, self.version)
         if isinstance(reference, HubReference):
             return reference
-        return self._imported_as(reference) or read_folder(reference, self.wanted)
+        return self._imported_as(reference) or self.read(reference)
 
-    def _imported_as(self, path: Path) -> Entry | None:
+    def read(self, source: Path | OllamaReference) -> Folder:
+        return read_ollama(source) if isinstance(source, OllamaReference) else read_folder(source, self.wanted)
+
+    def _imported_as(self, source: Path | OllamaReference) -> Entry | None:
         """The entry that this folder became under this version. The folder may be gone by now."""
         if self.version is None:
             return None
         ending = f":{tags.checked_version(self.version)}"
         for entry in entries.find_all():
-            if entry.marker.model_id == str(path) and entry.tag.endswith(ending) and entry.format != "custom":
+            if entry.marker.model_id == str(source) and entry.tag.endswith(ending) and entry.format != "custom":
                 entry.check()
                 return entry
         return None
@@ -72,7 +76,7 @@ class _Request:
         if isinstance(source, HubReference):
             return find_version(source, self.wanted_of(source), is_import=is_import)
         contents = source.contents()
-        marker = Marker(model_id=str(source.path), main_file=source.selection.main_file)
+        marker = Marker(model_id=source.model_id, main_file=source.selection.main_file)
         tag = f"{source.tag_name}:{tags.checked_version(self.version or contents.fingerprint)}"
         return Version(tag, marker, frozenset(), lambda: source.files, reading=contents.reading)
 
@@ -99,11 +103,22 @@ def resolve(
 
 
 def names_gguf(model_id: str) -> bool:
-    """Whether the id itself says GGUF: a file, `repo:quant` or such a tag."""
+    """Whether the id itself says GGUF: a file, `repo:quant`, such a tag or a model of Ollama's."""
     if tags.is_tag(model_id):
         return model_id.startswith("gguf-")
     source = parse_reference(model_id)
-    return bool(source.quant) if isinstance(source, HubReference) else is_gguf(source)
+    if isinstance(source, HubReference):
+        return bool(source.quant)
+    return isinstance(source, OllamaReference) or is_gguf(source)
+
+
+def local_gguf(model_id: str) -> Path | None:
+    """The file of an id that says GGUF, if it can be found without the hub and without opening it."""
+    with contextlib.suppress(OpenLLMException, OSError):
+        source = pins.find(model_id) or _Request(model_id, None, Wanted()).locate()
+        if not isinstance(source, HubReference):
+            return source.model.path if isinstance(source, Entry) else source.path
+    return None
 
 
 def resolve_adapter(adapter_id: ModelId) -> Path:
@@ -225,8 +240,11 @@ def _resolve(request: _Request, vet: Callable[[Path], None] | None = None, tag: 
     if isinstance(source, Folder):
         contents = source.contents()
         tag = f"{source.tag_name}:{contents.fingerprint}"
-        inventory.note_source(tag, source.path)
-        return StoredModel(tag=tag, model_id=str(source.path), path=source.path, size=0, contents=contents)
+        inventory.note_source(tag, source.model_id)
+        manifest = source.manifest if isinstance(source, OllamaFolder) else None
+        return StoredModel(
+            tag=tag, model_id=source.model_id, path=source.path, size=0, contents=contents, ollama_manifest=manifest
+        )
     if tag and isinstance(source, HubReference):
         source = attrs.evolve(source, revision=tag.partition(":")[2])
     version = request.version_of(source)
@@ -258,10 +276,14 @@ def _has_moved_on(reference: HubReference, request: _Request, *, since: Entry) -
 
 
 def _refuse_to_overwrite(entry: Entry, request: _Request) -> None:
-    source = Path(entry.marker.model_id)
-    if request.version is None or not source.is_absolute() or not source.exists():
+    if request.version is None or isinstance(source := parse_reference(entry.marker.model_id), HubReference):
         return
-    stored, folder = entry.open().contents, read_folder(source, request.wanted)
+    if isinstance(source, Path) and not (Path(entry.marker.model_id).is_absolute() and source.exists()):
+        return
+    try:
+        stored, folder = entry.open().contents, request.read(source)
+    except NotFoundError:  # Ollama no longer has it.
+        return
     # Its contents take in weights of the other format too, which an entry does not hold.
     selected = {name: digest for name, digest in folder.contents().digests.items() if name in folder.files}
     if stored is None or selected != stored.digests:

@@ -13,13 +13,13 @@ from openllm_core.auto import AutoConfig
 _SOURCE = "source"
 
 
-def note_source(tag: str, path: Path) -> None:
+def note_source(tag: str, model_id: str) -> None:
     """Remember whose derived files these are, since a folder has no entry that says so."""
     note = layout.tag_path(layout.derived_dir(), tag).parent / _SOURCE
     with contextlib.suppress(OSError):  # serving a folder needs no writable home
         if not note.exists():
             note.parent.mkdir(parents=True, exist_ok=True)
-            note.write_bytes(os.fsencode(path))
+            note.write_bytes(os.fsencode(model_id))
 
 
 def list_models(model_id: str | os.PathLike[str] | None = None) -> list[StoredModel]:

@@ -1,4 +1,4 @@
-"""Tell a path from a hub id, and a revision from a GGUF quantisation."""
+"""Tell a path from a hub id and from a name of Ollama's, and a revision from a GGUF quantisation."""
 
 import os
 import re
@@ -10,6 +10,27 @@ from openllm_core.exceptions import ValidationError
 
 _HUB_ID = re.compile(r"(?P<repo>(?:\w[\w.-]*/)?\w[\w.-]*)(?::(?P<suffix>\w[\w./-]*))?", re.ASCII)
 _QUANT = re.compile(r"(?:UD-)?(?:[IT]?Q\d\w*|B?F16|F32|MXFP4\w*)|.+\.gguf", re.IGNORECASE)
+_OLLAMA = "ollama:"
+_OLLAMA_NAME = re.compile(
+    r"(?:(?:(?P<host>\w[\w.:-]*)/)?(?P<namespace>\w[\w-]*)/)?(?P<name>\w[\w.-]*)(?::(?P<tag>\w[\w.-]*))?", re.ASCII
+)
+
+
+@attrs.frozen
+class OllamaReference:
+    """In lower case. The parts are the folders that lead to the model's manifest."""
+
+    host: str = "registry.ollama.ai"
+    namespace: str = "library"
+    name: str = ""
+    tag: str = "latest"
+
+    def __str__(self) -> str:
+        usual = OllamaReference()
+        path = f"{self.host}/{self.namespace}/{self.name}"
+        if self.host == usual.host:
+            path = self.name if self.namespace == usual.namespace else f"{self.namespace}/{self.name}"
+        return f"{_OLLAMA}{path}:{self.tag}"
 
 
 @attrs.frozen
@@ -23,8 +44,12 @@ class HubReference:
         return ":".join(filter(None, [self.repo_id, self.quant or self.revision]))
 
 
-def parse_reference(text: str, model_version: str | None = None) -> Path | HubReference:
+def parse_reference(text: str, model_version: str | None = None) -> Path | HubReference | OllamaReference:
     """Whatever exists on disk is a path, and so is whatever cannot be a hub id, whether it exists or not."""
+    if text.startswith(_OLLAMA) and not os.path.lexists(text):
+        if (name := _OLLAMA_NAME.fullmatch(text.removeprefix(_OLLAMA).lower())) is None:
+            raise ValidationError(f"{text!r} names no model of Ollama's: write ollama:NAME[:TAG].", param="model")
+        return OllamaReference(**{part: word for part, word in name.groupdict().items() if word})
     match = _HUB_ID.fullmatch(text)
     # A single letter before a colon is a Windows drive.
     if match is None or os.path.lexists(text) or len(match["repo"]) == 1 or match["repo"].endswith(".gguf"):

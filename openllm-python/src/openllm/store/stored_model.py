@@ -17,7 +17,7 @@ class StoredModel:
 
     tag: str
     model_id: str
-    """The hub id or the absolute path that it came from."""
+    """The hub id, the absolute path or the name in Ollama that it came from."""
     path: Path
     """The checkpoint's folder, or the `.gguf` file."""
     size: int
@@ -28,6 +28,8 @@ class StoredModel:
     """None in a mere listing, and for a hub's commit, which its tag identifies."""
     is_linked: bool = attrs.field(default=False, eq=False, repr=False)
     """Whether its entry still shares weights with a user's folder."""
+    ollama_manifest: Path | None = attrs.field(default=None, eq=False, repr=False)
+    """If it came from Ollama. The blobs that this names lie beside `path`."""
 
     @property
     def in_store(self) -> bool:

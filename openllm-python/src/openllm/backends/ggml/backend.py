@@ -13,7 +13,7 @@ import llama_cpp
 from openllm.backends.ggml.cache_type import with_cache_type
 from openllm.backends.ggml.model import Model
 from openllm.backends.ggml.runner import GgmlRunner
-from openllm.backends.ggml.tokenizer import GgufTokenizer
+from openllm.backends.ggml.tokenizer import GgmlTokenizer
 from openllm.backends.own_engine import OwnEngineBackend
 from openllm.engine.cache.blocks import BlockPool
 from openllm.engine.cache.budget import fit_context, num_resident_blocks, num_states
@@ -56,7 +56,7 @@ class GgmlBackend(OwnEngineBackend):
             vocab_size=runner.vocab_size,
             context_length=fit_context(full_length, pool.num_blocks * BLOCK_SIZE),
             salts={None: b"" if runner.is_paged(None) else None},
-            grammars=GrammarCompiler(lambda: GgufTokenizer(vocabulary_file).for_grammars()),
+            grammars=GrammarCompiler(lambda: GgmlTokenizer(vocabulary_file).for_grammars()),
         )
         self._files = files
         self._model: llama_cpp.Llama | None = None

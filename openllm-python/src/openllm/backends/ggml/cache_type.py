@@ -1,6 +1,7 @@
 """Whether a GGUF model's keys and values may be cached in float16. llama.cpp has one type for all layers."""
 
 import logging
+import math
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,15 +11,16 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from openllm.store.selection import gguf_parts
 from openllm.weights.cache_precision import AttentionWeights, Projection, row_lengths
+from openllm.weights.gguf.file import GgufFile, read_bytes
+from openllm.weights.gguf.header import Tensor
 from openllm.weights.packed_file import Entry, PackedFile, slabs_of
 from openllm_core.backend import ModelFiles
 from openllm_core.engine_config import EngineConfig
 
 logger = logging.getLogger("openllm")
 
-Layer = Mapping[str, gguf.ReaderTensor]
+Layer = Mapping[str, Tensor]
 """A layer's tensors, by their names within it."""
 
 
@@ -40,33 +42,25 @@ def _needs_float32(files: ModelFiles) -> bool:
 
 def _attentions(path: Path) -> Iterator[AttentionWeights]:
     try:
-        readers = {file: gguf.GGUFReader(file) for file in map(path.with_name, gguf_parts(path.name))}
-        first, *_ = readers.values()
-        layers: dict[str, dict[str, tuple[Path, gguf.ReaderTensor]]] = {}
-        for file, tensor in ((file, tensor) for file, reader in readers.items() for tensor in reader.tensors):
+        file = GgufFile(path)
+        layers: dict[str, dict[str, Tensor]] = {}
+        for tensor in file.tensors.values():
             if name := re.fullmatch(r"blk\.(\d+)\.(attn_.*)", tensor.name):
-                layers.setdefault(name[1], {})[name[2]] = file, tensor
-        for mapped in layers.values():
-            layer = {part: _unmapped(*place) for part, place in mapped.items()}
+                layers.setdefault(name[1], {})[name[2]] = tensor
+        for layer in layers.values():
             has_inputs = "attn_qkv.weight" in layer or all(f"attn_{letter}.weight" in layer for letter in "qkv")
             if has_inputs and {"attn_norm.weight", "attn_output.weight"} <= layer.keys():
-                yield from _attention(layer, _head_size(first, layer))
+                yield from _attention(layer, _head_size(file, layer))
     except Exception as error:  # llama.cpp knows more types and layouts, and has the better word for damage.
         logger.warning("Cannot tell whether float16 holds %s's keys and values (%r).", path.name, error)
 
 
-def _unmapped(file: Path, tensor: gguf.ReaderTensor) -> gguf.ReaderTensor:
-    """To read the map of a file that is being overwritten would end the process."""
-    data = np.fromfile(file, tensor.data.dtype, tensor.data.size, offset=tensor.data_offset)
-    return tensor._replace(data=data.reshape(tensor.data.shape))
-
-
-def _head_size(reader: gguf.GGUFReader, layer: Layer) -> int:
+def _head_size(file: GgufFile, layer: Layer) -> int:
     def setting(name: str) -> Any:
-        return reader.fields[f"{reader.fields['general.architecture'].contents()}.{name}"].contents()
+        return file.metadata[f"{file.get('general.architecture', str)}.{name}"]
 
     if "attn_k_norm.weight" in layer:
-        return int(layer["attn_k_norm.weight"].shape[0])
+        return int(layer["attn_k_norm.weight"].shape[-1])
     try:
         return int(setting("attention.key_length"))
     except KeyError:
@@ -85,7 +79,7 @@ def _attention(layer: Layer, head_size: int) -> Iterator[AttentionWeights]:
     channels = np.arange(head_size)
     for order in (channels, channels.reshape(-1, 2).T.ravel()):
         yield AttentionWeights(
-            hidden_size=int(layer["attn_norm.weight"].n_elements),
+            hidden_size=math.prod(layer["attn_norm.weight"].shape),
             head_size=head_size,
             num_rotary_pairs=head_size // 2,
             query=_reordered(made[0], gains[0], order),
@@ -111,10 +105,16 @@ def _lengths_and_bias(layer: Layer, module: str) -> NDArray[Any]:
     return rows
 
 
-def _slabs(tensor: gguf.ReaderTensor) -> Iterator[NDArray[np.float32]]:
-    for rows in slabs_of(range(len(tensor.data)), int(tensor.shape[0])):
-        yield gguf.dequantize(tensor.data[rows.start : rows.stop], tensor.tensor_type)
+def _slabs(tensor: Tensor) -> Iterator[NDArray[np.float32]]:
+    return (_widened(tensor, rows) for rows in slabs_of(range(math.prod(tensor.shape[:-1])), tensor.shape[-1]))
 
 
 def _vector(layer: Layer, name: str) -> NDArray[np.float32] | None:
-    return gguf.dequantize(layer[name].data, layer[name].tensor_type) if name in layer else None
+    return np.concatenate(list(_slabs(layer[name]))).ravel() if name in layer else None
+
+
+def _widened(tensor: Tensor, rows: range) -> NDArray[np.float32]:
+    """By the `gguf` package, which knows types that our kernels do not."""
+    kind, row_bytes = gguf.GGMLQuantizationType(tensor.type_id), (tensor.num_bytes or 0) // math.prod(tensor.shape[:-1])
+    raw = read_bytes(tensor, rows.start * row_bytes, rows.stop * row_bytes)
+    return np.asarray(gguf.dequantize(raw.reshape(len(rows), -1), kind), np.float32)

@@ -1,4 +1,4 @@
-"""The tokenizer, the templates and the generation defaults that a GGUF file holds."""
+"""The tokenizer, the templates and the generation defaults that a GGUF file holds, as llama.cpp reads them."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -10,21 +10,15 @@ import llama_cpp
 from openllm.backends.ggml.model import Model, read_bytes
 from openllm.engine.constraints.processes import VocabularyLoader
 from openllm.engine.constraints.vocabulary import Vocabulary
+from openllm.weights.gguf.sampling import recommended_sampling
 from openllm_core.exceptions import UnsupportedError
 
 _TEMPLATE_KEY = "tokenizer.chat_template"
-_SAMPLING_KEYS = {
-    "general.sampling.temp": "temperature",
-    "general.sampling.top_k": "top_k",
-    "general.sampling.top_p": "top_p",
-    "general.sampling.min_p": "min_p",
-    "general.sampling.penalty_repeat": "repetition_penalty",
-}
 _SPECIAL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 _ADDED = _SPECIAL | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
 
 
-class GgufTokenizer:
+class GgmlTokenizer:
     """The text layer's `Tokenizer`. It reads no weights."""
 
     def __init__(self, path: Path) -> None:
@@ -87,10 +81,9 @@ class GgufTokenizer:
 
     def generation_defaults(self) -> dict[str, Any]:
         """What a checkpoint would have in its `generation_config.json`."""
-        metadata = self._model.metadata
         end_ids = [id_ for id_ in range(self.vocab_size) if llama_cpp.llama_vocab_is_eog(self._vocabulary, id_)]
         return (
-            {field: metadata[key] for key, field in _SAMPLING_KEYS.items() if key in metadata}
+            recommended_sampling(self._model.metadata, self._path)
             | {f"{name}_id": token_id for name, token_id in self._named_ids.items()}
             | {"eos_token_id": end_ids}
         )
@@ -103,7 +96,7 @@ class GgufTokenizer:
 
 
 def _grammar_vocabulary(path: Path) -> Vocabulary:
-    tokenizer = GgufTokenizer(path)
+    tokenizer = GgmlTokenizer(path)
     pieces = list(map(tokenizer.token_bytes, range(tokenizer.vocab_size)))
     lead = "\n" if tokenizer.drops_first_space else ""
 

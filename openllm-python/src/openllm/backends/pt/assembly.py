@@ -11,10 +11,13 @@ from openllm.engine.engine import Engine
 from openllm.engine.speculation.draft import Drafter
 from openllm.engine.speculation.speculator import Speculator
 from openllm.models.config_values import asked_length
+from openllm.models.gguf.reading import open_gguf
 from openllm.runners.choose import Chosen, choose_runner
 from openllm.runners.fused.runner import FusedRunner
 from openllm.runners.step import BLOCK_SIZE, CacheNeeds, Runner
+from openllm.store.folders import is_gguf
 from openllm.store.prefix_files import PrefixFiles
+from openllm.weights.checkpoint import Checkpoint
 from openllm.weights.folder import FolderCheckpoint
 from openllm.weights.quantized_config import AT_LOAD, checkpoint_method
 from openllm_core.backend import ModelFiles, ModelSpec
@@ -97,13 +100,14 @@ def _open_disk_cache(spec: ModelSpec, pool: BlockPool, runners: list[Runner]) ->
 def _load_drafter(spec: ModelSpec, files: ModelFiles, target: Chosen) -> Drafter:
     if not target.runner.is_paged(None):
         raise _draft_refusal("The model runs on the plain runner, which cannot check guesses: omit the draft model.")
-    model, draft = FolderCheckpoint(spec.files.path), FolderCheckpoint(files.path)
+    model, draft = _checkpoint(spec.files), _checkpoint(files)
     ours, theirs = model.vocabulary, draft.vocabulary
     if ours and theirs and not (ours.items() <= theirs.items() or theirs.items() <= ours.items()):
         raise _draft_refusal("The draft model has another vocabulary: choose one with the model's own tokenizer.")
     # Either checkpoint may be GPTQ or AWQ when the other is not. Each is recognised from its own config.
     quantize = spec.engine.quantize if spec.engine.quantize in AT_LOAD and not checkpoint_method(files.path) else None
-    engine = EngineConfig(**spec.engine.changed_values() | {"quantize": quantize, "max_model_len": None})
+    types = {"quantize": None, "dtype": "auto"} if is_gguf(files.path) else {"quantize": quantize}
+    engine = EngineConfig(**spec.engine.changed_values() | types | {"max_model_len": None})
     draft_spec = ModelSpec(files=files, engine=engine, trust_remote_code=spec.trust_remote_code)
     runner = choose_runner(draft_spec, {}, role="draft model").runner
     if not runner.is_paged(None):
@@ -116,6 +120,13 @@ def _load_drafter(spec: ModelSpec, files: ModelFiles, target: Chosen) -> Drafter
     # A step for one sequence is bound by reading the weights.
     cost = draft.num_bytes / model.num_bytes if draft.num_bytes and model.num_bytes else _DEFAULT_DRAFT_COST
     return Drafter(runner, target.runner.vocab_size, cost)
+
+
+def _checkpoint(files: ModelFiles) -> Checkpoint:
+    try:
+        return open_gguf(files.path).checkpoint if is_gguf(files.path) else FolderCheckpoint(files.path)
+    except UnsupportedError as error:
+        raise _draft_refusal(f"The pt backend cannot run {files.path}, since {error}: choose another draft.") from None
 
 
 def _draft_refusal(message: str) -> UnsupportedError:

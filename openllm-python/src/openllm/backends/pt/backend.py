@@ -1,5 +1,6 @@
 """Chooses a runner, and builds our engine around it."""
 
+import logging
 import threading
 from typing import Any
 
@@ -9,16 +10,22 @@ from openllm.backends.gpu_support import for_torch
 from openllm.backends.own_engine import OwnEngineBackend
 from openllm.backends.pt.assembly import assemble
 from openllm.engine.constraints.grammar import GrammarCompiler
+from openllm.machine.devices import detect_machine
 from openllm.machine.gpus import is_named
 from openllm.runners.choose import choose_runner
 from openllm.runners.pytorch.opening import opening_of
+from openllm.store.folders import is_gguf
 from openllm.weights.adapters import read_adapter
 from openllm_core.backend import ModelSpec
+
+logger = logging.getLogger("openllm")
 
 
 class PtBackend(OwnEngineBackend):
     def __init__(self, spec: ModelSpec) -> None:
-        is_for_cpu = spec.engine.runner == "fused" and not is_named(spec.engine.device)
+        is_for_cpu = (spec.engine.runner == "fused" or is_gguf(spec.files.path)) and not is_named(spec.engine.device)
+        if is_gguf(spec.files.path) and spec.engine.device != ("cpu",) and detect_machine().gpus:
+            logger.warning("Running on the CPU and not on the GPU, since only ggml computes a GGUF file there.")
         spec = attrs.evolve(spec, engine=spec.engine.updated(device="cpu") if is_for_cpu else for_torch(spec.engine))
         adapters = {name: read_adapter(name, path) for name, path in spec.adapters.items()}
         chosen = choose_runner(spec, adapters)

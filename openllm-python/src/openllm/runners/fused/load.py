@@ -1,20 +1,23 @@
-"""From a checkpoint's folder to a fused runner, or to the reason why there can be none."""
+"""From a checkpoint's folder or a GGUF file to a fused runner, or to the reason why there can be none."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import attrs
 
 from openllm.kernels.quantize import BITS, HEAD_BITS
 from openllm.machine.cpus import usable_cpus
 from openllm.machine.memory import available_memory, check_room_for_weights
-from openllm.models.description import Architecture, Product
+from openllm.models.description import EMBEDDING, HEAD, Architecture, Product
+from openllm.models.gguf.reading import open_gguf
 from openllm.models.reading import notes_in, read_architecture
 from openllm.runners.fused.cache import plan_cache
 from openllm.runners.fused.packing import Packer
 from openllm.runners.fused.runner import FusedRunner
+from openllm.store.folders import is_gguf
 from openllm.weights.adapters import Adapter
 from openllm.weights.folder import FolderCheckpoint
+from openllm.weights.gguf.checkpoint import GgufCheckpoint
 from openllm.weights.packed_file import Entry, PackedFile
 from openllm.weights.quantized_config import AT_LOAD, check_quantize, read_small_floats
 from openllm_core.backend import ModelFiles
@@ -30,6 +33,8 @@ _ROUNDINGS = {"auto": None, "float32": None, "float16": "float16", "bfloat16": "
 def load_fused(
     files: ModelFiles, config: EngineConfig, adapters: Mapping[str, Adapter], *, trust_remote_code: bool = False
 ) -> FusedRunner:
+    if is_gguf(files.path):
+        return _load_gguf(files, config, adapters)
     floats = read_small_floats(files.path)
     quantization = None if floats and config.quantize in AT_LOAD else check_quantize(files.path, config.quantize)
     if config.dtype not in _ROUNDINGS:
@@ -51,6 +56,27 @@ def load_fused(
 
     kind = quantization.format if quantization else config.quantize if bits else "whole"
     file = PackedFile(files.cache_dir, f"fused-{rounding or 'stored'}-{kind}", pack, files.reading)
+    return _runner(architecture, file, loras, config)
+
+
+def _load_gguf(files: ModelFiles, config: EngineConfig, adapters: Mapping[str, Adapter]) -> FusedRunner:
+    if config.quantize or config.dtype != "auto":
+        raise UnsupportedError("its weights have their type already", param="quantize" if config.quantize else "dtype")
+    checkpoint, architecture, warnings = open_gguf(files.path)
+    for warning in warnings:
+        logger.warning("In %s, %s.", files.path.name, warning)
+    loras = [_fitted(adapter, architecture) for adapter in adapters.values()]
+    _check_gguf_memory(checkpoint, architecture)
+
+    def pack() -> Iterator[Entry]:
+        if checkpoint.num_bytes > 2**30:
+            logger.info("Packing the weights for the CPU. This is done once.")
+        return Packer(checkpoint, architecture, None, None).entries()
+
+    return _runner(architecture, PackedFile(files.cache_dir, "fused-stored-gguf", pack, files.reading), loras, config)
+
+
+def _runner(architecture: Architecture, file: PackedFile, loras: list[Adapter], config: EngineConfig) -> FusedRunner:
     cache = plan_cache(architecture, file, loras, config)
     return FusedRunner(architecture, file, loras, cache, config.threads or usable_cpus())
 
@@ -73,12 +99,31 @@ def _fitted(adapter: Adapter, architecture: Architecture) -> Adapter:
 
 
 def _check_memory(architecture: Architecture, bits: int | None, expert_bits: int | None) -> None:
-    """Mapped weights that do not fit would load, and then be read from disk for every token."""
     products = architecture.find(Product)
     num_dense = sum(product.num_weights for product in products if not product.num_experts)
     head_bits = architecture.vocab_size * architecture.hidden_size * (HEAD_BITS if bits else 16)
     dense_bytes, expert_size = (num_dense * (bits or 16) + head_bits) / 8, (expert_bits or 16) / 8
     cure = "a smaller model" if bits == 4 else "--quantize int4 or a smaller model"
+    _check_room(architecture, dense_bytes, expert_size, cure)
+
+
+def _check_gguf_memory(checkpoint: GgufCheckpoint, architecture: Architecture) -> None:
+    def num_bytes(products: Iterable[Product]) -> int:
+        modules = {part.module for product in products for copy in product.copies() for part in copy.parts}
+        return sum(checkpoint.views[f"{module}.weight"].num_bytes for module in modules)
+
+    products = architecture.find(Product)
+    head_bytes = checkpoint.views[f"{EMBEDDING if architecture.is_tied else HEAD}.weight"].num_bytes
+    dense_bytes = head_bytes + num_bytes(product for product in products if not product.num_experts)
+    expert_bytes = num_bytes(product for product in products if product.num_experts)
+    num_expert_weights = sum(product.num_weights * product.num_experts for product in products)
+    _check_room(architecture, dense_bytes, expert_bytes / max(num_expert_weights, 1), "a smaller GGUF file")
+
+
+def _check_room(architecture: Architecture, dense_bytes: float, expert_size: float, cure: str) -> None:
+    """Mapped weights that do not fit would load, and then be read from disk for every token."""
+    products = architecture.find(Product)
+    num_dense = sum(product.num_weights for product in products if not product.num_experts)
     check_room_for_weights(dense_bytes + (architecture.num_active_weights() - num_dense) * expert_size, cure)
     num_bytes = dense_bytes + sum(product.num_weights * product.num_experts for product in products) * expert_size
     if num_bytes > (free := available_memory()):

@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 from openllm.text.tokenizers.tokenizer import Tokenizer
 
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _END_OF_WORD = "</w>"
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
+BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)).difference(_PRINTABLE)))
 }
 
@@ -39,8 +39,8 @@ class Pieces(dict[int, bytes]):
             return spelling.replace(_END_OF_WORD, " ").encode()
         text = self._tokenizer.decode([*self._word, token_id], skip_special_tokens=False)[self._word_length :]
         if "\ufffd" in text:  # Part of a character: only the spelling tells which bytes.
-            if byte := _BYTE_TOKEN.fullmatch(spelling):
+            if byte := BYTE_TOKEN.fullmatch(spelling):
                 return bytes.fromhex(byte[1])
-            if all(letter in _BYTE_OF_LETTER for letter in spelling):
-                return bytes(_BYTE_OF_LETTER[letter] for letter in spelling)
+            if all(letter in BYTE_OF_LETTER for letter in spelling):
+                return bytes(BYTE_OF_LETTER[letter] for letter in spelling)
         return text.encode()

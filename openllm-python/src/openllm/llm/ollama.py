@@ -1,0 +1,101 @@
+"""What an Ollama model's system text, messages and parameters mean here."""
+
+import itertools
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from openllm.store import StoredModel
+from openllm.store.ollama import Modelfile, read_modelfile
+from openllm.text.templates.chat_format import ChatFormat
+from openllm.text.templates.conversation import Conversation
+from openllm.text.templates.messages import Message, read_messages
+from openllm.text.templates.prompt import ChatPrompt
+from openllm.text.tokenizers.tokenizer import Tokenizer
+from openllm_core.engine_config import EngineConfig
+from openllm_core.exceptions import ModelLoadError, UnsupportedError, ValidationError
+
+logger = logging.getLogger("openllm")
+
+_FIELDS = {
+    **{name: name for name in ("temperature", "top_k", "top_p", "min_p", "typical_p", "seed", "stop")},
+    **{name: name for name in ("presence_penalty", "frequency_penalty")},
+    "repeat_penalty": "repetition_penalty",
+    "num_predict": "max_new_tokens",
+}
+_OFF_IF_NEGATIVE = ("seed", "num_predict", "top_k")
+_ELSEWHERE = ("num_ctx", "num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "use_mmap", "draft_num_predict")
+"""The first is the engine's. The others only tell Ollama how to use its machine."""
+
+
+class OllamaChatFormat(ChatFormat):
+    """A conversation gets the model's system text unless it opens with its own, and then the model's messages."""
+
+    system: Sequence[Message] = ()
+    history: Sequence[Message] = ()
+
+    def take_opening(self, modelfile: Modelfile, model_id: str) -> None:
+        self.system = read_messages([{"role": "system", "content": modelfile.system}]) if modelfile.system else ()
+        try:
+            self.history = read_messages(modelfile.messages) if modelfile.messages else ()
+        except ValidationError as error:
+            raise ModelLoadError(f"The messages in the Modelfile of {model_id} cannot be used. {error}") from error
+
+    def render(self, conversation: Conversation) -> ChatPrompt:
+        own = list(itertools.takewhile(lambda message: message["role"] == "system", conversation.messages))
+        messages = [*(own or self.system), *self.history, *conversation.messages[len(own) :]]
+        return super().render(attrs.evolve(conversation, messages=messages))
+
+
+def modelfile_of(model: StoredModel) -> Modelfile | None:
+    """None unless it came from Ollama."""
+    manifest = model.ollama_manifest
+    return read_modelfile(manifest, model.path.parent, model.model_id) if manifest else None
+
+
+def require_template(model: StoredModel) -> None:
+    """Without its Go template, a chat model would get a plain transcript, and answer badly for no visible reason."""
+    if model.ollama_manifest is None:
+        return
+    from openllm.weights.gguf.file import GgufFile
+
+    if not GgufFile(model.path).get("tokenizer.chat_template", str):
+        raise UnsupportedError(
+            f"{model.model_id} has no Jinja chat template, and Ollama's own kind cannot be used here: give the model's "
+            "with --chat-template.",
+            param="chat_template",
+        )
+
+
+def with_parameters(defaults: Mapping[str, Any], modelfile: Modelfile, tokenizer: Tokenizer) -> dict[str, Any]:
+    """Generation defaults, as yet unchecked. A stop string that is a special token never shows, so its id ends a reply."""
+    given = dict(modelfile.parameters)
+    if others := sorted(given.keys() - {*_FIELDS, *_ELSEWHERE}):
+        logger.warning("Ignoring the Ollama model's %.200a, which the sampler lacks.", ", ".join(others))
+    for name in _OFF_IF_NEGATIVE:
+        if isinstance(given.get(name), int) and given[name] < 0:
+            given[name] = 0 if name == "top_k" else None
+    values = {**defaults, **{field: given[name] for name, field in _FIELDS.items() if given.get(name) is not None}}
+    if isinstance(stops := values.get("stop"), list):
+        special = {text: id_ for text, id_ in tokenizer.added_tokens.items() if id_ in tokenizer.special_ids}
+        ends = {stop: special[stop] for stop in stops if isinstance(stop, str) and stop in special}
+        values["stop"] = [stop for stop in stops if not (isinstance(stop, str) and stop in ends)]
+        values["eos_token_id"] = sorted({*values["eos_token_id"], *ends.values()})
+    return values
+
+
+def with_context(engine: EngineConfig, modelfile: Modelfile, model: StoredModel) -> EngineConfig:
+    """As in Ollama, `num_ctx` can shorten the context, and cannot stretch it."""
+    from openllm.weights.gguf.file import GgufFile
+
+    length = modelfile.parameters.get("num_ctx")
+    if engine.max_model_len is not None or length is None:
+        return engine
+    if not isinstance(length, int) or isinstance(length, bool) or length < 1:
+        logger.warning("Ignoring the num_ctx of %s, which is no number of tokens.", model.model_id)
+        return engine
+    file = GgufFile(model.path)
+    longest = file.get(f"{file.get('general.architecture', str)}.context_length", int) or 0
+    return engine.updated(max_model_len=length) if length <= longest else engine

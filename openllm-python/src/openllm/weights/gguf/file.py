@@ -1,0 +1,88 @@
+"""A GGUF model, in one file or split over several: its metadata by type, and the bytes of its tensors."""
+
+import math
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from openllm.store.selection import gguf_parts
+from openllm.weights.gguf.header import MOST_TENSORS, Header, Strings, Tensor, damaged, quoted, read_header
+from openllm_core.exceptions import ModelLoadError
+
+T = TypeVar("T", int, float, bool, str, Strings)
+
+_WORDINGS = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "a string",
+    Strings: "a list of strings",
+}
+
+
+class GgufFile:
+    def __init__(self, path: Path) -> None:
+        """`path` is the first part."""
+        self.path = path
+        first = read_header(path)
+        self.metadata = first.metadata
+        self.tensors: dict[str, Tensor] = {}
+        self._add(first)
+        if (num_parts := self.get("split.count", int) or 1) > 1:
+            self._add_other_parts(num_parts)
+        if self.get("split.tensors.count", int) not in (None, len(self.tensors)):
+            raise self.damaged(f"its parts have {len(self.tensors)} tensors, which is not its split.tensors.count")
+
+    def get(self, key: str, kind: type[T]) -> T | None:
+        value: Any = self.metadata.get(key)
+        if kind is float and type(value) is int:
+            value = float(value)
+        if value is not None and (type(value) is not kind or (isinstance(value, float) and not math.isfinite(value))):
+            raise self.damaged(f"its key {quoted(key)} is not {_WORDINGS[kind]}")
+        typed: T | None = value
+        return typed
+
+    def array(self, key: str, *, of_floats: bool = False) -> NDArray[Any] | None:
+        value = self.metadata.get(key)
+        if value is None or (isinstance(value, np.ndarray) and (of_floats or value.dtype.kind != "f")):
+            return value
+        raise self.damaged(f"its key {quoted(key)} is not a list of {'numbers' if of_floats else 'whole numbers'}")
+
+    def damaged(self, problem: str) -> ModelLoadError:
+        return damaged(self.path, problem)
+
+    def _add_other_parts(self, num_parts: int) -> None:
+        names = gguf_parts(self.path.name)
+        if len(names) != num_parts or self.get("split.no", int):
+            ending = f"-00001-of-{num_parts:05}.gguf"
+            raise ModelLoadError(
+                f"{self.path} is one of {num_parts} parts: get them all, and give the one named *{ending}."
+            )
+        for number, name in enumerate(names[1:], 1):
+            part = read_header(file := self.path.with_name(name))
+            place = [part.metadata.get(key) for key in ("split.no", "split.count")]
+            if not all(isinstance(each, int) for each in place) or place != [number, num_parts]:
+                raise damaged(file, f"it is not part {number + 1} of {num_parts}")
+            self._add(part)
+
+    def _add(self, header: Header) -> None:
+        for tensor in header.tensors:
+            if self.tensors.setdefault(tensor.name, tensor) is not tensor:
+                raise damaged(tensor.file, f"the tensor {quoted(tensor.name)} comes twice")
+        if len(self.tensors) > MOST_TENSORS:
+            raise self.damaged(f"its parts have over {MOST_TENSORS} tensors, which no model has")
+
+
+def read_bytes(tensor: Tensor, start: int, stop: int) -> NDArray[np.uint8]:
+    """Counted from the tensor's first byte."""
+    data = np.empty(stop - start, np.uint8)
+    try:
+        with tensor.file.open("rb") as stream:
+            stream.seek(tensor.offset + start)
+            if stream.readinto(data.data) != len(data):
+                raise damaged(tensor.file, f"it ends within its tensor {quoted(tensor.name)}")
+    except OSError as error:
+        raise ModelLoadError(f"Cannot read {tensor.file}: {error.strerror}.") from error
+    return data
