@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16, float4_e2m1fn, float8_e4m3fn
 
-from openllm.kernels.matrix import SPAN, Matrix, as_panels, pack_codes, pack_floats, pack_fp8, pack_mxfp4, padded
+from openllm.kernels.blocks import Blocks, with_zero_points
+from openllm.kernels.formats import SPAN
+from openllm.kernels.matrix import Matrix, pack_floats, pack_fp8, pack_tables, padded
+from openllm.kernels.memory import MXFP4
 from openllm.kernels.products import SPARE_ROWS, multiply, record_of
 from openllm.kernels.quantize import pack_quantized
 from openllm.kernels.team import Team
@@ -26,10 +29,10 @@ def product(team, matrix, x):
 
 
 def on_the_byte_grid(rng, num_rows, depth):
-    """Activations that quantising leaves as they are: each span has a 127, and no pair sums to more."""
-    x = rng.integers(-63, 64, (num_rows, depth)).astype(np.float32)
-    x[:, ::SPAN], x[:, 1::SPAN] = 127, 0
-    return x / 64
+    """Activations that rounding leaves as they are: each 16 have a 127."""
+    x = rng.integers(-127, 128, (num_rows, depth)).astype(np.float32)
+    x[:, ::16] = 127
+    return x / 128
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, bfloat16])
@@ -51,7 +54,7 @@ def test_integer_products_with_zero_points_and_reordered_columns(team, bits, gro
     scales = rng.uniform(0.01, 0.02, (width, groups[-1] + 1)).astype(np.float16)
     zeros = rng.integers(2**bits, size=scales.shape)
     weights = scales[:, groups].astype(np.float64) * (codes - zeros[:, groups])
-    packed = pack_codes(as_panels(codes), as_panels(scales), as_panels(zeros), bits, group_size)
+    packed = with_zero_points(codes, scales, zeros, bits, group_size).pack()
     order = np.concatenate([rng.permutation(depth), np.arange(depth, packed.depth)]).astype(np.int32)
     x = on_the_byte_grid(rng, num_rows, depth)
     shuffled = x[:, order[:depth].argsort()]
@@ -66,13 +69,13 @@ def test_mxfp4_products_keep_the_exact_values(team, num_rows, width, depth):
     exponents = rng.integers(-3, 1, (width, depth // SPAN)) + rng.integers(20, 200, (width, 1))
     weights = np.ldexp(codes.view(float4_e2m1fn).astype(np.float64), exponents.repeat(SPAN, axis=1) - 127)
     x, sizes = on_the_byte_grid(rng, num_rows, depth), np.abs(weights).max(axis=1)
-    out = product(team, pack_mxfp4(codes, exponents.astype(np.uint8)), x)
+    out = product(team, Blocks(MXFP4, codes, exponents.astype(np.uint8)).pack(), x)
     np.testing.assert_allclose(out[:, :width] / sizes, x @ weights.T / sizes, atol=1e-6 * depth)
 
 
 @pytest.mark.parametrize(("code", "value"), [(7, 6), (15, -6)])
 def test_the_largest_mxfp4_values_do_not_saturate(team, code, value):
-    matrix = pack_mxfp4(np.full((16, 64), code, np.uint8), np.full((16, 2), 127, np.uint8))
+    matrix = Blocks(MXFP4, np.full((16, 64), code, np.uint8), np.full((16, 2), 127, np.uint8)).pack()
     np.testing.assert_allclose(product(team, matrix, np.ones((5, 64))), 64 * value, rtol=0.01)
 
 
@@ -88,6 +91,16 @@ def test_fp8_products(team, group_size, num_rows, width, depth):
     np.testing.assert_allclose(out[:, :width], x @ weights.T, atol=1e-6 * depth)
 
 
+@pytest.mark.parametrize(("num_rows", "width", "depth"), SIZES)
+def test_products_with_a_table_for_each_output(team, num_rows, width, depth):
+    rng = np.random.default_rng(depth)
+    words, tables = rng.integers(2**32, size=(width, -(-depth // 8)), dtype=np.uint32), rng.normal(size=(width, 16))
+    codes = (words[..., None] >> np.arange(0, 32, 4) & 15).reshape(width, -1)[:, :depth]
+    x, weights = rng.normal(size=(num_rows, depth)), np.take_along_axis(tables, codes, axis=1)
+    out = product(team, pack_tables(words, tables.astype(np.float32)), x)
+    np.testing.assert_allclose(out[:, :width], x @ weights.T, atol=2e-6 * depth)
+
+
 def test_every_fp8_code_is_read_exactly(team):
     codes = np.arange(256, dtype=np.uint8)[:, None]
     out = product(team, pack_fp8(codes, np.ones((256, 1), np.float32), 1), np.ones((1, 1)))
@@ -98,7 +111,7 @@ def test_every_fp8_code_is_read_exactly(team):
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_largest_codes_times_the_largest_activations_do_not_saturate(team, bits, sign):
     top = 2**bits - 1
-    matrix = pack_codes(np.full((1, 128, 16), top, np.uint8), np.ones((1, 1, 16)), np.zeros((1, 1, 16)), bits, 128)
+    matrix = with_zero_points(np.full((16, 128), top, np.uint8), np.ones((16, 1)), np.zeros((16, 1)), bits, 128).pack()
     np.testing.assert_allclose(product(team, matrix, np.full((5, 128), sign)), sign * 128 * top, rtol=0.01)
 
 

@@ -8,11 +8,10 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
+from openllm.kernels.formats import SPAN
 from openllm.kernels.jit import call_llvm, intrinsic
-from openllm.kernels.matrix import SPAN
-from openllm.kernels.tiles import INTS, LANES
+from openllm.kernels.tiles import LANES
 
 HEIGHT = 16
 ROW_BYTES = 4 * LANES
@@ -39,18 +38,6 @@ def configure(_: Any) -> Any:
         _emit(builder, "ldtilecfg", context.insert_const_bytes(builder.module, _CONFIG))
 
     return types.void(), emit
-
-
-@intrinsic
-def stack_rows(_: Any, count: Any) -> Any:
-    """Room on the stack for a constant number of rows of int32."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        rows = cgutils.alloca_once(builder, INTS, size=count.literal_value)
-        rows.align = ROW_BYTES
-        return builder.bitcast(rows, ir.IntType(32).as_pointer())
-
-    return (types.CPointer(types.int32)(count), emit) if isinstance(count, types.IntegerLiteral) else None
 
 
 def _by_turn(builder: Any, turn: Any, emit: Any) -> None:

@@ -15,7 +15,7 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from openllm.kernels.formats import LAYOUTS, SPAN, planes
+from openllm.kernels.formats import LAYOUTS, SPAN, WITH_ZERO_POINTS, planes
 from openllm.kernels.matrix import Matrix, as_panels, in_groups, padded
 from openllm.kernels.tiles import LANES
 
@@ -60,6 +60,14 @@ class Blocks:
         if offsets is not None:
             weights += offsets[..., None]
         return weights.reshape(len(weights), -1)[:, : self.codes.shape[1]]
+
+
+def with_zero_points(
+    codes: NDArray[np.uint8], scales: NDArray[Any], zeros: NDArray[Any], bits: int, group_size: int
+) -> Blocks:
+    """Weights that are `scale * (code - zero)`."""
+    zero_bytes = np.rint(zeros.astype(np.float32) * 2 ** (8 - bits)).astype(np.uint8)
+    return Blocks(WITH_ZERO_POINTS[bits], codes, scales.astype(np.float16), zero_bytes, group_size=group_size)
 
 
 def _in_planes(numbers: NDArray[np.uint8], bits: int) -> NDArray[np.uint32]:

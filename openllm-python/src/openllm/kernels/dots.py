@@ -1,17 +1,16 @@
-"""Integer dot products. In each 32-bit lane, four unsigned weight codes meet four signed activation bytes.
+"""Integer dot products. In each 32-bit lane, four weight codes meet four signed activation bytes.
 
-Every instruction set gives the same sums. AVX2's `pmaddubsw` saturates at 16 bits, so activations are
-scaled to keep each pair's sum within a byte (see `quantize_row`), which rules that out.
+Every instruction set gives the exact sums, for activations from -127 to 127.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from llvmlite import ir
 
-from openllm.kernels.jit import call_llvm, intrinsic
+from openllm.kernels.jit import call_llvm
 from openllm.kernels.processor import CPU_FEATURES, IS_ARM, allow_cpu_features
-from openllm.kernels.tiles import INTS, LANES, elementwise, pick
+from openllm.kernels.tiles import INTS, LANES, pick
 
 
 def _vector(bits: int, count: int) -> Any:
@@ -62,12 +61,13 @@ def _avx2_join_pairs(builder: Any, pairs: Any) -> Any:
 
 
 def avx2_dot(builder: Any, sums: Any, codes: Any, activations: Any) -> Any:
-    return builder.add(sums, _avx2_join_pairs(builder, _avx2_pairs(builder, codes, activations)))
+    """For signed codes. `pmaddubsw` would saturate on whole bytes, so their signs move over to the activations."""
 
+    def with_signs(*registers: Any) -> Any:
+        return call_llvm(builder, "llvm.x86.avx2.psign.b", _vector(8, 32), *(_as(builder, 8, r) for r in registers))
 
-def _avx2_nibble_dot(builder: Any, sums: Any, codes: Any, activations: Any) -> Any:
-    pairs = _avx2_pairs(builder, codes, activations)
-    return builder.bitcast(builder.add(_as(builder, 16, sums), _as(builder, 16, pairs)), INTS)
+    sizes, signed = (_by_register(builder, 256, with_signs, row, codes) for row in (codes, activations))
+    return builder.add(sums, _avx2_join_pairs(builder, _avx2_pairs(builder, sizes, signed)))
 
 
 def vnni_dot(builder: Any, sums: Any, codes: Any, activations: Any, bits: int = 256) -> Any:
@@ -83,15 +83,14 @@ def vnni512_dot(builder: Any, sums: Any, codes: Any, activations: Any) -> Any:
 
 
 def arm_dot(builder: Any, sums: Any, codes: Any, activations: Any) -> Any:
-    """`sdot` takes signed bytes only, so each code is lowered by 128; see CODE_OFFSET."""
+    """For signed codes."""
 
     def accumulate(total: Any, *registers: Any) -> Any:
         name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
         return call_llvm(builder, name, total.type, total, *(_as(builder, 8, register) for register in registers))
 
     allow_cpu_features(builder)
-    signed_codes = builder.bitcast(builder.xor(_as(builder, 8, codes), _vector(8, 4 * LANES)(-128)), INTS)
-    return _by_register(builder, 128, accumulate, sums, signed_codes, activations)
+    return _by_register(builder, 128, accumulate, sums, codes, activations)
 
 
 _BY_FEATURE: dict[str, Callable[..., Any]] = {
@@ -102,58 +101,70 @@ _BY_FEATURE: dict[str, Callable[..., Any]] = {
 }
 HOST_DOT = next((emit for feature, emit in _BY_FEATURE.items() if feature in CPU_FEATURES), portable_dot)
 
-CODE_OFFSET = 128 if HOST_DOT is arm_dot else 0
-"""What the host's instruction takes off each code. The caller takes the same off the zero point."""
+TAKES_SIGNED_CODES = HOST_DOT in (arm_dot, avx2_dot)
 
 
-@intrinsic
-def byte_dot(_: Any, sums: Any, codes: Any, activations: Any) -> Any:
-    return elementwise(HOST_DOT, sums, codes, activations)
+def code_offset(top: int) -> int:
+    """What `add_dots` takes off each code, if codes go up to `top`. The caller makes up for it."""
+    return 128 if TAKES_SIGNED_CODES and top > 127 else 0
 
 
-@intrinsic
-def nibble_dot(_: Any, sums: Any, codes: Any, activations: Any) -> Any:
-    """For codes up to 24. AVX2 keeps these sums in 16 bits: call `finish_nibble_dot` within 8 steps."""
-    return elementwise(_avx2_nibble_dot if HOST_DOT is avx2_dot else HOST_DOT, sums, codes, activations)
+def add_dots(builder: Any, sums: list[Any], quads: Iterable[tuple[Any, Iterable[Any]]], top: int) -> list[Any]:
+    """Each quad is a row of codes up to `top`, with its activations for each row of sums.
+
+    They are taken one by one, so that an iterator can emit each just before its use, which spares registers.
+    """
+    if HOST_DOT is avx2_dot and not code_offset(top):
+        return _add_small_avx2_dots(builder, sums, quads, top)
+    for codes, activations in quads:
+        lowered = builder.xor(codes, INTS(0x80808080 - 2**32)) if code_offset(top) else codes
+        sums = [HOST_DOT(builder, total, lowered, row) for total, row in zip(sums, activations, strict=True)]
+    return sums
 
 
-@intrinsic
-def finish_nibble_dot(_: Any, sums: Any) -> Any:
-    return elementwise(_avx2_join_pairs if HOST_DOT is avx2_dot else lambda builder, row: row, sums)
+def _add_small_avx2_dots(
+    builder: Any, sums: list[Any], quads: Iterable[tuple[Any, Iterable[Any]]], top: int
+) -> list[Any]:
+    """The sums stay in 16 bits for as many quads as cannot overflow them."""
+    narrow, most = _vector(16, 2 * LANES), (2**15 - 1) // (2 * 127 * top)
+
+    def widened(sums: list[Any], pairs: list[Any]) -> list[Any]:
+        joined = (_avx2_join_pairs(builder, builder.bitcast(row, INTS)) for row in pairs)
+        return [builder.add(total, row) for total, row in zip(sums, joined, strict=True)]
+
+    pairs = empty = [narrow(0)] * len(sums)
+    for count, (codes, activations) in enumerate(quads, start=1):
+        products = (_as(builder, 16, _avx2_pairs(builder, codes, row)) for row in activations)
+        pairs = [builder.add(total, row) for total, row in zip(pairs, products, strict=True)]
+        if count % most == 0:
+            sums, pairs = widened(sums, pairs), empty
+    return sums if pairs is empty else widened(sums, pairs)
 
 
-FP4_ZERO = 12
-_FP4_CODES = [FP4_ZERO + sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12)]
-"""Twice each E2M1 value is a whole number, and with this zero point an unsigned code."""
-
-
-def portable_fp4(builder: Any, nibbles: Any) -> Any:
+def portable_translate(builder: Any, nibbles: Any, table: Sequence[int]) -> Any:
     kind, indices = _vector(8, 4 * LANES), _as(builder, 8, nibbles)
-    codes = kind(_FP4_CODES[0])
-    for index, code in enumerate(_FP4_CODES):
+    codes = kind(table[0])
+    for index, code in enumerate(table):
         codes = builder.select(builder.icmp_unsigned("==", indices, kind(index)), kind(code), codes)
     return builder.bitcast(codes, INTS)
 
 
-def _fp4_by_table(name: str, bits: int) -> Callable[..., Any]:
-    def emit(builder: Any, nibbles: Any) -> Any:
-        table = _vector(8, bits // 8)(_FP4_CODES * (bits // 128))
+def _translate_by(name: str, bits: int) -> Callable[..., Any]:
+    def emit(builder: Any, nibbles: Any, table: Sequence[int]) -> Any:
+        entries = _vector(8, bits // 8)([*table] * (bits // 128))
         return _by_register(
-            builder, bits, lambda part: call_llvm(builder, name, table.type, table, _as(builder, 8, part)), nibbles
+            builder, bits, lambda part: call_llvm(builder, name, entries.type, entries, _as(builder, 8, part)), nibbles
         )
 
     return emit
 
 
-_FP4_BY_FEATURE = {
-    "avx512bw": _fp4_by_table("llvm.x86.avx512.pshuf.b.512", 512),
-    "avx2": _fp4_by_table("llvm.x86.avx2.pshuf.b", 256),
+_TRANSLATIONS = {
+    "avx512bw": _translate_by("llvm.x86.avx512.pshuf.b.512", 512),
+    "avx2": _translate_by("llvm.x86.avx2.pshuf.b", 256),
 }
-_OTHER_FP4 = _fp4_by_table("llvm.aarch64.neon.tbl1.v16i8", 128) if IS_ARM else portable_fp4
-_HOST_FP4 = next((emit for feature, emit in _FP4_BY_FEATURE.items() if feature in CPU_FEATURES), _OTHER_FP4)
-
-
-@intrinsic
-def fp4_codes(_: Any, nibbles: Any) -> Any:
-    """Turn the E2M1 number in each byte into its code."""
-    return elementwise(_HOST_FP4, nibbles)
+translate = next(
+    (emit for feature, emit in _TRANSLATIONS.items() if feature in CPU_FEATURES),
+    _translate_by("llvm.aarch64.neon.tbl1.v16i8", 128) if IS_ARM else portable_translate,
+)
+"""Emits what a table of 16 bytes has for the number in each byte of a row."""

@@ -4,8 +4,8 @@ A row of weights is cut into groups, and a group into runs. With whatever a form
 
     scale * (step - step_zero) * (table[code] - zero)  +  minimum * minimum_step
 
-A group has the scale and the minimum, and each of its runs the two steps. In place of a minimum, a group may have a zero
-point of its own. The formats from Q8_0 on hold the numbers of the ggml types with those names, in another order.
+A group has the scale and the minimum, and each of its runs the two steps. In place of a minimum, a group may have a
+zero point of its own. A format with the name of a ggml type holds that type's numbers, in another order.
 """
 
 from typing import Literal, NamedTuple
@@ -17,13 +17,14 @@ SPAN = 32
 """Inputs whose codes are stored together. A group is a whole number of spans."""
 
 Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS = range(MXFP4 + 1, MXFP4 + 13)
+INT5, INT6, INT6_WITH_STEPS = range(IQ4_XS + 1, IQ4_XS + 4)
 
 
 class Layout(NamedTuple):
     bits: int
     zero: int = 0
     offset: Literal["zero point", "minimum"] | None = None
-    """A zero point is a byte, which at 4 bits counts in sixteenths. A minimum is a float16."""
+    """A zero point is a byte, whose bits beyond those of a code are a fraction. A minimum is a float16."""
     group_size: int = SPAN
     """0 if each matrix has its own."""
     run: int = SPAN
@@ -63,6 +64,8 @@ _IQ4 = tuple(128 + value for value in (-127, -104, -83, -65, -49, -35, -22, -10,
 
 LAYOUTS = {
     INT8: Layout(8, offset="zero point", group_size=0),
+    INT6: Layout(6, offset="zero point", group_size=0),
+    INT5: Layout(5, offset="zero point", group_size=0),
     INT4: Layout(4, offset="zero point", group_size=0),
     MXFP4: Layout(4, zero=12, table=_TWICE_E2M1, has_exponents=True),
     Q8_0: Layout(8, zero=128),
@@ -77,7 +80,11 @@ LAYOUTS = {
     Q6_K: Layout(6, zero=32, group_size=256, run=16, step_bits=8, step_zero=128),
     IQ4_NL: Layout(4, zero=128, table=_IQ4),
     IQ4_XS: Layout(4, zero=128, table=_IQ4, group_size=256, step_bits=8, step_zero=32),
+    INT6_WITH_STEPS: Layout(6, offset="minimum", group_size=256, step_bits=6),
 }
+WITH_ZERO_POINTS = {4: INT4, 5: INT5, 6: INT6, 8: INT8}
+WITH_STEPS = {4: Q4_K, 5: Q5_K, 6: INT6_WITH_STEPS}
+"""Those that we round weights to, by bits."""
 
 
 def planes(bits: int) -> list[tuple[int, int]]:

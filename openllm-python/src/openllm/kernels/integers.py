@@ -1,71 +1,145 @@
-"""Adds rows of rounded activations times a quantised panel to a tile of sums."""
+"""Adds rows of rounded activations times a quantised panel to a tile of sums, in any format that is a constant."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
+from numba import types
 
-from openllm.kernels.amx import HEIGHT, configure, stack_rows, start_dots, store_dots
-from openllm.kernels.dots import CODE_OFFSET, FP4_ZERO, byte_dot, finish_nibble_dot, fp4_codes, nibble_dot
-from openllm.kernels.jit import kernel
-from openllm.kernels.matrix import GROUP_HEADER_BYTES, SPAN, MatrixRecord
-from openllm.kernels.memory import FLOAT16, INT4, INT8, MXFP4, column, load, load_rows, store, store_rows, widen
+from openllm.kernels.activations import words_of
+from openllm.kernels.amx import HEIGHT, configure, start_dots, store_dots
+from openllm.kernels.dots import add_dots, code_offset
+from openllm.kernels.formats import SPAN, Layout
+from openllm.kernels.jit import call_llvm, kernel
+from openllm.kernels.matrix import MatrixRecord
+from openllm.kernels.memory import emit_load, load, load_rows, stack_rows, store, store_rows
 from openllm.kernels.pointers import Pointer, pointer, prefetch_to_l2
-from openllm.kernels.quantize import SPAN_SCALE, SPAN_SUM, SPAN_WORDS
-from openllm.kernels.tiles import LANES, Tile, fma, int_zeros, to_float, zeros
+from openllm.kernels.tiles import FLOATS, INTS, LANES, Tile, splat, stack
+from openllm.kernels.unpack import (
+    GRID_ROWS,
+    MOST_RUNS,
+    SPAN_QUADS,
+    at,
+    by_format,
+    emit_codes,
+    layout_field,
+    read_header,
+    unpack_span,
+)
 
 _RING = 4
 """Spans that are under way in the matrix unit at once."""
-_CODE_ROWS = SPAN // 4
-_DOT_WORDS, _CODE_WORDS = HEIGHT * LANES, _CODE_ROWS * LANES
-_RING_DOT_ROWS, _RING_CODE_ROWS = _RING * HEIGHT, _RING * _CODE_ROWS
+_DOT_WORDS, _CODE_WORDS = HEIGHT * LANES, SPAN_QUADS * LANES
+_RING_DOT_ROWS, _RING_CODE_ROWS = _RING * HEIGHT, _RING * SPAN_QUADS
+
+
+def fetches_per_span(layout: Layout) -> int:
+    """Enough to ask for every cache line of a span, and of its share of a header."""
+    return layout.bits + 1
+
+
+def suits_amx(layout: Layout) -> bool:
+    return layout.run == SPAN and not code_offset(layout.top)
+
+
+@by_format
+def _sizes(layout: Layout, format: Any) -> Any:
+    """A span's prefetches, and its words in a rounded row."""
+    result, sizes = types.UniTuple(types.int64, 2), [fetches_per_span(layout), words_of(layout)]
+    return result(format), lambda context, b, *_: context.make_tuple(b, result, [*map(ir.IntType(64), sizes)])
+
+
+class _Run(NamedTuple):
+    """Emits the arithmetic of one run."""
+
+    builder: Any
+    layout: Layout
+    rows: list[Any]
+    """Where it begins in each rounded row."""
+    grid: Any
+    """Its row of the grid."""
+
+    def column(self, word: int, kind: Any) -> Iterator[Any]:
+        return (
+            splat(self.builder, emit_load(self.builder, at(self.builder, row, word), kind.element)) for row in self.rows
+        )
+
+    def first_dots(self) -> list[Any]:
+        return [INTS(0)] * len(self.rows) if self.layout.offset else [*self.column(self.layout.run // 4 + 1, INTS)]
+
+    def add(self, sums: list[Any], dots: list[Any]) -> list[Any]:
+        b, word = self.builder, self.layout.run // 4
+
+        def add_times(rows: Iterator[Any], grid_row: int, sums: list[Any]) -> list[Any]:
+            factor = emit_load(b, at(b, self.grid, grid_row * LANES), FLOATS)
+            pairs = zip(rows, sums, strict=True)
+            return [call_llvm(b, "llvm.fmuladd.v16f32", FLOATS, row, factor, total) for row, total in pairs]
+
+        scaled = (
+            b.fmul(b.sitofp(row, FLOATS), scale) for row, scale in zip(dots, self.column(word, FLOATS), strict=True)
+        )
+        if self.layout.offset:
+            sums = add_times(self.column(word + 1, FLOATS), MOST_RUNS, sums)
+        return add_times(scaled, 0, sums)
+
+
+def _runs(builder: Any, layout: Layout, rows: list[Any], grid: Any, span: Any) -> Iterator[_Run]:
+    """Those of one span. `span` is its number within the group."""
+    count = SPAN // layout.run
+    if layout.step_bits:
+        grid = builder.gep(grid, [builder.mul(span, span.type(count * LANES))])
+    for index in range(count):
+        own = [at(builder, row, index * words_of(layout) // count) for row in rows]
+        yield _Run(builder, layout, own, at(builder, grid, index * LANES))
+
+
+@by_format
+def _add_span(layout: Layout, format: Any, sums: Any, codes: Any, x: Any, stride: Any, grid: Any, span: Any) -> Any:
+    def emit(context: Any, b: Any, signature: Any, arguments: Any) -> Any:
+        _, tile, source, first, step, *place = arguments
+        rows = [b.gep(first, [b.mul(step, step.type(row))]) for row in range(sums.height)]
+        totals, quads = [b.extract_value(tile, row) for row in range(sums.height)], emit_codes(b, source, layout)
+        for run in _runs(b, layout, rows, *place):
+            own = ((quad, run.column(word, INTS)) for word, quad in enumerate(itertools.islice(quads, layout.run // 4)))
+            totals = run.add(totals, add_dots(b, run.first_dots(), own, layout.top))
+        return stack(b, totals)
+
+    return sums(format, sums, codes, x, types.int64, grid, types.int64), emit
 
 
 @kernel
 def add_integers(
     sums: Tile, x: tuple[Pointer, int], weights: Pointer, matrix: MatrixRecord, format: int, ahead: Pointer, pace: int
 ) -> Tile:
-    spans, stride = x
-    quads_per_span = SPAN // (4 if format == INT8 else 8)
-    for _ in range(0, matrix.depth, matrix.group_size):
-        header = weights
-        weights += LANES if format == MXFP4 else GROUP_HEADER_BYTES
-        for _ in range(0, matrix.group_size, SPAN):
-            dots = int_zeros(sums)
-            for quad in range(quads_per_span):
+    (spans, stride), (num_fetches, span_words) = x, _sizes(format)
+    grid, group_size = (
+        pointer(stack_rows(GRID_ROWS), np.float32),
+        layout_field(format, "group_size") or matrix.group_size,
+    )
+    for _ in range(matrix.depth // group_size):
+        read_header(format, weights, grid)
+        weights += layout_field(format, "header_bytes")
+        for span in range(group_size // SPAN):
+            for _ in range(num_fetches):
                 prefetch_to_l2(ahead)
-                codes, activations = load(pointer(weights, np.int32)), pointer(spans, np.int32) + quad
-                if format == INT8:
-                    dots = byte_dot(dots, codes, column(activations, stride, sums))
-                else:
-                    low, high = _nibbles(codes, format)
-                    dots = nibble_dot(dots, low, column(activations, stride, sums))
-                    dots = nibble_dot(dots, high, column(activations + 4, stride, sums))
-                weights, ahead = weights + 4 * LANES, ahead + pace
-            if format != INT8:
-                dots = finish_nibble_dot(dots)
-            minus_zero, scale = _read_header(header, format)
-            sums = _add_span(sums, dots, minus_zero, scale, spans, stride)
-            spans += SPAN_WORDS
+                ahead += pace
+            sums = _add_span(format, sums, weights, spans, stride, grid, span)
+            weights, spans = weights + layout_field(format, "span_bytes"), spans + span_words
     return sums
 
 
-@kernel
-def _nibbles(codes: Tile, format: int) -> tuple[Tile, Tile]:
-    low, high = codes & 0x0F0F0F0F, (codes >> 4) & 0x0F0F0F0F
-    return (fp4_codes(low), fp4_codes(high)) if format == MXFP4 else (low, high)
+@by_format
+def _add_row_of_dots(layout: Layout, format: Any, sums: Any, dots: Any, x: Any, grid: Any, span: Any) -> Any:
+    """What `_add_span` does to one row, once the matrix unit has multiplied it."""
 
+    def emit(context: Any, b: Any, signature: Any, arguments: Any) -> Any:
+        _, totals, products, row, *place = arguments
+        (run,) = _runs(b, layout, [row], *place)
+        return stack(b, run.add([b.extract_value(totals, 0)], [b.add(*run.first_dots(), b.extract_value(products, 0))]))
 
-@kernel
-def _read_header(header: Pointer, format: int) -> tuple[Tile, Tile]:
-    """What is added to each code of a group, and the group's scales."""
-    if format == MXFP4:
-        return zeros(1) + (CODE_OFFSET - FP4_ZERO), widen(header, MXFP4) * 0.5
-    minus_zero = fma(widen(header + 2 * LANES, INT8), -1 / 16 if format == INT4 else -1.0, CODE_OFFSET)
-    return minus_zero, widen(header, FLOAT16)
-
-
-@kernel
-def _add_span(sums: Tile, dots: Tile, minus_zero: Tile, scale: Tile, spans: Pointer, stride: int) -> Tile:
-    scaled = to_float(dots) * column(spans + SPAN_SCALE, stride, sums)
-    return fma(fma(minus_zero, column(spans + SPAN_SUM, stride, sums), scaled), scale, sums)
+    return sums(format, sums, dots, x, grid, types.int64), emit
 
 
 @kernel
@@ -73,36 +147,37 @@ def add_integers_by_amx(
     sums: Tile, x: tuple[Pointer, int], weights: Pointer, matrix: MatrixRecord, format: int, ahead: Pointer, pace: int
 ) -> Tile:
     """Each turn unpacks one span, multiplies the one before, stores the one before that, and adds up an earlier one."""
-    (spans, stride), num_spans = x, matrix.depth // SPAN
-    num_quads, header_bytes = SPAN // (4 if format == INT8 else 8), LANES if format == MXFP4 else GROUP_HEADER_BYTES
-    span_bytes, shift = num_quads * 4 * LANES, matrix.group_size // (2 * SPAN)  # A group has 1, 2 or 4 spans.
+    (spans, stride), (num_fetches, span_words), num_spans = x, _sizes(format), matrix.depth // SPAN
+    header_bytes, span_bytes = layout_field(format, "header_bytes"), layout_field(format, "span_bytes")
+    is_packed, shift = layout_field(format, "bits") < 8, 0
+    while SPAN << shift < matrix.group_size:  # A group has 1, 2, 4 or 8 spans.
+        shift += 1
     dots, unpacked = stack_rows(_RING_DOT_ROWS), stack_rows(_RING_CODE_ROWS)
+    grid = pointer(stack_rows(GRID_ROWS), np.float32)
     totals = pointer(stack_rows(HEIGHT), np.float32)  # In registers they would leave none to work with.
     store_rows(totals, LANES, sums, HEIGHT, False)
     configure()
     for turn in range(-1, num_spans + _RING - 1):
         span = turn + 1
-        if format != INT8 and span < num_spans:
-            packed = pointer(weights + ((span >> shift) + 1) * header_bytes + span * span_bytes, np.int32)
-            for quad in range(num_quads):
-                low, high = _nibbles(load(packed + quad * LANES), format)
-                store(unpacked + span % _RING * _CODE_WORDS + quad * LANES, low)
-                store(unpacked + span % _RING * _CODE_WORDS + (num_quads + quad) * LANES, high)
+        if is_packed and span < num_spans:
+            packed = weights + (((span >> shift) + 1) * header_bytes + span * span_bytes)
+            unpack_span(format, packed, unpacked + span % _RING * _CODE_WORDS)
         if 0 <= turn < num_spans:
-            for _ in range(num_quads):
+            for _ in range(num_fetches):
                 prefetch_to_l2(ahead)
                 ahead += pace
             stored = pointer(weights + ((turn >> shift) + 1) * header_bytes + turn * span_bytes, np.int32)
-            codes = stored if format == INT8 else unpacked + turn % _RING * _CODE_WORDS
-            start_dots(turn, spans + turn * SPAN_WORDS, 4 * stride, codes)
+            codes = unpacked + turn % _RING * _CODE_WORDS if is_packed else stored
+            start_dots(turn, spans + turn * span_words, 4 * stride, codes)
         if 0 < turn <= num_spans:
             store_dots(turn - 1, dots + (turn - 1) % _RING * _DOT_WORDS)
         span = turn + 1 - _RING
         if span >= 0:
-            header = weights + (span >> shift) * (header_bytes + (span_bytes << shift))
-            (minus_zero, scale), own = _read_header(header, format), spans + span * SPAN_WORDS
+            place, own = span & (1 << shift) - 1, spans + span * span_words
+            if place == 0:
+                read_header(format, weights + ((span >> shift) * header_bytes + span * span_bytes), grid)
             for row in range(0, _DOT_WORDS, LANES):
                 row_dots = load(dots + span % _RING * _DOT_WORDS + row)
-                store(totals + row, _add_span(load(totals + row), row_dots, minus_zero, scale, own, 0))
+                store(totals + row, _add_row_of_dots(format, load(totals + row), row_dots, own, grid, place))
                 own += stride
     return load_rows(totals, sums)

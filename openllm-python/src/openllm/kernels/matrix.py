@@ -3,15 +3,9 @@
 It is cut into panels of 16 outputs. A panel is one contiguous run that holds, input by input, a tile row of weights,
 so a product streams through it once. The layout is the same on every processor.
 
-A quantised panel is a run of groups. A weight is `scale * (code - zero)`, and a group is
-
-    16 float16 scales | 16 zero points, a byte each | the codes of `group_size` inputs
-
-Codes lie four inputs to a 32-bit lane. At 4 bits, a span of 32 inputs has its first 16 in the low nibbles and
-the rest in the high ones, and a zero point counts in sixteenths.
-
-An MXFP4 group has 16 exponents, a byte each, and then one span's codes. An FP8 group has 16 float32 scales, and then a
-row of 16 bytes for each input.
+A quantised panel is a run of groups, each a header and then the codes of `group_size` inputs. `blocks.py` describes
+those of the integer formats. An FP8 group has 16 float32 scales, and then a row of 16 bytes for each input. A TABLE4
+panel is one group: 16 rows of float32, which are what each output's codes stand for, and then eight codes to a lane.
 """
 
 from typing import Any, TypeAlias
@@ -21,24 +15,36 @@ import numpy as np
 from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
-from openllm.kernels.memory import BFLOAT16, FLOAT16, FLOAT32, FP8, INT4, INT8, MXFP4
+from openllm.kernels.formats import LAYOUTS
+from openllm.kernels.memory import BFLOAT16, FLOAT16, FLOAT32, FP8, TABLE4
 from openllm.kernels.tiles import LANES
 
-SPAN = 32
-"""Inputs that share one activation scale. A group is a whole number of spans."""
-GROUP_HEADER_BYTES = 3 * LANES
-HEADER_BYTES = {INT8: GROUP_HEADER_BYTES, INT4: GROUP_HEADER_BYTES, MXFP4: LANES, FP8: 4 * LANES}
-FORMAT_BITS = {FLOAT32: 32, FLOAT16: 16, BFLOAT16: 16, INT8: 8, FP8: 8, INT4: 4, MXFP4: 4}
-INTEGER_FORMATS = (INT8, INT4, MXFP4)
-"""Their products take activations that are rounded to bytes."""
+HEADER_BYTES = {FP8: 4 * LANES, TABLE4: 16 * 4 * LANES} | {key: each.header_bytes for key, each in LAYOUTS.items()}
+FORMAT_BITS = {FLOAT32: 32, FLOAT16: 16, BFLOAT16: 16, FP8: 8, TABLE4: 4}
+FORMAT_BITS |= {key: each.bits for key, each in LAYOUTS.items()}
 WIDEST_GROUP = 128
+"""Of those that may be padded. A format with wider groups is only for matrices that they divide."""
 
 FLOAT_FORMATS = {np.dtype(np.float32): FLOAT32, np.dtype(np.float16): FLOAT16, np.dtype(bfloat16): BFLOAT16}
 
-_FIELDS = ("panels", "num_panels", "panel_bytes", "depth", "group_size", "bias", "order", "multiply", "prepare")
+_FIELDS = (
+    "panels",
+    "num_panels",
+    "panel_bytes",
+    "depth",
+    "group_size",
+    "bias",
+    "order",
+    "multiply",
+    "prepare",
+    "words",
+)
 MATRIX = np.dtype([(name, np.int64) for name in _FIELDS])
 MatrixRecord: TypeAlias = Any
-"""A `Matrix` as kernels see it, with addresses for arrays and for its format's routines, and 0 for None."""
+"""A `Matrix` as kernels see it, with addresses for arrays and for its format's routines, and 0 for None.
+
+An integer product takes rows that `prepare` has rounded. `words` is the length of a row as the product takes it.
+"""
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -103,20 +109,6 @@ def pack_floats(weights: NDArray[Any]) -> Matrix:
     return Matrix(_as_bytes(panels, 1), format)
 
 
-def pack_codes(
-    codes: NDArray[np.uint8], scales: NDArray[Any], zeros: NDArray[Any], bits: int, group_size: int
-) -> Matrix:
-    """Pack codes [panel, input, lane] with their scales and zero points [panel, group, lane]."""
-    zero_bytes = np.rint(zeros.astype(np.float32) * 2 ** (8 - bits)).astype(np.uint8)
-    groups = in_groups(scales.astype(np.float16), zero_bytes, _lanes_of(codes, bits, group_size))
-    return Matrix(groups, INT4 if bits == 4 else INT8, group_size)
-
-
-def pack_mxfp4(codes: NDArray[np.uint8], exponents: NDArray[np.uint8]) -> Matrix:
-    """Pack E2M1 codes [output, input] with their exponents [output, span]."""
-    return Matrix(in_groups(as_panels(exponents), _lanes_of(as_panels(codes), 4, SPAN)), MXFP4, SPAN)
-
-
 def pack_fp8(codes: NDArray[np.uint8], scales: NDArray[np.float32], group_size: int) -> Matrix:
     """Pack E4M3 bytes [output, input] with their scales [output, group]."""
     has_nan = (codes & 0x7F == 0x7F).any(axis=1, keepdims=True)  # The kernel would read that code as a number.
@@ -125,13 +117,11 @@ def pack_fp8(codes: NDArray[np.uint8], scales: NDArray[np.float32], group_size: 
     return Matrix(in_groups(headers, rows), FP8, group_size)
 
 
-def _lanes_of(codes: NDArray[np.uint8], bits: int, group_size: int) -> NDArray[np.uint8]:
-    """Codes [panel, input, lane] in the order of a group's bytes, as [panel, group, ...]."""
-    quads = padded(codes, 1, group_size, 1).reshape(len(codes), -1, group_size // SPAN, SPAN // 4, 4, LANES)
-    if bits == 4:
-        quads = quads[:, :, :, : SPAN // 8] | quads[:, :, :, SPAN // 8 :] << 4
-    return quads.swapaxes(-1, -2)
+def pack_tables(words: NDArray[np.uint32], tables: NDArray[np.float32]) -> Matrix:
+    """Pack 4-bit codes [output, word], the first in a word's lowest bits, with what they stand for [output, code]."""
+    return Matrix(in_groups(as_panels(tables)[:, None], as_panels(words)[:, None]), TABLE4, 8 * words.shape[1])
 
 
 def in_groups(*parts: NDArray[Any]) -> NDArray[np.uint8]:
+    """Panels whose groups hold these parts in turn. Each is [panel, group, ...]."""
     return _as_bytes(np.concatenate([_as_bytes(part, 2) for part in parts], axis=2), 1)

@@ -9,18 +9,18 @@ from openllm.kernels.float16 import HALF_BITS, from_float16, to_float16
 from openllm.kernels.jit import intrinsic
 from openllm.kernels.tiles import FLOATS, INTS, LANES, TileType, pick, splat, stack
 
-FLOAT32, FLOAT16, BFLOAT16, INT8, INT4, FP8, MXFP4 = range(7)
-"""Storage formats. A row of BFLOAT16 lies as 0, 8, 1, 9, ..., so that a shift and a mask widen it."""
+FLOAT32, FLOAT16, BFLOAT16, INT8, INT4, FP8, TABLE4, MXFP4 = range(8)
+"""Formats; `formats.py` has more. A row of BFLOAT16 lies as 0, 8, 1, 9, ..., so that a shift and a mask widen it."""
 
 _BYTES = ir.VectorType(ir.IntType(8), LANES)
 _PAIRS = ir.VectorType(ir.IntType(32), LANES // 2)
 
 
-def _read(builder: Any, address: Any, kind: Any) -> Any:
+def emit_load(builder: Any, address: Any, kind: Any) -> Any:
     return builder.load(builder.bitcast(address, kind.as_pointer()), align=1)
 
 
-def _write(builder: Any, address: Any, value: Any) -> None:
+def emit_store(builder: Any, address: Any, value: Any) -> None:
     builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=1)
 
 
@@ -32,12 +32,14 @@ def _row_starts(builder: Any, start: Any, stride: Any, height: int) -> list[Any]
 def load(_: Any, source: Any) -> Any:
     """One row, from a pointer to float32 or int32."""
     result = TileType(source.dtype)
-    return result(source), lambda context, b, signature, args: stack(b, [_read(b, args[0], result.row)])
+    return result(source), lambda context, b, signature, args: stack(b, [emit_load(b, args[0], result.row)])
 
 
 @intrinsic
 def store(_: Any, target: Any, row: Any) -> Any:
-    return types.void(target, row), lambda context, b, signature, args: _write(b, args[0], b.extract_value(args[1], 0))
+    return types.void(target, row), lambda context, b, signature, args: emit_store(
+        b, args[0], b.extract_value(args[1], 0)
+    )
 
 
 @intrinsic
@@ -58,7 +60,7 @@ def load_rows(_: Any, source: Any, like: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         starts = _row_starts(builder, arguments[0], ir.IntType(64)(LANES), like.height)
-        return stack(builder, [_read(builder, start, result.row) for start in starts])
+        return stack(builder, [emit_load(builder, start, result.row) for start in starts])
 
     return result(source, like), emit
 
@@ -74,45 +76,78 @@ def store_rows(_: Any, target: Any, stride: Any, tile: Any, num_rows: Any, accum
                 row = builder.extract_value(values, index)
                 with builder.if_else(adds) as (adding, replacing):
                     with adding:
-                        _write(builder, start, builder.fadd(row, _read(builder, start, FLOATS)))
+                        emit_store(builder, start, builder.fadd(row, emit_load(builder, start, FLOATS)))
                     with replacing:
-                        _write(builder, start, row)
+                        emit_store(builder, start, row)
 
     return types.void(target, types.int64, tile, types.int64, types.boolean), emit
 
 
+def emit_widen(builder: Any, address: Any, format: int) -> Any:
+    """INT8 is read as unsigned, FP8 gives 1/256 of its values, and MXFP4 reads exponents as their powers of two."""
+    if format == FLOAT16:
+        return from_float16(builder, emit_load(builder, address, HALF_BITS))
+    if format == BFLOAT16:
+        pairs = emit_load(builder, address, _PAIRS)
+        low, high = builder.shl(pairs, _PAIRS(16)), builder.and_(pairs, _PAIRS(-0x10000))
+        return builder.bitcast(pick(builder, low, high, range(LANES)), FLOATS)
+    if format == INT8:
+        return builder.uitofp(emit_load(builder, address, _BYTES), FLOATS)
+    if format == FP8:  # E4M3's bits, moved to their places in a float16.
+        bits = builder.shl(builder.sext(emit_load(builder, address, _BYTES), HALF_BITS), HALF_BITS(7))
+        return from_float16(builder, builder.and_(bits, HALF_BITS(~0x4000)))
+    if format == MXFP4:
+        return builder.bitcast(builder.shl(builder.zext(emit_load(builder, address, _BYTES), INTS), INTS(23)), FLOATS)
+    return emit_load(builder, address, FLOATS)
+
+
 @intrinsic
 def widen(_: Any, source: Any, format: Any) -> Any:
-    """One row of float32, from memory in a constant format.
+    """One row of float32, from memory in a constant format."""
 
-    INT8 is read as unsigned, FP8 gives 1/256 of its values, and MXFP4 reads a block's exponents as their powers of two.
-    """
-    if not isinstance(format, types.IntegerLiteral):
-        return None
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return stack(builder, [emit_widen(builder, arguments[0], format.literal_value)])
 
-    def read_row(builder: Any, address: Any) -> Any:
-        if format.literal_value == FLOAT16:
-            return from_float16(builder, _read(builder, address, HALF_BITS))
-        if format.literal_value == BFLOAT16:
-            pairs = _read(builder, address, _PAIRS)
-            low, high = builder.shl(pairs, _PAIRS(16)), builder.and_(pairs, _PAIRS(-0x10000))
-            return builder.bitcast(pick(builder, low, high, range(LANES)), FLOATS)
-        if format.literal_value == INT8:
-            return builder.uitofp(_read(builder, address, _BYTES), FLOATS)
-        if format.literal_value == FP8:  # E4M3's bits, moved to their places in a float16.
-            bits = builder.shl(builder.sext(_read(builder, address, _BYTES), HALF_BITS), HALF_BITS(7))
-            return from_float16(builder, builder.and_(bits, HALF_BITS(~0x4000)))
-        if format.literal_value == MXFP4:
-            return builder.bitcast(builder.shl(builder.zext(_read(builder, address, _BYTES), INTS), INTS(23)), FLOATS)
-        return _read(builder, address, FLOATS)
+    return (TileType(types.float32)(source, format), emit) if isinstance(format, types.IntegerLiteral) else None
 
-    return TileType(types.float32)(source, format), lambda context, b, signature, args: stack(b, [read_row(b, args[0])])
+
+@intrinsic
+def choose_rows(_: Any, table: Any, nibbles: Any) -> Any:
+    """Each lane comes from the one of 16 rows of float32 that its lowest four bits name."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        starts = _row_starts(builder, arguments[0], ir.IntType(64)(LANES), 16)
+        bits = [builder.shl(builder.extract_value(arguments[1], 0), INTS(31 - bit)) for bit in range(4)]
+        are_set = [builder.icmp_signed("<", bit, INTS(0)) for bit in bits]
+
+        def choose(first: int, num_bits: int) -> Any:
+            if not num_bits:
+                return emit_load(builder, starts[first], FLOATS)
+            lower, upper = choose(first, num_bits - 1), choose(first + 2 ** (num_bits - 1), num_bits - 1)
+            return builder.select(are_set[num_bits - 1], upper, lower)
+
+        return stack(builder, [choose(0, 4)])
+
+    return TileType(types.float32)(table, nibbles), emit
+
+
+@intrinsic
+def stack_rows(_: Any, count: Any) -> Any:
+    """Room on the stack for a constant number of rows of int32."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        with builder.goto_entry_block():
+            rows = builder.alloca(ir.ArrayType(INTS, count.literal_value))
+        rows.align = 4 * LANES
+        return builder.bitcast(rows, ir.IntType(32).as_pointer())
+
+    return (types.CPointer(types.int32)(count), emit) if isinstance(count, types.IntegerLiteral) else None
 
 
 @intrinsic
 def store_float16(_: Any, target: Any, row: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        _write(builder, arguments[0], to_float16(builder, builder.extract_value(arguments[1], 0)))
+        emit_store(builder, arguments[0], to_float16(builder, builder.extract_value(arguments[1], 0)))
 
     return types.void(target, row), emit
 
@@ -123,6 +158,6 @@ def store_bytes(_: Any, target: Any, row: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         whole = builder.fptosi(builder.extract_value(arguments[1], 0), INTS)
-        _write(builder, arguments[0], builder.trunc(whole, _BYTES))
+        emit_store(builder, arguments[0], builder.trunc(whole, _BYTES))
 
     return types.void(target, row), emit

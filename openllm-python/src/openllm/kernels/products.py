@@ -11,29 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from openllm.kernels import amx
-from openllm.kernels.integers import add_integers, add_integers_by_amx
+from openllm.kernels.activations import rounding_routine, words_of
+from openllm.kernels.formats import LAYOUTS, SPAN
+from openllm.kernels.integers import add_integers, add_integers_by_amx, fetches_per_span, suits_amx
 from openllm.kernels.jit import Routine, call, entry_point, kernel
-from openllm.kernels.matrix import (
-    FORMAT_BITS,
-    INTEGER_FORMATS,
-    MATRIX,
-    SPAN,
-    Matrix,
-    MatrixRecord,
-    address,
-)
-from openllm.kernels.memory import (
-    FLOAT32,
-    FP8,
-    column,
-    load,
-    store_rows,
-    widen,
-)
+from openllm.kernels.matrix import MATRIX, Matrix, MatrixRecord, address
+from openllm.kernels.memory import FLOAT32, FP8, TABLE4, choose_rows, column, load, store_rows, widen
 from openllm.kernels.pointers import FLOAT_POINTER, Pointer, pointer, prefetch, prefetch_to_l2, record_at
 from openllm.kernels.processor import CPU_FEATURES
 from openllm.kernels.program import ADAPTED_RUN, ADDRESS, INT, ROWS, Record, operation, record_type, row_of
-from openllm.kernels.quantize import SPAN_WORDS, quantize_row
 from openllm.kernels.team import Board, Seat, share, take_seat
 from openllm.kernels.tiles import LANES, Tile, fma, zeros
 
@@ -96,6 +82,18 @@ def _add_fp8(
 
 
 @kernel
+def _add_from_tables(
+    sums: Tile, x: Rows, weights: Pointer, matrix: MatrixRecord, format: int, ahead: Pointer, pace: int
+) -> Tile:
+    tables, words = pointer(weights, np.float32), pointer(weights, np.int32) + 16 * LANES
+    for i in range(matrix.depth):
+        prefetch(ahead + i * pace)
+        codes = load(words + (i >> 3) * LANES) >> 4 * (i & 7)
+        sums = fma(column(x[0] + i, x[1], sums), choose_rows(tables, codes), sums)
+    return sums
+
+
+@kernel
 def panel_start(matrix: MatrixRecord, panel: int) -> Pointer:
     return pointer(matrix.panels, np.uint8) + panel * matrix.panel_bytes
 
@@ -106,21 +104,23 @@ _ROWS = numba.types.Tuple((FLOAT_POINTER, numba.int64))
 
 @functools.cache
 def _panel_routine(format: int) -> Routine:
-    if format in INTEGER_FORMATS:
-        add, inputs_per_step, (lower, height) = add_integers, 32 // FORMAT_BITS[format], (INT_HEIGHT // 2, INT_HEIGHT)
+    if format in LAYOUTS:
+        add, (lower, height) = add_integers, (INT_HEIGHT // 2, INT_HEIGHT)
+        num_fetches, per_inputs = fetches_per_span(LAYOUTS[format]), SPAN
     else:
-        add, inputs_per_step, (lower, height) = _add_fp8 if format == FP8 else _add_floats, 1, (4, FLOAT_HEIGHT)
-    uses_amx = format in INTEGER_FORMATS and "amx-int8" in CPU_FEATURES
+        add, (lower, height) = {FP8: _add_fp8, TABLE4: _add_from_tables}.get(format, _add_floats), (4, FLOAT_HEIGHT)
+        num_fetches, per_inputs = 1, 1
+    uses_amx = "amx-int8" in CPU_FEATURES and format in LAYOUTS and suits_amx(LAYOUTS[format])
     add_tallest, tallest = (add_integers_by_amx, amx.HEIGHT) if uses_amx else (add, height)
 
     def multiply_panel(
         matrix: MatrixRecord, panel: int, x: Rows, num_rows: int, out: Rows, accumulate: bool, ahead: Pointer
     ) -> None:
-        """Compute one panel's outputs for some rows. For an integer format, `x` holds quantised spans."""
+        """Compute one panel's outputs for some rows. For an integer format, `x` holds rounded rows."""
         weights = panel_start(matrix, panel)
         bias = load(pointer(matrix.bias, np.float32) + panel * LANES) if matrix.bias else zeros(1)
         # Each tile fetches its part of the panel `ahead`, so that memory is read evenly and never waited for.
-        num_tiles, num_steps = -(-num_rows // tallest), matrix.depth // inputs_per_step
+        num_tiles, num_steps = -(-num_rows // tallest), matrix.depth // per_inputs * num_fetches
         pace = -(-matrix.panel_bytes // (num_steps * num_tiles))
         if num_tiles == 1 and matrix.panel_bytes > _LOOKAHEAD_BYTES:
             ahead = weights + _LOOKAHEAD_BYTES  # The next panel may be another thread's, so it fetches little of that.
@@ -146,30 +146,21 @@ def _panel_routine(format: int) -> Routine:
     return Routine(multiply_panel, parameters, format)
 
 
-def _round_row(matrix: MatrixRecord, row: Pointer, out: Pointer, spare: Pointer) -> None:
-    """Make a row into the spans that an integer product takes. `spare` has room for a row."""
-    if matrix.order:
-        order = pointer(matrix.order, np.int32)
-        for i in range(matrix.depth):
-            spare[i] = row[order[i]]
-        row = spare
-    quantize_row(row, matrix.depth, out)
-
-
-_ROUND_ROW = Routine(_round_row, (_MATRIX, *[FLOAT_POINTER] * 3))
+def matrix_record(matrix: Matrix, multiply: int = 0, prepare: int = 0) -> MatrixRecord:
+    """It is valid only while the matrix lives."""
+    sizes, arrays = (*matrix.panels.shape, matrix.depth, matrix.group_size), map(address, (matrix.bias, matrix.order))
+    return np.array([(address(matrix.panels), *sizes, *arrays, multiply, prepare, input_words(matrix))], MATRIX)[0]
 
 
 def record_of(matrix: Matrix) -> MatrixRecord:
-    """It is valid only while the matrix lives."""
-    routines = _panel_routine(matrix.format).address, _ROUND_ROW.address if matrix.format in INTEGER_FORMATS else 0
-    sizes = *matrix.panels.shape, matrix.depth, matrix.group_size
-    fields = address(matrix.panels), *sizes, address(matrix.bias), address(matrix.order), *routines
-    return np.array([fields], MATRIX)[0]
+    """With the routines of its products, which are compiled if this is the first matrix of its format."""
+    prepare = rounding_routine(LAYOUTS[matrix.format]).address if matrix.format in LAYOUTS else 0
+    return matrix_record(matrix, _panel_routine(matrix.format).address, prepare)
 
 
 def input_words(matrix: Matrix) -> int:
     """The length of a row as the matrix's product takes it."""
-    return matrix.depth // SPAN * SPAN_WORDS if matrix.format in INTEGER_FORMATS else matrix.depth
+    return matrix.depth // SPAN * words_of(LAYOUTS[matrix.format]) if matrix.format in LAYOUTS else matrix.depth
 
 
 @kernel
@@ -183,7 +174,7 @@ def _linear(
 ) -> None:
     """`out = x @ matrix.T + bias`, or `+=`, by the whole team. `scratch` has twice the matrix's depth for each row."""
     if matrix.prepare:
-        stride = matrix.depth // SPAN * SPAN_WORDS
+        stride = matrix.words
         for row in share(seat, num_rows):
             spare = scratch + (num_rows * stride + row * matrix.depth)
             call(matrix.prepare, (matrix, x[0] + row * x[1], scratch + row * stride, spare))
@@ -229,5 +220,5 @@ def multiply(
     out: NDArray[np.float32],
     scratch: NDArray[np.float32],
 ) -> None:
-    """One product on its own, for `len(out)` rows. `scratch`, and `x` unless quantised, have SPARE_ROWS more."""
+    """One product on its own, for `len(out)` rows. `scratch`, and `x` unless it is rounded, have SPARE_ROWS more."""
     _linear(take_seat(board, member), matrix, rows_of(x), len(out), rows_of(out), REPLACE, pointer(scratch, np.float32))

@@ -20,7 +20,7 @@ class QuantizedMatrix(Protocol):
         """(outputs, inputs)"""
 
     def layout(self) -> Hashable:
-        """Matrices can be stacked into one if this is the same for all."""
+        """Matrices are stacked into one if this is the same for all."""
 
     def slabs(self, all_rows: range) -> Iterator[Matrix]:
         """These outputs, packed with their values unchanged, in the runs that `slabs_of` gives."""

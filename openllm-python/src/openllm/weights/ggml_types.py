@@ -45,7 +45,7 @@ def _five_bits(high: Bytes, low: Bytes) -> Bytes:
 
 
 def _six_bit_pairs(field: Bytes) -> Bytes:
-    """Eight steps of the scale and eight of the minimum. The last four of each borrow the top bits of the first four."""
+    """Eight steps of the scale and eight of the minimum. The last four of each borrow bits of the first four."""
     first = field[:, :8].reshape(-1, 2, 4)
     last = _split(field[:, 8:], 4, 4).reshape(-1, 2, 4) | first >> 6 << 4
     return np.concatenate([first & 63, last], axis=2).reshape(-1, 16).astype(np.uint8)

@@ -17,7 +17,9 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from openllm.kernels.matrix import SPAN, WIDEST_GROUP, Matrix, as_panels, pack_codes, round_up
+from openllm.kernels.blocks import with_zero_points
+from openllm.kernels.formats import SPAN
+from openllm.kernels.matrix import WIDEST_GROUP, Matrix, round_up
 from openllm.weights.naming import Tensors
 from openllm.weights.packed_file import slabs_of
 from openllm.weights.quantized_config import Quantization
@@ -68,8 +70,8 @@ class GroupedMatrix:
         for rows in slabs_of(all_rows, self.depth):
             codes = self._codes(words, rows)
             codes = codes if order is None else codes.take(order[: self.depth], axis=1)
-            scales, zeros = (as_panels(grid[rows.start : rows.stop]) for grid in grids)
-            yield attrs.evolve(pack_codes(as_panels(codes), scales, zeros, self.bits, layout.group_size), order=order)
+            scales, zeros = (grid[rows.start : rows.stop] for grid in grids)
+            yield attrs.evolve(with_zero_points(codes, scales, zeros, self.bits, layout.group_size).pack(), order=order)
 
     def widened_slabs(self, all_rows: range) -> Iterator[NDArray[np.float32]]:
         words, groups = self._words("qweight"), self._groups()

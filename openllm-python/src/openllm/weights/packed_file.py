@@ -25,7 +25,7 @@ from openllm_core.backend import Reading
 
 logger = logging.getLogger("openllm")
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 """Raise it with any change to the file, to the matrices' layout or to how weights are rounded."""
 
 Entry: TypeAlias = tuple[str, NDArray[Any]]
@@ -71,12 +71,21 @@ class PackedFile:
 
     def matrix_bytes(self) -> int:
         """What steps keep reading. Of a table of embeddings they read only a few rows."""
-        return sum(array.nbytes for name, array in self.arrays.items() if name.endswith(".panels"))
+        names = (name for name in self.arrays if name.endswith(".panels") and not name.startswith(table_name("")))
+        return sum(self.arrays[name].nbytes for name in names)
+
+    def has_matrix(self, name: str) -> bool:
+        return f"{name}.panels" in self.arrays
 
     def matrix(self, name: str) -> Matrix:
         format, group_size = self.arrays[f"{name}.layout"][0].tolist()
         bias, order = self.arrays.get(f"{name}.bias"), self.arrays.get(f"{name}.order")
         return Matrix(self.arrays[f"{name}.panels"], format, group_size, bias, order)
+
+
+def table_name(name: str) -> str:
+    """Of a matrix whose rows are only looked up."""
+    return f"table of {name}"
 
 
 def slabs_of(rows: range, depth: int) -> list[range]:

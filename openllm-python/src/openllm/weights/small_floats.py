@@ -13,7 +13,10 @@ import numpy as np
 from ml_dtypes import float4_e2m1fn, float8_e4m3fn
 from numpy.typing import NDArray
 
-from openllm.kernels.matrix import FLOAT_FORMATS, SPAN, WIDEST_GROUP, Matrix, pack_fp8, pack_mxfp4
+from openllm.kernels.blocks import Blocks
+from openllm.kernels.formats import SPAN
+from openllm.kernels.matrix import FLOAT_FORMATS, WIDEST_GROUP, Matrix, pack_fp8
+from openllm.kernels.memory import MXFP4
 from openllm.weights.naming import Tensors
 from openllm.weights.packed_file import slabs_of
 from openllm_core.exceptions import ModelLoadError, UnsupportedError
@@ -71,7 +74,7 @@ class Mxfp4Matrix:
         return "mxfp4"
 
     def slabs(self, all_rows: range) -> Iterator[Matrix]:
-        return (pack_mxfp4(codes, exponents) for codes, exponents in self._read(all_rows))
+        return (Blocks(MXFP4, codes, exponents).pack() for codes, exponents in self._read(all_rows))
 
     def widened_slabs(self, all_rows: range) -> Iterator[NDArray[np.float32]]:
         for codes, exponents in self._read(all_rows):

@@ -52,9 +52,7 @@ class Files(Protocol):
 class DiskCache:
     """A thread of its own writes, from blocks that it does not hold, so a slow disk never makes a request wait."""
 
-    def __init__(
-        self, pool: BlockPool, memories: "Sequence[NDArray[np.uint8]]", files: Files, identity: bytes
-    ) -> None:
+    def __init__(self, pool: BlockPool, memories: "Sequence[NDArray[np.uint8]]", files: Files, identity: bytes) -> None:
         """Each of the `memories` is a runner's, as [block, byte]. `identity` stands for all that shapes those bytes."""
         self._pool = pool
         self._memories = memories

@@ -34,6 +34,7 @@ GROUP = record_type(expert=INT, first=INT, count=INT)
     epsilon=FLOAT,
     scales=ADDRESS,  # A factor for each expert.
     gate_up=ADDRESS,  # A MATRIX for each expert.
+    up=ADDRESS,  # If any, the ups have matrices of their own, and the first are only the gates.
     down=ADDRESS,
     activation=ACTIVATION,
     inner_size=INT,  # These three are whole panels.
@@ -51,11 +52,11 @@ def mix_experts(seat: Seat, op: Record, batch: Record, scratch: Pointer) -> None
         _choose(op, row, scratch)
     for _ in share(seat, 1):
         _sort(op, num_picks)
-    for index in share(seat, num_picks):
-        pick = record_at(op.picks, index, PICK)
-        matrix = record_at(op.gate_up, pick.expert, MATRIX)
-        _prepare(matrix, row_of(op.x, index // op.top_k), row_of(op.inputs, pick.slot), scratch)
-    _multiply(seat, op, op.gate_up, (op.up_column + op.inner_size) // LANES, num_picks)
+    for column in range(0, op.inner_size * (2 if op.up else 1), op.inner_size):
+        matrices, width = op.up if column else op.gate_up, op.inner_size + (0 if op.up else op.up_column)
+        for row in share(seat, batch.num_rows):
+            _hand_out(op, row, matrices, scratch)
+        _multiply(seat, op, matrices, column, width // LANES, num_picks)
     for index in share(seat, num_picks):
         pick = record_at(op.picks, index, PICK)
         gate = row_of(op.outputs, pick.slot)
@@ -64,7 +65,7 @@ def mix_experts(seat: Seat, op: Record, batch: Record, scratch: Pointer) -> None
             store(scratch + i, zeros(1))
         matrix = record_at(op.down, pick.expert, MATRIX)
         _prepare(matrix, scratch, row_of(op.inputs, pick.slot), scratch + (op.inner_size + WIDEST_GROUP))
-    _multiply(seat, op, op.down, op.hidden_size // LANES, num_picks)
+    _multiply(seat, op, op.down, np.int64(0), op.hidden_size // LANES, num_picks)
     for row in share(seat, batch.num_rows):
         _combine(op, row)
 
@@ -151,7 +152,22 @@ def _prepare(matrix: MatrixRecord, row: Pointer, out: Pointer, spare: Pointer) -
 
 
 @kernel
-def _multiply(seat: Seat, op: Record, matrices: int, num_panels: int, num_picks: int) -> None:
+def _hand_out(op: Record, row: int, matrices: int, spare: Pointer) -> None:
+    """Put a row in the slots of its picks. It is rounded once for all the experts that take it alike."""
+    first = record_at(op.picks, row * op.top_k, PICK)
+    model, rounded = record_at(matrices, first.expert, MATRIX), row_of(op.inputs, first.slot)
+    for rank in range(op.top_k):
+        pick = record_at(op.picks, row * op.top_k + rank, PICK)
+        matrix, out = record_at(matrices, pick.expert, MATRIX), row_of(op.inputs, pick.slot)
+        if rank and (matrix.prepare, matrix.order, matrix.words) == (model.prepare, model.order, model.words):
+            for i in range(0, matrix.words, LANES):
+                store(out + i, load(rounded + i))
+        else:
+            _prepare(matrix, row_of(op.x, row), out, spare)
+
+
+@kernel
+def _multiply(seat: Seat, op: Record, matrices: int, column: int, num_panels: int, num_picks: int) -> None:
     # The number of tasks may not depend on the routing, so each takes its share of the panels there are.
     num_tasks = min(num_picks, op.num_experts) * num_panels
     for task in share(seat, num_tasks):
@@ -167,7 +183,7 @@ def _multiply(seat: Seat, op: Record, matrices: int, num_panels: int, num_picks:
                     record_at(matrices, record_at(op.groups, index + 1, GROUP).expert, MATRIX).panels, np.uint8
                 )
             x = row_of(op.inputs, group.first), op.inputs.stride
-            out = row_of(op.outputs, group.first), op.outputs.stride
+            out = row_of(op.outputs, group.first) + column, op.outputs.stride
             call(matrix.multiply, (matrix, panel, x, group.count, out, REPLACE, ahead))
 
 

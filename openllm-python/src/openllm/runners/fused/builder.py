@@ -14,8 +14,7 @@ from openllm.kernels.tiles import LANES
 from openllm.models.description import Activation, Architecture, Product, Vector
 from openllm.models.rope import Rope
 from openllm.runners.fused.cache import CachePlan, StateLayout
-from openllm.runners.fused.packing import name_of
-from openllm.runners.fused.products import columns_of, pack_loras
+from openllm.runners.fused.products import columns_of, matrices_of, pack_loras
 from openllm.weights.adapters import Adapter
 from openllm.weights.packed_file import PackedFile
 
@@ -72,8 +71,10 @@ class Builder:
     def project(self, product: Product, x: Floats, out: Floats | str = "projected", accumulate: bool = False) -> Floats:
         """`out` may be the name of a buffer."""
         out = self.buffer(out, columns_of(product)[-1]) if isinstance(out, str) else out
-        matrix = record_of(self.file.matrix(name_of(product.parts[0])))
-        self.emit(project(matrix=matrix, x=x, out=out, accumulate=accumulate, spans=self.spans))
+        for column, matrix in matrices_of(product, self.file).items():
+            self.emit(
+                project(matrix=record_of(matrix), x=x, out=out[:, column:], accumulate=accumulate, spans=self.spans)
+            )
         loras, matrices = pack_loras(product, self._adapters)
         if matrices:
             self._owned += matrices

@@ -17,8 +17,8 @@ from openllm.kernels.mixers import convolution, recurrence
 from openllm.kernels.mixers.attention import page_bytes
 from openllm.kernels.mixers.indexer import index_bytes
 from openllm.models.description import Architecture, Attention, Block, Convolution, Recurrence, Vector
-from openllm.runners.fused.packing import input_gain, lengths_name, name_of
-from openllm.runners.fused.products import columns_of
+from openllm.runners.fused.packing import input_gain, lengths_name
+from openllm.runners.fused.products import biases_of, columns_of
 from openllm.weights.adapters import Adapter, LoraPair
 from openllm.weights.cache_precision import AttentionWeights, Projection, product_row_lengths
 from openllm.weights.packed_file import PackedFile
@@ -152,11 +152,11 @@ def _weights(
 
     def projection(norm: Vector | None, mixer: Attention, index: int, gain: NDArray[Any] | None) -> Projection:
         part, column = mixer.qkv.parts[index], columns_of(mixer.qkv)[index]
-        lengths, bias = file.arrays[lengths_name(part)], file.matrix(name_of(mixer.qkv.parts[0])).bias
+        lengths, bias = file.arrays[lengths_name(part)], biases_of(mixer.qkv, file)
         if pair := lora.get(part.module):
             read = pair.a.astype(np.float64) * (input_gain(file.arrays[norm.tensor], mixer) if norm else 1)
             lengths = lengths + product_row_lengths(pair.b[part.rows.start : part.rows.stop], read)
-        biases = np.zeros(len(lengths)) if bias is None else bias[column : column + len(part.rows)]
+        biases = bias[column : column + len(part.rows)]
         if mixer.has_query_gates and index == 0:
             lengths, biases = (each.reshape(mixer.num_heads, 2, -1)[:, 0].ravel() for each in (lengths, biases))
         return Projection(lengths, biases, gain)

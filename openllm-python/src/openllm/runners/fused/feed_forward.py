@@ -7,8 +7,7 @@ from openllm.kernels.matrix import WIDEST_GROUP
 from openllm.kernels.products import input_words, record_of
 from openllm.models.description import Dense, Experts, SigmoidRouting
 from openllm.runners.fused.builder import MOST_ROWS, Builder, Floats
-from openllm.runners.fused.packing import name_of
-from openllm.runners.fused.products import columns_of
+from openllm.runners.fused.products import columns_of, matrices_of
 
 
 def dense(code: Builder, body: Dense, x: Floats) -> Floats:
@@ -20,9 +19,7 @@ def dense(code: Builder, body: Dense, x: Floats) -> Floats:
 def experts(code: Builder, body: Experts, x: Floats, routed: Floats, out: Floats) -> None:
     """The router reads `routed`."""
     count, num_picks, routing = body.each.down.num_experts, MOST_ROWS * body.top_k, body.sigmoid or SigmoidRouting()
-    gate_ups, downs = (
-        [code.file.matrix(name_of(copy.parts[0])) for copy in product.copies()] for product in body.each[:2]
-    )
+    gate_ups, downs = ([[*matrices_of(copy, code.file).values()] for copy in each.copies()] for each in body.each[:2])
     columns, hidden_size = columns_of(body.each.gate_up), columns_of(body.each.down)[-1]
     mixed = code.buffer("mixed", hidden_size) if body.latent else out
     instruction = mix_experts(
@@ -38,8 +35,9 @@ def experts(code: Builder, body: Experts, x: Floats, routed: Floats, out: Floats
         top_sets=routing.top_groups,
         epsilon=routing.epsilon,
         scales=code.array(body.scales) if body.scales else np.full(count, routing.scale, np.float32),
-        gate_up=np.array([*map(record_of, gate_ups)]),
-        down=np.array([*map(record_of, downs)]),
+        gate_up=np.array([record_of(own[0]) for own in gate_ups]),
+        up=np.array([record_of(own[1]) for own in gate_ups]) if len(gate_ups[0]) > 1 else None,
+        down=np.array([record_of(own[0]) for own in downs]),
         activation=body.each.activation,
         inner_size=columns[1],
         up_column=columns[-2],
@@ -47,7 +45,9 @@ def experts(code: Builder, body: Experts, x: Floats, routed: Floats, out: Floats
         picks=np.zeros(num_picks, PICK),
         groups=np.zeros(num_picks, GROUP),
         counts=np.zeros(count + 1, np.int64),
-        inputs=code.buffer("expert inputs", max(map(input_words, gate_ups + downs)), num_picks),
+        inputs=code.buffer(
+            "expert inputs", max(input_words(each) for own in gate_ups + downs for each in own), num_picks
+        ),
         outputs=code.buffer("expert outputs", max(columns[-1], hidden_size), num_picks),
     )
     code.emit(instruction, 3 * count + columns[1] + max(columns[1], hidden_size) + 2 * WIDEST_GROUP)

@@ -1,7 +1,7 @@
 """Turns a checkpoint into the entries of a packed file, a slab at a time."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import attrs
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from openllm.kernels.matrix import FLOAT_FORMATS, Matrix, pack_floats, padded
-from openllm.kernels.quantize import HEAD_BITS, can_quantize, pack_quantized
+from openllm.kernels.quantize import can_quantize, pack_quantized
 from openllm.kernels.tiles import LANES
 from openllm.models.description import (
     EMBEDDING,
@@ -25,15 +25,14 @@ from openllm.models.description import (
     Product,
     Vector,
 )
+from openllm.runners.fused.products import name_of
+from openllm.runners.fused.widths import Widths, share_out_bits
 from openllm.weights.cache_precision import row_lengths
 from openllm.weights.checkpoint import Checkpoint
-from openllm.weights.packed_file import Entry, matrix_entries, slabs_of
+from openllm.weights.ggml_types import BlockMatrix
+from openllm.weights.packed_file import Entry, matrix_entries, slabs_of, table_name
+from openllm.weights.small_floats import Fp8Matrix
 from openllm_core.exceptions import ModelLoadError, UnsupportedError
-
-
-def name_of(part: Part) -> str:
-    """A product's matrix goes by its first part."""
-    return f"{part.module}[{part.rows.start}]"
 
 
 def lengths_name(part: Part) -> str:
@@ -54,17 +53,16 @@ class Packer:
     bits: int | None
 
     def entries(self) -> Iterator[Entry]:
-        architecture, vocabulary = self.architecture, range(self.architecture.vocab_size)
-        stored = self._check()
-        # Looked up by row, so only the pages of the tokens in use are ever resident.
-        tables = {EMBEDDING: stored[0]} | (
-            {LAYER_EMBEDDING: LAYER_EMBEDDING} if architecture.layer_embedding_size else {}
-        )
-        for name, module in tables.items():
-            if module in self.checkpoint.quantized:
-                raise UnsupportedError("its embeddings are quantised")
-            for rows in slabs_of(vocabulary, self.checkpoint.shapes[f"{module}.weight"][1]):
-                yield name, self._read(f"{module}.weight", rows)
+        architecture, stored = self.architecture, self._check()
+        head = Product(architecture.hidden_size, (Part(stored[-1], range(architecture.vocab_size)),))
+        widths = share_out_bits(architecture, head, self.bits)
+        is_head_rounded = self.bits == 4 and self._bits(head.parts[0], head.depth, widths)
+        if stored[0] != stored[-1] or not (
+            is_head_rounded or isinstance(self.checkpoint.quantized.get(stored[0]), BlockMatrix)
+        ):
+            yield from self._table(EMBEDDING, stored[0])
+        if architecture.layer_embedding_size:
+            yield from self._table(LAYER_EMBEDDING, LAYER_EMBEDDING)
         for vector in dict.fromkeys(architecture.find(Vector)):
             yield vector.tensor, self._vector(vector)
         for filter in architecture.find(Convolution):
@@ -75,34 +73,56 @@ class Packer:
         for block in architecture.find(Block):
             if isinstance(block.body, Attention):
                 yield from self._attention_lengths(block.body, block.norm)
-        for product in (copy for each in architecture.find(Product) for copy in each.copies()):
-            yield from matrix_entries(name_of(product.parts[0]), self._slabs(product, self.bits))
-        head = Product(architecture.hidden_size, (Part(stored[-1], vocabulary),))
-        yield from matrix_entries(HEAD, self._slabs(head, self.bits and HEAD_BITS))
+        for product in architecture.find(Product):
+            yield from self._product(product, widths)
+        yield from matrix_entries(HEAD, self._slabs(head.parts, head.depth, widths))
 
-    def _slabs(self, product: Product, bits: int | None) -> Iterator[Matrix]:
-        quantized, (depth, parts, *_) = self.checkpoint.quantized, product
-        # A product rounds and reorders its input once, for all its modules.
-        if len({quantized[module].layout() if module in quantized else None for module, _ in parts}) > 1:
-            raise UnsupportedError(f"{parts[0].module} and the modules beside it differ in bits, groups or act-order")
-        stored = quantized.get(parts[0].module)
-        if bits and (not product.may_quantize or (stored and stored.bits == 4)):
-            bits = None
-        if bits and not all(can_quantize(self._float_slabs(part, depth)) for part in parts):
-            bits = None
-        is_mixed = not stored and len({self._read(f"{module}.weight", range(1)).dtype for module, _ in parts}) > 1
+    def _table(self, name: str, module: str) -> Iterator[Entry]:
+        """It is looked up by row, so only the pages of the tokens in use are ever resident."""
+        vocabulary, matrix = range(self.architecture.vocab_size), self.checkpoint.quantized.get(module)
+        if isinstance(matrix, BlockMatrix):
+            yield from matrix_entries(table_name(name), matrix.slabs(vocabulary))
+        elif matrix:
+            raise UnsupportedError("its embeddings are quantised")
+        else:
+            for rows in slabs_of(vocabulary, self.checkpoint.shapes[f"{module}.weight"][1]):
+                yield name, self._read(f"{module}.weight", rows)
 
-        def pack(weights: NDArray[Any]) -> Matrix:
-            weights = weights.astype(np.float32) if is_mixed else weights
-            return pack_quantized(weights, bits) if bits else pack_floats(weights)
+    def _product(self, product: Product, widths: Widths) -> Iterator[Entry]:
+        """A matrix ends where the next part is stored otherwise. All the experts are cut alike."""
+        copies = [*product.copies()]
+        kinds = [[self._kind(part, product.depth, widths) for part in copy.parts] for copy in copies]
+        cuts = [index for index in range(1, len(product.parts)) if any(own[index - 1] != own[index] for own in kinds)]
+        for copy, (start, end) in itertools.product(copies, itertools.pairwise([0, *cuts, len(product.parts)])):
+            yield from matrix_entries(
+                name_of(copy.parts[start]), self._slabs(copy.parts[start:end], copy.depth, widths)
+            )
 
+    def _bits(self, part: Part, depth: int, widths: Widths) -> int | None:
+        """What a part is rounded to, if it is. Of weights that come quantised, only FP8 is rounded again."""
+        stored = self.checkpoint.quantized.get(part.module)
+        may_round = part in widths and (not stored or isinstance(stored, Fp8Matrix))
+        return widths[part] if may_round and can_quantize(self._float_slabs(part, depth)) else None
+
+    def _kind(self, part: Part, depth: int, widths: Widths) -> Hashable:
+        stored = self.checkpoint.quantized.get(part.module)
+        return self._bits(part, depth, widths) or (
+            stored.layout() if stored else self._read(f"{part.module}.weight", range(1)).dtype.name
+        )
+
+    def _slabs(self, parts: Iterable[Part], depth: int, widths: Widths) -> Iterator[Matrix]:
         for part in parts:
-            module, is_kept = part.module, stored and not bits
-            slabs = quantized[module].slabs(part.rows) if is_kept else map(pack, self._float_slabs(part, depth))
+            module, slabs = part.module, self._unbiased_slabs(part, depth, self._bits(part, depth, widths))
             for rows, slab in zip(slabs_of(part.rows, depth), slabs, strict=True):
                 if f"{module}.bias" in self.checkpoint.shapes:
                     slab = attrs.evolve(slab, bias=padded(self._read(f"{module}.bias", rows).astype(np.float32), LANES))
                 yield slab
+
+    def _unbiased_slabs(self, part: Part, depth: int, bits: int | None) -> Iterator[Matrix]:
+        if bits:
+            return (pack_quantized(slab, bits) for slab in self._float_slabs(part, depth))
+        stored = self.checkpoint.quantized.get(part.module)
+        return stored.slabs(part.rows) if stored else map(pack_floats, self._float_slabs(part, depth))
 
     def _attention_lengths(self, mixer: Attention, norm: Vector | None) -> Iterator[Entry]:
         """What the cache's format is chosen by: the lengths of the rows of `qkv`, and of the columns of `out`."""

@@ -10,13 +10,31 @@ from numpy.typing import NDArray
 from openllm.kernels.matrix import Matrix, aligned_zeros, pack_floats, round_up
 from openllm.kernels.products import LORA, record_of
 from openllm.kernels.tiles import LANES
-from openllm.models.description import Product
+from openllm.models.description import Part, Product
 from openllm.weights.adapters import Adapter
+from openllm.weights.packed_file import PackedFile
 
 
 def columns_of(product: Product) -> list[int]:
     """Where each part's outputs begin, and where the last one's end. Each is padded to whole panels."""
     return [*itertools.accumulate((round_up(len(part.rows), LANES) for part in product.parts), initial=0)]
+
+
+def name_of(part: Part) -> str:
+    """A matrix goes by its first part."""
+    return f"{part.module}[{part.rows.start}]"
+
+
+def matrices_of(product: Product, file: PackedFile) -> dict[int, Matrix]:
+    """By their first columns. Neighbouring parts are one matrix, unless they differ in format."""
+    names = zip(columns_of(product), map(name_of, product.parts), strict=False)
+    return {column: file.matrix(name) for column, name in names if file.has_matrix(name)}
+
+
+def biases_of(product: Product, file: PackedFile) -> NDArray[np.float32]:
+    """For all its columns."""
+    matrices = matrices_of(product, file).values()
+    return np.concatenate([np.zeros(each.width, np.float32) if each.bias is None else each.bias for each in matrices])
 
 
 def pack_loras(product: Product, adapters: list[Adapter]) -> tuple[NDArray[Any], list[Matrix]]:

@@ -43,12 +43,10 @@ def held_bytes(skeleton: PreTrainedModel, dtype: torch.dtype, quantize: str | No
         num_quantized = _num_linear_weights(skeleton, but=head)
         return num_quantized * _BITSANDBYTES_BYTES[quantize] + (num_weights - num_quantized) * dtype.itemsize
 
-    from openllm.kernels.matrix import GROUP_HEADER_BYTES
-    from openllm.kernels.quantize import BITS, GROUP_SIZES, HEAD_BITS
-    from openllm.kernels.tiles import LANES
+    from openllm.kernels.quantize import BITS, HEAD_BITS, bytes_per_weight
 
     def packed(count: int, bits: int) -> float:
-        return count * (bits / 8 + GROUP_HEADER_BYTES / LANES / GROUP_SIZES[bits])
+        return count * bytes_per_weight(bits, depth=1)  # The roomier format, which takes any depth.
 
     # Only the layers that text passes through are quantised, so not those of a vision tower.
     has_tower = skeleton.config.get_text_config() is not skeleton.config and not skeleton.config.is_encoder_decoder

@@ -26,7 +26,9 @@ class LarkWriter:
         """`tag_ids` are all the tokens that llguidance never takes for text."""
         self._tokens, self._tag_ids = tokens, tag_ids
         markers = map(re.escape, sorted(tokens, key=len, reverse=True))
-        self._split = re.compile(f"({'|'.join([*markers, FIELD.pattern.replace('(', '(?:'), GAP.pattern, _JSON_SPACE])})").split
+        self._split = re.compile(
+            f"({'|'.join([*markers, FIELD.pattern.replace('(', '(?:'), GAP.pattern, _JSON_SPACE])})"
+        ).split
         self._numbers = itertools.count()
         self._rules: dict[tuple[str, str], str] = {}
         self._holes: dict[tuple[Constraint, str | None, str | None], str] = {}

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from openllm.server.exchange import Exchange
 from openllm.server.http.dialects import responses_replies as replies
 from openllm.server.http.dialects.blocks import BlockReader, ContentBlock
-from openllm_core.schemas import TextToken
 from openllm.server.http.dialects.chat import spell_logprobs
 from openllm.server.http.dialects.chat_replies import TokenLogprob
 from openllm.server.http.dialects.conversation import JsonObject
@@ -14,6 +13,7 @@ from openllm.server.http.dialects.responses_request import ResponseRequest
 from openllm.server.http.dialects.responses_tools import Offer, custom_input
 from openllm.server.http.dialects.sampling import NO_LIMIT
 from openllm.server.http.encoding import lazily
+from openllm_core.schemas import TextToken
 
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "function": "fc", "custom": "ctc", "tool_search": "tsc"}
 
