@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from openllm import LLM
-from openllm.backends.ggml.tokenizer import GgufTokenizer
+from openllm.backends.ggml.tokenizer import GgmlTokenizer
 from openllm_core.backend import Constraint
 from openllm_core.exceptions import ModelLoadError, UnsupportedError, ValidationError
 from tests.full.ggml.gguf_files import PIECES, VOCAB_SIZE, write_gguf
@@ -48,7 +48,7 @@ def test_a_constraint_never_takes_a_special_token_for_its_text(smollm_gguf):
 
 
 def test_its_tokenizer_is_the_checkpoints(smollm_gguf):
-    ours, reference = GgufTokenizer(smollm_gguf), Tokenizer.from_file(str(checkpoint(SMOLLM) / "tokenizer.json"))
+    ours, reference = GgmlTokenizer(smollm_gguf), Tokenizer.from_file(str(checkpoint(SMOLLM) / "tokenizer.json"))
     for text in TEXTS:
         token_ids = ours.encode(text, add_special_tokens=True)
         assert token_ids == reference.encode(text).ids

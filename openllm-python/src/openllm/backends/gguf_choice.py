@@ -1,4 +1,4 @@
-"""Which of the two backends that read GGUF gets a file. Nothing heavy is imported unless there is a file to look into."""
+"""Which of the two backends that read GGUF gets a file. Nothing heavy is imported until there is a file."""
 
 import functools
 from collections.abc import Collection

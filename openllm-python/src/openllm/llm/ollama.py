@@ -70,7 +70,7 @@ def require_template(model: StoredModel) -> None:
 
 
 def with_parameters(defaults: Mapping[str, Any], modelfile: Modelfile, tokenizer: Tokenizer) -> dict[str, Any]:
-    """Generation defaults, as yet unchecked. A stop string that is a special token never shows, so its id ends a reply."""
+    """Unchecked generation defaults. A stop string that is a special token never shows, so its id ends a reply."""
     given = dict(modelfile.parameters)
     if others := sorted(given.keys() - {*_FIELDS, *_ELSEWHERE}):
         logger.warning("Ignoring the Ollama model's %.200a, which the sampler lacks.", ", ".join(others))

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import inspect
 import logging
+import math
 import pickle
 import textwrap
 from collections.abc import Iterator
@@ -22,6 +23,8 @@ from openllm.runners.pytorch.devices import choose_dtype, gpu_allowance, select_
 from openllm.runners.pytorch.hub_kernels import built_in_implementations, check_loader_options, hub_kernels_allowed
 from openllm.runners.pytorch.limits import context_length
 from openllm.runners.pytorch.weights import held_bytes, stays_quantized, stored_quantization, unmap
+from openllm.store.folders import is_gguf
+from openllm.weights.gguf.file import GgufFile
 from openllm.weights.quantized_config import AT_LOAD, METHODS, Quantization, check_quantize, checkpoint_method
 from openllm.weights.tensor_files import stored_bytes
 from openllm_core.backend import ModelSpec
@@ -40,7 +43,7 @@ def load_transformers_model(spec: ModelSpec) -> PreTrainedModel:
     with hub_kernels_allowed(spec.trust_remote_code):
         if spec.load_model is None:
             with loading(spec.files.path):
-                return _load(spec, gpus)
+                return _load_gguf(spec) if is_gguf(spec.files.path) else _load(spec, gpus)
         if spec.engine.quantize not in (None, *AT_LOAD):
             check_quantize(spec.files.path, spec.engine.quantize)
         custom = spec.load_model(**_loader_options(spec, gpus, None) | dict(spec.loader_kwargs))
@@ -79,6 +82,15 @@ def _load(spec: ModelSpec, gpus: list[int]) -> PreTrainedModel:
     if spec.files.may_change and stored is None:  # Only the mapped reader knows the types of all quantisers' scales.
         options = _without_map(path) | options
     return _finish(from_pretrained(auto_class, path, options, may_stay_mapped=True), spec)
+
+
+def _load_gguf(spec: ModelSpec) -> PreTrainedModel:
+    """By transformers' own reader, with the weights widened."""
+    path = spec.files.path
+    num_weights = sum(math.prod(tensor.shape) for tensor in GgufFile(path).tensors.values())
+    check_room_for_weights(4 * num_weights, "--backend ggml, whose llm.model keeps the file's types")
+    options = {"gguf_file": path.name, "dtype": torch.float32, **spec.loader_kwargs}
+    return _finish(from_pretrained(transformers.AutoModelForCausalLM, path.parent, options), spec)
 
 
 def _without_map(path: Path) -> dict[str, bool]:
