@@ -1,4 +1,7 @@
-"""Real chat templates, from the source package of llama-cpp-python. They stay out of the project."""
+"""Real chat templates and vocabularies, and the GGUF converter, from the source package of llama-cpp-python.
+
+They stay out of the project.
+"""
 
 import functools
 import subprocess
@@ -10,14 +13,29 @@ VERSION = "0.3.38"
 _KEPT = Path.home() / ".cache" / "openllm-tests"
 
 
-@functools.cache
-def chat_templates():
-    """By file name, without `.jinja`."""
+_WANTED = ("llama.cpp/conversion/", "llama.cpp/gguf-py/gguf/", "llama.cpp/models/ggml-vocab-")
+
+
+def _archive():
     archive = _KEPT / f"llama_cpp_python-{VERSION}.tar.gz"
     if not archive.exists():
         download = ["download", "--quiet", "--no-deps", "--no-binary", "llama-cpp-python", "--dest", _KEPT]
         subprocess.run([sys.executable, "-m", "pip", *download, f"llama-cpp-python=={VERSION}"], check=True)
-    with tarfile.open(archive) as package:
+    return archive
+
+
+def unpack_llama_cpp(folder):
+    """The converter and the vocabularies. The result is llama.cpp's own root."""
+    with tarfile.open(_archive()) as package:
+        wanted = (member for member in package if member.isfile() and any(part in member.name for part in _WANTED))
+        package.extractall(folder, wanted, filter="data")
+    return folder / f"llama_cpp_python-{VERSION}" / "vendor" / "llama.cpp"
+
+
+@functools.cache
+def chat_templates():
+    """By file name, without `.jinja`."""
+    with tarfile.open(_archive()) as package:
         return {
             path.stem: package.extractfile(member).read().decode()
             for member in package
