@@ -33,7 +33,7 @@ class EngineConfig(Settings):
     )
     quantize: str | None = setting(
         None,
-        "int8 or int4 quantises the weights at load. gptq or awq insists on such a checkpoint.",
+        "int8 or int4 quantises the weights at load. gptq, awq or squeezellm insists on such a checkpoint.",
         aliases=("quantise",),
         flags=("--quantize", "--quantise"),
     )

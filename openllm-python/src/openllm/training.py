@@ -16,7 +16,7 @@ def prepare_for_training(model: Any, tokenizer: Any, fine_tune_config: FineTuneC
     from openllm.runners.pytorch.quantized_linear import has_quantized_linears
 
     if has_quantized_linears(model):
-        raise UnsupportedError("No gradient passes through GPTQ or AWQ weights: train on the unquantised model.")
+        raise UnsupportedError("No gradient passes through quantised weights: train on the unquantised model.")
     if getattr(model, "is_loaded_in_8bit", False) or getattr(model, "is_loaded_in_4bit", False):
         # Prefix tuning is a cache, which gradient checkpointing would switch off.
         model = peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=not config.is_prompt_learning)

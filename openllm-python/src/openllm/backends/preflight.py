@@ -32,7 +32,6 @@ _DTYPES = {
         *("int8", "int8_float32", "int8_float16", "int8_bfloat16"),
     ),
 }
-_USE_INT4 = "use --quantize int4 on the unquantised model, or a GGUF file"
 
 
 def preflight(
@@ -62,8 +61,6 @@ def preflight(
 
 
 def _check_options(backend: str, engine: EngineConfig, others: Collection[str]) -> None:
-    if engine.quantize == "squeezellm":
-        _refuse("quantize", f"SqueezeLLM has no maintained runtime, so its models cannot run: {_USE_INT4}.")
     given = {*others, *engine.changed_fields()} - (
         {"tensor_parallel_size"} if engine.tensor_parallel_size == 1 else set()
     )
@@ -100,6 +97,8 @@ def _check_for_vllm(folder: Path, engine: EngineConfig) -> None:
         _refuse("backend", "vLLM runs no encoder-decoder for text: use --backend pt.")
     if (cached := engine.kv_cache_dtype) not in ("auto", engine.dtype):
         _refuse("kv_cache_dtype", f"vLLM caches keys and values in the weights' type: add --dtype {cached}.")
+    if "squeezellm" in (engine.quantize, checkpoint_method(folder)):
+        _refuse("quantize", "vLLM no longer runs SqueezeLLM checkpoints: use --backend pt.")
     # vLLM judges its own names, and the kinds of GPTQ and AWQ that it runs. What is left is wrong on any backend.
     if engine.quantize in (*AT_LOAD, *METHODS) and engine.quantize != checkpoint_method(folder):
         check_quantize(folder, engine.quantize)

@@ -121,7 +121,9 @@ class Listing:
                 raise ModelLoadError(f"{self.source} lacks {missing[0]}, which {index} names: get the whole model.")
             return [*shards, index]
         # Quantisation tools give their one file a name of their own.
-        named = self._in(folder, ["*model*bit*.safetensors"]) if kind == "safetensors" else []
+        named = self._in(folder, ["*model*bit*.safetensors"] if kind == "safetensors" else ["*.pt"])
+        if kind == "legacy" and f"{folder}quant_config.json" not in self.names:
+            return []
         return named if len(named) == 1 else []
 
     def _in(self, folder: str, patterns: Collection[str]) -> list[str]:
@@ -184,7 +186,7 @@ def defining(names: Collection[str]) -> list[str]:
 
 
 def is_weights(name: str) -> bool:
-    return name.endswith((".safetensors", ".bin", ".gguf"))
+    return name.endswith((".safetensors", ".bin", ".pt", ".gguf"))
 
 
 def is_quant(name: str, quant: str) -> bool:

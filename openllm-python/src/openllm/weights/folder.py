@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from openllm.weights import gptq_awq, small_floats
+from openllm.weights import gptq_awq, small_floats, squeezellm
 from openllm.weights.checkpoint import QuantizedMatrix
 from openllm.weights.naming import NamedTensors, Naming, Tensors
 from openllm.weights.quantized_config import read_quantization, read_small_floats
@@ -47,6 +47,8 @@ class FolderCheckpoint:
     @cached_property
     def quantized(self) -> Mapping[str, QuantizedMatrix]:
         if quantization := read_quantization(self._folder):
+            if quantization.method == "squeezellm":
+                return squeezellm.table_matrices(self._files)
             return gptq_awq.grouped_matrices(self._files, quantization)
         floats = read_small_floats(self._folder)
         return small_floats.small_float_matrices(self._files, floats.block) if floats else {}
@@ -57,7 +59,7 @@ class FolderCheckpoint:
             tensors: tuple[str, ...] = small_floats.TENSORS
             unused: tuple[str, ...] = small_floats.UNUSED_SCALES
         else:
-            tensors, unused = gptq_awq.TENSORS, ()
+            tensors, unused = (*gptq_awq.TENSORS, *squeezellm.TENSORS), ()
         taken = {f"{module}.{tensor}" for module in self.quantized for tensor in tensors}
         return {
             name: shape for name, shape in self._files.shapes.items() if name not in taken and not name.endswith(unused)

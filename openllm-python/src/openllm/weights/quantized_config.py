@@ -9,15 +9,26 @@ import attrs
 from openllm_core.exceptions import UnsupportedError
 from openllm_core.json_files import read_json
 
-METHODS = ("gptq", "awq")
+_TITLES = {"gptq": "GPTQ", "awq": "AWQ", "squeezellm": "SqueezeLLM"}
+METHODS = tuple(_TITLES)
 AT_LOAD = ("int8", "int4")
 """The values of --quantize that need no special checkpoint."""
 
 # Older tools wrote a file of their own, without the method's name. One of its fields tells it from other tools' files.
-_OWN_FILES = {"gptq": ("quantize_config.json", "bits"), "awq": ("quant_config.json", "w_bit")}
-_SYNONYMS = {"w_bit": "bits", "q_group_size": "group_size", "version": "format", "checkpoint_format": "format"}
-_FORMATS = {"gptq": ("gptq", "gptq_v2"), "awq": ("gemm",)}
-_BITS = {"gptq": (4, 8), "awq": (4,)}
+_OWN_FILES = {
+    "gptq": ("quantize_config.json", "bits"),
+    "awq": ("quant_config.json", "w_bit"),
+    "squeezellm": ("quant_config.json", "wbits"),
+}
+_SYNONYMS = {
+    "w_bit": "bits",
+    "wbits": "bits",
+    "q_group_size": "group_size",
+    "version": "format",
+    "checkpoint_format": "format",
+}
+_FORMATS = {"gptq": ("gptq", "gptq_v2"), "awq": ("gemm",), "squeezellm": ("squeezellm",)}
+_BITS = {"gptq": (4, 8), "awq": (4,), "squeezellm": (4,)}
 _GROUP_MULTIPLE = 32
 _WHOLE_ROW = -1
 
@@ -47,7 +58,7 @@ def checkpoint_method(folder: Path) -> str | None:
 
 
 def read_quantization(folder: Path) -> Quantization | None:
-    """None unless the checkpoint is GPTQ or AWQ. A kind that the kernels cannot hold exactly is refused."""
+    """None unless the checkpoint is GPTQ, AWQ or SqueezeLLM. A kind that the kernels cannot hold exactly is refused."""
     method, settings = checkpoint_method(folder), _settings(folder)
     if method not in METHODS:
         return None
@@ -99,19 +110,19 @@ def check_quantize(folder: Path, quantize: str | None, *, on_gpu: bool = False) 
     if method and quantize not in (None, method):
         raise UnsupportedError(f"The checkpoint is already quantised by {method}. Omit --quantize.", param="quantize")
     if quantize in METHODS and not method:
+        source = f"take one with {_TITLES[quantize]} in its name from the hub, make one with GPTQModel"
         raise UnsupportedError(
-            f"--quantize {quantize} needs a checkpoint that was quantised that way: take one with {quantize.upper()} "
-            "in its name from the hub, make one with GPTQModel, or use --quantize int4 on this one.",
+            f"--quantize {quantize} needs a checkpoint that was quantised that way: "
+            f"{'take a dense 4-bit one' if quantize == 'squeezellm' else source}, or use --quantize int4 on this one.",
             param="quantize",
         )
     if quantize not in (None, method, *AT_LOAD):
         choices = ", ".join((*AT_LOAD, *METHODS))
         raise UnsupportedError(f"--quantize takes one of {choices}, not {quantize!r}.", param="quantize")
     if on_gpu and method in METHODS:
-        raise UnsupportedError(
-            f"The pt backend runs {method.upper()} checkpoints on a CPU only: use --backend vllm, or --device cpu.",
-            param="backend",
-        )
+        cure = "--device cpu" if method == "squeezellm" else "--backend vllm, or --device cpu"
+        message = f"The pt backend runs {_TITLES[method]} checkpoints on a CPU only: use {cure}."
+        raise UnsupportedError(message, param="backend")
     return read_quantization(folder)
 
 
@@ -153,7 +164,7 @@ def _check_grid(method: str, bits: object, group_size: object) -> None:
 
 def _refuse(method: str, found: str, wanted: str) -> NoReturn:
     raise UnsupportedError(
-        f"The pt backend cannot run this {method.upper()} checkpoint, which has {found}: take one with {wanted}, "
+        f"The pt backend cannot run this {_TITLES[method]} checkpoint, which has {found}: take one with {wanted}, "
         "or use --quantize int4 on the unquantised model.",
         param="model",
     )

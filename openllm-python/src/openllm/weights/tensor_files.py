@@ -36,13 +36,15 @@ def stored_bytes(folder: Path) -> int:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The files that transformers would load, or the one that AutoGPTQ named after its settings."""
+    """The files that transformers would load, or the one to which AutoGPTQ or SqueezeLLM gave a name of its own."""
     for name in ("model.safetensors", "pytorch_model.bin"):
         if (folder / name).is_file():
             return [folder / name]
         if (index := folder / f"{name}.index.json").is_file():
             return _shards(index)
     if len(named := list(folder.glob("*model*bit*.safetensors"))) == 1:
+        return named
+    if (folder / "quant_config.json").is_file() and len(named := list(folder.glob("*.pt"))) == 1:
         return named
     raise UnsupportedError("it has neither model.safetensors nor pytorch_model.bin")
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from openllm.kernels.formats import LAYOUTS
 from openllm.kernels.matrix import Matrix, padded
 from openllm.kernels.products import SPARE_ROWS, multiply, record_of
 from openllm.kernels.quantize import BITS, HEAD_BITS, can_quantize, pack_quantized
@@ -36,10 +37,9 @@ class IntegerProduct:
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         depth, width = self._matrix.depth, self._matrix.width
         rows = padded(x.detach().float().contiguous().numpy(), 1, depth)
-        out, scratch = (
-            np.empty((len(rows), width), np.float32),
-            np.empty((len(rows) + SPARE_ROWS, 2 * depth), np.float32),
-        )
+        out, scratch = np.empty((len(x), width), np.float32), np.empty((len(x) + SPARE_ROWS, 2 * depth), np.float32)
+        if self._matrix.format not in LAYOUTS:  # Its tiles read the rows themselves, and past the last.
+            rows = np.pad(rows, [(0, SPARE_ROWS), (0, 0)])
         self._team.run(multiply, self._record, rows, out, scratch)
         return torch.from_numpy(out)
 

@@ -1,4 +1,4 @@
-"""A GPTQ or AWQ checkpoint as a transformers model whose linear layers are our integer products.
+"""A GPTQ, AWQ or SqueezeLLM checkpoint as a transformers model whose linear layers are our products.
 
 transformers is given the checkpoint with a placeholder for each quantised weight. It renames and ties tensors as it
 would for any checkpoint, and wherever a placeholder lands, a product takes the layer's place.
