@@ -11,6 +11,7 @@ from llvmlite import ir
 
 from openllm.kernels import dots
 from openllm.kernels.float16 import HALF_BITS, portable_from_float16, portable_to_float16
+from openllm.kernels.processor import CPU_FEATURES
 from openllm.kernels.tiles import FLOATS, INTS, portable_rint
 
 
@@ -26,16 +27,32 @@ def assembly(emit, result, operands, triple, features=""):
     return llvm.Target.from_triple(triple).create_target_machine(features=features).emit_assembly(parsed)
 
 
-def test_the_portable_twin_passes_the_products_tests(tmp_path):
-    # On x86 this is SSE2 alone: no AVX, FMA, F16C or rounding instruction.
-    plain = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
-    tests = str(Path(__file__).with_name("test_products.py"))
+@pytest.mark.parametrize(
+    ("cpu", "features", "dot", "chosen"),
+    [
+        # On x86 this is SSE2 alone: no AVX, FMA, F16C or rounding instruction.
+        ("generic", "", "portable_dot", "test_products or Q6_K"),
+        (
+            "haswell",
+            "+sse4.1,+avx,+avx2,+fma,+f16c",
+            "avx2_dot",
+            "saturate and (test_products or Q8_0 or Q5_K or Q6_K)",
+        ),
+    ],
+    ids=["portable", "AVX2"],
+)
+def test_lesser_processors_pass_the_products_tests(cpu, features, dot, chosen, tmp_path):
+    """tests/full/arm has them pass all."""
+    if features and "avx2" not in CPU_FEATURES:
+        pytest.skip("needs AVX2")
+    tests = [str(Path(__file__).with_name(f"test_{name}.py")) for name in ("products", "blocks")]
     program = (
-        "import sys, pytest; from openllm.kernels import dots; assert dots.HOST_DOT is dots.portable_dot;"
-        "sys.exit(pytest.main(['-q', '-p', 'no:cacheprovider', sys.argv[1]]))"
+        f"import sys, pytest; from openllm.kernels import dots; assert dots.HOST_DOT is dots.{dot};"
+        "sys.exit(pytest.main(['-q', '-p', 'no:cacheprovider', *sys.argv[1:]]))"
     )
-    environment = os.environ | plain | {"NUMBA_CACHE_DIR": str(tmp_path)}
-    result = subprocess.run([sys.executable, "-c", program, tests], env=environment, capture_output=True, text=True)
+    environment = os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-c", program, *tests, "-k", chosen]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
 
 

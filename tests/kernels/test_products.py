@@ -115,7 +115,7 @@ def test_the_largest_codes_times_the_largest_activations_do_not_saturate(team, b
     np.testing.assert_allclose(product(team, matrix, np.full((5, 128), sign)), sign * 128 * top, rtol=0.01)
 
 
-@pytest.mark.parametrize(("bits", "most_error"), [(8, 0.012), (4, 0.08)])
+@pytest.mark.parametrize(("bits", "most_error"), [(8, 0.009), (6, 0.02), (5, 0.038), (4, 0.075)])
 def test_rounding_errors_are_those_of_the_bits(team, bits, most_error):
     rng = np.random.default_rng(0)
     weights, x = rng.normal(size=(70, 333)).astype(np.float32), rng.normal(size=(9, 333))

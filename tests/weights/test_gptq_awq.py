@@ -113,10 +113,8 @@ def test_other_architectures(architecture, sizes, method, runner, tiny, quantize
     ],
     ids=["orders", "bits", "partly-quantised"],
 )
-def test_modules_that_cannot_be_stacked_go_to_the_paged_runner(settings, tiny, quantized, run):
-    chosen = run(*quantized(tiny("llama"), "gptq", **settings))
-    assert chosen.name == "paged"
-    assert "differ in bits, groups or act-order" in chosen.reason
+def test_the_modules_of_one_product_may_differ(settings, tiny, quantized, run):
+    assert run(*quantized(tiny("llama"), "gptq", **settings)).name == "fused"
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")

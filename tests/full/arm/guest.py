@@ -12,11 +12,11 @@ import numpy as np
 # Numba is used before the kernels are imported, as it may be in a user's program. That fixes its target.
 numba.njit(lambda: None)
 
-from openllm.kernels import dots, matrix, processor, products, team  # noqa: E402
-from openllm.kernels.jit import kernel  # noqa: E402
+from openllm.kernels import activations, dots, formats, matrix, processor, products, team  # noqa: E402
+from openllm.kernels.jit import intrinsic, kernel  # noqa: E402
 from openllm.kernels.memory import load, store  # noqa: E402
 from openllm.kernels.pointers import pointer  # noqa: E402
-from openllm.kernels.tiles import INTS, LANES  # noqa: E402
+from openllm.kernels.tiles import INTS, LANES, elementwise  # noqa: E402
 
 
 def read_assembly(*functions):
@@ -37,16 +37,20 @@ def target():
 def small_product():
     """Run one dot product as a team's task. It compiles in a fraction of the time that a whole product takes."""
 
-    @numba.njit
-    def add_dots(board, member, sums, codes, activations):
-        total, weights, x = pointer(sums, np.int32), pointer(codes, np.int32), pointer(activations, np.int32)
-        for _ in team.share(team.take_seat(board, member), 1):
-            store(total, dots.byte_dot(load(total), load(weights), load(x)))
+    @intrinsic
+    def byte_dot(_, sums, codes, x):
+        return elementwise(lambda b, *rows: dots.add_dots(b, [rows[0]], [(rows[1], rows[2:])], 255)[0], sums, codes, x)
 
-    codes, activations = np.random.default_rng(0).integers([[[0]], [[-64]]], [[[256]], [[64]]], (2, LANES, 4))
+    @numba.njit
+    def add_dots(board, member, sums, codes, row):
+        total, weights, x = pointer(sums, np.int32), pointer(codes, np.int32), pointer(row, np.int32)
+        for _ in team.share(team.take_seat(board, member), 1):
+            store(total, byte_dot(load(total), load(weights), load(x)))
+
+    codes, x = np.random.default_rng(0).integers([[[0]], [[-127]]], [[[256]], [[128]]], (2, LANES, 4))
     sums = np.zeros(LANES, np.int32)
-    team.Team(1).run(add_dots, sums, codes.astype(np.uint8), activations.astype(np.int8))
-    np.testing.assert_array_equal(sums, ((codes - dots.CODE_OFFSET) * activations).sum(axis=1))
+    team.Team(1).run(add_dots, sums, codes.astype(np.uint8), x.astype(np.int8))
+    np.testing.assert_array_equal(sums, ((codes - dots.code_offset(255)) * x).sum(axis=1))
     return read_assembly(add_dots)
 
 
@@ -55,7 +59,10 @@ def compile_products():
     sharing, rows = kernel(products.multiply.py_func), np.zeros((2, 2), np.float32)
     arguments = rows.astype(np.int64), 0, np.zeros(1, matrix.MATRIX)[0], rows, rows, rows
     sharing.compile(tuple(map(numba.typeof, arguments)))
-    routines = [products._ROUND_ROW, *map(products._panel_routine, matrix.FORMAT_BITS)]
+    routines = [
+        *{*map(activations.rounding_routine, formats.LAYOUTS.values())},
+        *map(products._panel_routine, matrix.FORMAT_BITS),
+    ]
     compiled = [kernel(routine._function) for routine in routines]
     for function, routine in zip(compiled, routines, strict=True):
         function.compile(routine._parameters)
@@ -91,13 +98,14 @@ def story(folder, prompt, num_tokens, quantize=None):
 
 
 def story_with_lowered_codes(*arguments):
-    """By the portable dot product, with 128 taken off each code as `sdot` has it. It needs a cache of its own."""
+    """By the portable dot product, on signed codes as `sdot` has them. It needs a cache of its own."""
 
-    def lowered_dot(builder, sums, codes, activations):
-        excess = dots.portable_dot(builder, INTS(0), INTS(0x80808080 - 2**32), activations)
-        return builder.sub(dots.portable_dot(builder, sums, codes, activations), excess)
+    def signed_dot(builder, sums, codes, x):
+        flip = INTS(0x80808080 - 2**32)
+        excess = dots.portable_dot(builder, INTS(0), flip, x)
+        return builder.sub(dots.portable_dot(builder, sums, builder.xor(codes, flip), x), excess)
 
-    dots.HOST_DOT, products.CODE_OFFSET = lowered_dot, 128
+    dots.HOST_DOT, dots.TAKES_SIGNED_CODES = signed_dot, True
     return story(*arguments)
 
 

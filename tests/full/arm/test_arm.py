@@ -26,7 +26,7 @@ def test_a_processor_without_the_dot_product_is_not_given_it():
 
 
 def test_the_kernel_tests_pass():
-    report = emulated_arm(WITH_DOT_PRODUCT).run("kernel_tests", "products", "rows", "conversions", "team")
+    report = emulated_arm(WITH_DOT_PRODUCT).run("kernel_tests", "products", "blocks", "rows", "conversions", "team")
     assert report["dot"] == "arm_dot"
 
 

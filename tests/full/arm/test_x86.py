@@ -39,7 +39,11 @@ def test_the_products_compile_to_the_processors_instructions(compile_for, cpu, f
 
 def test_the_kernel_tests_pass_with_sse2_alone():
     """NumPy's wheels need more than this, so only Numba is held to it."""
-    assert aimed_at("x86-64", "").run("kernel_tests", "products", "rows", "conversions")["features"] == []
+    assert aimed_at("x86-64", "").run("kernel_tests", "products", "blocks", "rows", "conversions")["features"] == []
+
+
+def test_the_kernel_tests_pass_with_avx2():
+    assert aimed_at("haswell", AVX2).run("kernel_tests", "products", "blocks")["dot"] == "avx2_dot"
 
 
 def test_the_reference_text_without_f16c():
