@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from openllm_core.exceptions import OpenLLMException
 from tools.bench import report
-from tools.bench.options import GGUF_TYPES, LARGE_MODEL, PEERS, SMALL_MODEL, Options
+from tools.bench.options import CHECKPOINT_MODES, GGUF_TYPES, LARGE_MODEL, PEERS, SMALL_MODEL, Options
 from tools.race import LOADS
 
-ALL_MODES = ",".join(GGUF_TYPES)
+ALL_MODES = ",".join(CHECKPOINT_MODES)
 
 
 class Benchmark(NamedTuple):
@@ -82,7 +82,9 @@ def some_of(choices: Collection[str]) -> Callable[[str], list[str]]:
 def add_flags(parser: argparse.ArgumentParser, benchmark: Benchmark) -> None:
     add = parser.add_argument
     add("--model", default=benchmark.model, help="a hub id or a folder")
-    add("--modes", type=some_of(GGUF_TYPES), default=benchmark.modes, help="our weights")
+    add(
+        "--modes", type=some_of(GGUF_TYPES), default=benchmark.modes, help="our weights; a GGUF type is the peers' file"
+    )
     add("--loads", type=some_of(LOADS), default=benchmark.loads, help="the loads of race.py, where they apply")
     add("--rounds", type=positive, default=3, help="results are medians over the rounds")
     add("--seed", default=str(time.time_ns()), help="picks the prompts")
@@ -94,7 +96,7 @@ def add_flags(parser: argparse.ArgumentParser, benchmark: Benchmark) -> None:
     pairs = [f"{mode}:{peer}" for mode in GGUF_TYPES for peer in PEERS]
     add("--pairs", type=some_of(pairs), help="race: only these, in place of --modes, as in int8:ik,default:llama")
     add("--slot-tokens", type=positive, default=2560, help="race, ggml: the context of each llama-server slot")
-    add("--gguf-dir", type=existing, help="for the peers: the folder of MODEL-F16.gguf and kin")
+    add("--gguf-dir", type=existing, help="the folder of MODEL-F16.gguf and kin")
     add("--vllm-python", type=existing, help="race, vllm: the interpreter of vLLM's environment")
     add("--openvino-python", type=existing, help="openvino: the interpreter of OpenVINO GenAI's environment")
     add("--draft-model", default=SMALL_MODEL, help="draft: the model that guesses")

@@ -24,7 +24,7 @@ def ggml(options: Options) -> Iterator[Row]:
     for mode in options.modes:
         gguf, ours, rival = options.gguf(mode), "OpenLLM ggml", "llama-server"
         with (
-            servers.ours(replace(options, model=str(gguf)), "default") as server,
+            servers.ours(replace(options, model=str(gguf)), "default", "--backend", "ggml") as server,
             servers.llama(options.llama_bin, gguf, num_users, options.slot_tokens) as peer,
         ):
             for load in options.loads:

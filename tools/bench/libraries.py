@@ -18,7 +18,7 @@ def against_transformers(options: Options) -> Iterator[Row]:
     rival = "transformers float32"
     theirs = transformers_library(options.model)
     for mode in options.modes:
-        with our_library(options.model, mode) as library, servers.ours(options, mode) as server:
+        with our_library(options.model_for(mode), mode) as library, servers.ours(options, mode) as server:
             ours = {"generate_batch": library, "HTTP": server.lap}
             for load in options.loads:
                 rounds = run_rounds({**ours, rival: theirs}, load, options)
@@ -34,7 +34,7 @@ def against_openvino(options: Options) -> Iterator[Row]:
         ours, rival = f"OpenLLM {mode}", f"OpenVINO {GGUF_TYPES[mode]}"
         with (
             openvino_library(options.openvino_python, options.gguf(mode)) as theirs,
-            our_library(options.model, mode) as library,
+            our_library(options.model_for(mode), mode) as library,
         ):
             for load in options.loads:
                 rounds = run_rounds({ours: library, rival: theirs}, load, options)

@@ -7,17 +7,21 @@ from tools.race import LOADS, Load
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DENSE = "HuggingFaceTB/SmolLM3-3B"
 MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 HYBRID = "random-qwen3.5-0.6B"
 """`checkpoints` writes it."""
 
 PEERS = ("llama", "ik", "vllm")
-GGUF_TYPES = {"default": "F16", "int8": "Q8_0", "int4": "Q4_0"}
-"""Each of our modes, and the peers' weights of the same size."""
+CHECKPOINT_MODES = {"default": "F16", "int8": "Q8_0", "int4": "Q4_0"}
+FILE_MODES = ("Q8_0", "Q4_K_M", "Q4_0")
+"""In these we read the same GGUF file as the peers."""
+GGUF_TYPES = CHECKPOINT_MODES | {mode: mode for mode in FILE_MODES}
+"""Each of our modes, and the peers' weights of about the same size."""
 
 
 def quantize_of(mode: str) -> str | None:
-    return None if mode == "default" else mode
+    return mode if mode in ("int8", "int4") else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,9 +62,12 @@ class Options:
     def num_tokens(self, usual: int) -> int:
         return min(usual, self.max_tokens or usual)
 
+    def model_for(self, mode: str) -> str:
+        return str(self.gguf(mode)) if mode in FILE_MODES else self.model
+
     def gguf(self, mode: str) -> Path:
         if self.gguf_dir is None:
-            raise SystemExit("This peer reads GGUF files: give their folder with --gguf-dir.")
+            raise SystemExit("This needs GGUF files: give their folder with --gguf-dir.")
         path = self.gguf_dir / f"{self.model_name}-{GGUF_TYPES[mode]}.gguf"
         if not path.is_file():
             raise SystemExit(f"{path} does not exist. docs/internals/benchmarks.md says how to make it.")

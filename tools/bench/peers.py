@@ -7,7 +7,7 @@ from pathlib import PurePath
 
 from tools.bench import servers
 from tools.bench.laps import Contender, Round, lead, run_round
-from tools.bench.options import GGUF_TYPES, HYBRID, LARGE_MODEL, MIXTURE, SMALL_MODEL, Options
+from tools.bench.options import DENSE, FILE_MODES, GGUF_TYPES, HYBRID, LARGE_MODEL, MIXTURE, SMALL_MODEL, Options
 from tools.bench.report import Row
 
 TARGETS = {
@@ -15,13 +15,20 @@ TARGETS = {
         "default": {"solo": 1.25, "crowd": 1.5, "rag": 1.4, "long": 1.15},
         "int8": {"solo": 1.35, "crowd": 2.0, "rag": 1.8, "long": 1.5},
         "int4": {"solo": 1.1, "crowd": 1.6, "rag": 1.8, "long": 1.5},
+        "Q8_0": {"solo": 1.05, "crowd": 2.0, "long": 1.9},
     },
     LARGE_MODEL: {"default": {"solo": 1.0}, "int8": {"solo": 1.3}, "int4": {"solo": 1.1}},
 }
 """Over the best peer."""
+_ON_Q4_K_M = {
+    ("Q4_K_M", "llama-server Q4_K_M"): {"solo": 1.3, "crowd": 1.8, "long": 1.6},
+    ("Q4_K_M", "ik_llama.cpp Q4_K_M"): {"solo": 1.1, "crowd": 1.1, "long": 1.15},
+}
 PEER_TARGETS = {
+    PurePath(DENSE).name: _ON_Q4_K_M,
     HYBRID: {("int8", "llama-server Q8_0"): {"solo": 1.3, "crowd": 2.0, "rag": 4.0, "long": 2.0}},
     PurePath(MIXTURE).name: {
+        **_ON_Q4_K_M,
         ("int8", "llama-server Q8_0"): {"solo": 1.4, "crowd": 2.0, "rag": 3.0, "long": 2.0},
         ("int8", "ik_llama.cpp Q8_0"): {"solo": 1.0, "crowd": 1.1, "rag": 1.5, "long": 1.1},
         ("default", "llama-server F16"): {"solo": 1.05, "crowd": 1.5, "rag": 3.0, "long": 1.5},
@@ -70,10 +77,10 @@ def start_all(options: Options, stack: ExitStack) -> tuple[dict[str, Contender],
     if not pairs or any(peer not in paths for _, peer in pairs):
         raise SystemExit("A race needs its peers: give --llama-bin or --ik-bin with --gguf-dir, or --vllm-python.")
     num_users = max(options.load(name).users for name in options.loads)
-    our_flags = ["--no-prompt-lookup"] if options.model_name in PEER_TARGETS else []
     starts = {}
     rivals: dict[str, list[str]] = {}
     for mode, peer in pairs:
+        our_flags = ["--no-prompt-lookup"] if options.model_name in PEER_TARGETS or mode in FILE_MODES else []
         starts[f"OpenLLM {mode}"] = servers.ours(options, mode, *our_flags)
         if peer == "vllm":
             name, start = "vLLM", servers.vllm(paths[peer], options.model)

@@ -18,7 +18,7 @@ import psutil
 from openllm.machine.cpus import usable_cpus
 from openllm.usage_reports import NO_USAGE_REPORTS
 from tools import race
-from tools.bench.options import Options, quantize_of
+from tools.bench.options import FILE_MODES, Options, quantize_of
 
 HOST = "127.0.0.1"
 START_TIMEOUT_S = 1800
@@ -45,7 +45,9 @@ def ours(
     environment: Mapping[str, str] | None = None,
     model: str | None = None,
 ) -> AbstractContextManager[Server]:
-    command = [sys.executable, "-m", "openllm", "start", model or options.model, *flags]
+    command = [sys.executable, "-m", "openllm", "start", model or options.model_for(mode), *flags]
+    if mode in FILE_MODES and not model:
+        command += ["--backend", "pt", "--runner", "fused"]
     if quantize := quantize_of(mode):
         command += ["--quantize", quantize]
     return serve(command, "/readyz", environment or {}, warm_up=warm_up)

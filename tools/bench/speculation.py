@@ -66,7 +66,7 @@ def steered_lookup(options: Options) -> Iterator[Row]:
     """In this process. One reply repeats its prompt, and the other is another passage of the same manual."""
     for mode in options.modes:
         sides = {
-            side: LLM(options.model, quantize=quantize_of(mode), prompt_lookup=side == "with")
+            side: LLM(options.model_for(mode), quantize=quantize_of(mode), prompt_lookup=side == "with")
             for side in ("with", "without")
         }
         for repeats, what, at_least in ((True, "repeats its prompt", 1.8), (False, "is other prose", 0.97)):
