@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import attrs
 
-from openllm.models.description import Architecture, NgramEmbedding
+from openllm.models.description import Architecture
 from openllm.models.families import FAMILIES
 from openllm.models.gguf.form import GgufForm
 from openllm.models.gguf.metadata import Metadata
@@ -38,8 +38,6 @@ def read_gguf(file: GgufFile) -> GgufModel:
     constants = finder.constants()
     metadata.check_all_read()
     checkpoint = GgufCheckpoint(file, config, finder.views(), constants)
-    if any(ngrams.table in checkpoint.quantized for ngrams in architecture.find(NgramEmbedding)):
-        raise UnsupportedError("its table of n-grams is quantised")
     naming = attrs.evolve(architecture.naming, is_multimodal=form.may_be_multimodal)
     return GgufModel(checkpoint, attrs.evolve(architecture, naming=naming), metadata.warnings)
 

@@ -1,5 +1,6 @@
 """Collects a step's instructions, with the buffers and tables that they work on."""
 
+import functools
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,6 +16,7 @@ from openllm.models.description import Activation, Architecture, Product, Vector
 from openllm.models.rope import Rope
 from openllm.runners.fused.cache import CachePlan, StateLayout
 from openllm.runners.fused.products import columns_of, matrices_of, pack_loras
+from openllm.runners.fused.tables import Table
 from openllm.weights.adapters import Adapter
 from openllm.weights.packed_file import PackedFile
 
@@ -32,6 +34,7 @@ class Builder:
         self.state, self.recent = StateLayout(cache.block_bytes), StateLayout(cache.block_bytes)
         self.instructions: list[Instruction] = []
         self.rope_tables: dict[Rope | None, Floats] = {}
+        self.table = functools.cache(functools.partial(Table, file))
         self.scratch_size = LANES
         """The floats that each thread needs for itself."""
         self.num_caching = 0

@@ -36,8 +36,8 @@ def look_up_ngrams(code: Builder, body: NgramEmbedding, chunks: Iterable[Chunk])
     earlier = ngrams[:, 1:]
     earlier[np.logical_or.accumulate(earlier == body.end_id, axis=1)] = body.end_id  # No n-gram spans two texts.
     hashes = np.bitwise_xor.accumulate(ngrams * multipliers, axis=1)[:, 1:]
-    found = code.file.arrays[body.table][hashes.repeat(len(sizes) // (length - 1), axis=1) % sizes + offsets]
-    _rows(code, body)[: len(found), : body.projection.depth] = found.reshape(len(found), -1)
+    found = code.table(body.table).rows((hashes.repeat(len(sizes) // (length - 1), axis=1) % sizes + offsets).ravel())
+    _rows(code, body)[: len(ngrams), : body.projection.depth] = found.reshape(len(ngrams), -1)
 
 
 def _rows(code: Builder, body: NgramEmbedding) -> Floats:

@@ -28,7 +28,7 @@ from openllm.models.description import (
 from openllm.runners.fused.products import name_of
 from openllm.runners.fused.widths import Widths, share_out_bits
 from openllm.weights.cache_precision import row_lengths
-from openllm.weights.checkpoint import Checkpoint
+from openllm.weights.checkpoint import Checkpoint, QuantizedMatrix
 from openllm.weights.ggml_types import BlockMatrix
 from openllm.weights.packed_file import Entry, matrix_entries, slabs_of, table_name
 from openllm.weights.small_floats import Fp8Matrix
@@ -79,14 +79,16 @@ class Packer:
 
     def _table(self, name: str, module: str) -> Iterator[Entry]:
         """It is looked up by row, so only the pages of the tokens in use are ever resident."""
-        vocabulary, matrix = range(self.architecture.vocab_size), self.checkpoint.quantized.get(module)
-        if isinstance(matrix, BlockMatrix):
-            yield from matrix_entries(table_name(name), matrix.slabs(vocabulary))
-        elif matrix:
+        if matrix := self.checkpoint.quantized.get(module):
+            yield from self._quantized_table(name, matrix)
+            return
+        for rows in slabs_of(range(self.architecture.vocab_size), self.checkpoint.shapes[f"{module}.weight"][1]):
+            yield name, self._read(f"{module}.weight", rows)
+
+    def _quantized_table(self, name: str, matrix: QuantizedMatrix) -> Iterator[Entry]:
+        if not isinstance(matrix, BlockMatrix) or matrix.order is not None:
             raise UnsupportedError("its embeddings are quantised")
-        else:
-            for rows in slabs_of(vocabulary, self.checkpoint.shapes[f"{module}.weight"][1]):
-                yield name, self._read(f"{module}.weight", rows)
+        return matrix_entries(table_name(name), matrix.slabs(range(matrix.shape[0])))
 
     def _product(self, product: Product, widths: Widths) -> Iterator[Entry]:
         """A matrix ends where the next part is stored otherwise. All the experts are cut alike."""
@@ -148,11 +150,16 @@ class Packer:
         if not fits or any(array.dtype != np.int64 for array in hashing.values()):
             raise ModelLoadError(f"The hashes of {ngrams.table} do not fit it. Download the model again.")
         yield from hashing.items()
+        if matrix := self.checkpoint.quantized.get(ngrams.table):
+            yield from self._quantized_table(ngrams.table, matrix)
+            return
         for name, num_rows in shards.items():
             yield from ((ngrams.table, self._read(name, rows)) for rows in slabs_of(range(num_rows), width))
 
     def _shards(self, ngrams: NgramEmbedding) -> dict[str, int]:
         """The tensors of a table, which may be saved in parts, with the rows of each."""
+        if matrix := self.checkpoint.quantized.get(ngrams.table):
+            return {f"{ngrams.table}.weight": matrix.shape[0]}
         shapes = self.checkpoint.shapes
         numbered = (f"{ngrams.table}.shard_{index}.weight" for index in itertools.count())
         names = [*itertools.takewhile(shapes.__contains__, numbered)] or [f"{ngrams.table}.weight"]

@@ -31,7 +31,6 @@ from openllm.runners.fused import feed_forward, mixers
 from openllm.runners.fused.builder import Builder, Floats
 from openllm.runners.fused.cache import CachePlan
 from openllm.runners.fused.ngrams import add_ngrams, look_up_ngrams
-from openllm.runners.fused.tables import Table
 from openllm.runners.layout import Layout
 from openllm.weights.adapters import Adapter
 from openllm.weights.packed_file import PackedFile
@@ -43,8 +42,6 @@ class Program:
     def __init__(self, architecture: Architecture, file: PackedFile, adapters: list[Adapter], cache: CachePlan) -> None:
         self._architecture, self._file = architecture, file
         self._code = code = Builder(architecture, file, adapters, cache)
-        self._table = Table(file, EMBEDDING)
-        self._layer_table = Table(file, LAYER_EMBEDDING) if architecture.layer_embedding_size else None
         self._ngrams = architecture.find(NgramEmbedding)
         self._size, self._width = architecture.hidden_size, architecture.hidden_size * architecture.num_streams
         self._hidden = code.buffer("hidden", self._width)
@@ -64,13 +61,13 @@ class Program:
     def embed(self, layout: Layout) -> None:
         architecture, token_ids, count = self._architecture, layout.token_ids, len(layout.token_ids)
         self._hidden[:count, self._width :] = 0  # A NaN of an earlier step may have reached the padding.
-        embeddings = self._table.rows(token_ids)[:, : self._size]
+        embeddings = self._code.table(EMBEDDING).rows(token_ids)[:, : self._size]
         for start in range(0, self._width, self._size):
             self._hidden[:count, start : start + self._size] = embeddings
         if architecture.embedding_scale != 1:
             self._hidden[:count, : self._width] *= architecture.embedding_scale
-        if self._layer_table:
-            (first, by_layer), rows = self._embeddings(), self._layer_table.rows(token_ids)
+        if architecture.layer_embedding_size:
+            (first, by_layer), rows = self._embeddings(), self._code.table(LAYER_EMBEDDING).rows(token_ids)
             first[:count], by_layer[:count, : rows.shape[1]] = self._hidden[:count], rows
         for ngrams in self._ngrams:
             look_up_ngrams(self._code, ngrams, (chunk for _, chunk in layout.placed))

@@ -1,6 +1,5 @@
 """Tables of embeddings, which are read a few rows at a time."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,7 @@ class Table:
             self._matrix = file.matrix(table_name(name) if file.has_matrix(table_name(name)) else HEAD)
             self._record, self._routine = matrix_record(self._matrix), row_routine(self._matrix.format).address
 
-    def rows(self, indices: Sequence[int]) -> NDArray[Any]:
+    def rows(self, indices: list[int] | NDArray[np.int64]) -> NDArray[Any]:
         """Those of a quantised table may end with padding."""
         if self._floats is not None:
             return self._floats[indices]
