@@ -23,14 +23,15 @@ from openllm.kernels.team import Board, Team, share, take_seat
 from openllm.kernels.tiles import LANES, fma, row_sum, zeros
 from openllm.machine.cpus import usable_cpus
 from openllm.models.description import HEAD, Architecture, Attention, Experts, Product
+from openllm.models.gguf.reading import open_gguf
 from openllm.models.reading import read_architecture
 from openllm.runners.fused import load_fused
-from openllm.runners.fused.packing import name_of
+from openllm.runners.fused.products import matrices_of
 from openllm.runners.step import lone_chunk
 from openllm.weights.folder import FolderCheckpoint
 from openllm.weights.packed_file import PackedFile
 from openllm_core.engine_config import EngineConfig
-from tools.bench.options import Options, quantize_of
+from tools.bench.options import FILE_MODES, Options, quantize_of
 from tools.bench.random_checkpoints import CONFIGS
 from tools.bench.report import Row
 
@@ -76,7 +77,7 @@ def bytes_per_token(architecture: Architecture, file: PackedFile) -> int:
     """The matrices that one token is multiplied by: the head, and of the experts only the chosen ones."""
 
     def size(product: Product) -> int:
-        return file.matrix(name_of(next(product.copies()).parts[0])).panels.nbytes
+        return sum(matrix.panels.nbytes for matrix in matrices_of(next(product.copies()), file).values())
 
     chosen = sum(mix.top_k * (size(mix.each.gate_up) + size(mix.each.down)) for mix in architecture.find(Experts))
     others = sum(size(product) for product in architecture.find(Product) if not product.num_experts)
@@ -99,8 +100,11 @@ def limits(options: Options) -> Iterator[Row]:
 
 
 def limits_of(options: Options, mode: str) -> Iterator[Row]:
-    files, team, rng = store.resolve(options.model).files, Team(usable_cpus()), random.Random(options.seed)
-    architecture = read_architecture(FolderCheckpoint(files.path).config)
+    files, team, rng = store.resolve(options.model_for(mode)).files, Team(usable_cpus()), random.Random(options.seed)
+    if mode in FILE_MODES:
+        architecture = open_gguf(files.path).architecture
+    else:
+        architecture = read_architecture(FolderCheckpoint(files.path).config)
     with closing(load_fused(files, EngineConfig(quantize=quantize_of(mode)), {})) as runner:
         num_bytes = bytes_per_token(architecture, runner.weights)
         memory = aligned_zeros(NUM_TASKS, num_bytes // (4 * NUM_TASKS * LANES) * LANES)
@@ -119,7 +123,7 @@ def limits_of(options: Options, mode: str) -> Iterator[Row]:
     yield Row(
         f"{name}, one token's step: % of the memory's GB/s",
         100 * ours / limit,
-        at_least=80 if has_targets else None,
+        at_least=90 if mode in FILE_MODES else 80 if has_targets else None,
         figures={"ours": ours, "limit": limit, "MB": num_bytes / 1e6},
     )
     name, speed = f"{name}, a {PROMPT_TOKENS}-token prompt", PROMPT_TOKENS / prompt

@@ -1,4 +1,4 @@
-"""Perplexity and mean KL divergence against transformers in float32.
+"""Perplexity and mean KL divergence against the same weights in float32, or against those that they were made from.
 
 The text is cut into windows, and the second half of each is scored, as llama-perplexity does. That program is
 handed our token ids and our reference in a file, so all figures are for the very same tokens.
@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,11 +20,18 @@ from tokenizers import Tokenizer
 
 from openllm import store
 from openllm.machine.cpus import usable_cpus
+from openllm.models.gguf.reading import open_gguf
 from openllm.runners.fused import load_fused
+from openllm.runners.fused.cache import plan_cache
+from openllm.runners.fused.packing import Packer
+from openllm.runners.fused.runner import FusedRunner
 from openllm.runners.step import lone_chunk
+from openllm.store.folders import is_gguf
+from openllm.weights.checkpoint import Checkpoint, QuantizedMatrix
+from openllm.weights.packed_file import PackedFile
 from openllm_core.backend import ModelFiles
 from openllm_core.engine_config import EngineConfig
-from tools.bench.options import GGUF_TYPES, Options, quantize_of
+from tools.bench.options import FILE_MODES, Options, quantize_of
 from tools.bench.report import Row
 
 WINDOW = 512
@@ -41,23 +48,34 @@ class Score(NamedTuple):
 
 
 def quality(options: Options) -> Iterator[Row]:
-    files = store.resolve(options.model).files
-    windows = read_windows(options, files)
+    windows = read_windows(options, store.resolve(options.model).files)
+    for mode in options.modes:
+        yield from quality_of(options, mode, windows)
+
+
+def quality_of(options: Options, mode: str, windows: Tokens) -> Iterator[Row]:
+    """A GGUF file is held against its own weights, and the other modes against the checkpoint's."""
+    files = store.resolve(options.model_for(mode)).files
     reference = cached_reference(files, windows, options.out)
     exact = score(iter(reference), reference, windows).perplexity
 
-    def row(who: str, result: Score, at_most: float | None) -> Row:
+    def row(who: str, result: Score, at_most: float | None = None) -> Row:
         figures = {"perplexity": result.perplexity, "float32": exact, "mean KL": result.mean_kl}
         name = f"{who}: % of perplexity over float32, on {len(windows) * NUM_SCORED:,} tokens"
         return Row(name, 100 * (result.perplexity / exact - 1), at_most=at_most, figures=figures)
 
-    for mode in options.modes:
-        at_most = MOST_PERCENT.get(mode)
-        if mode == "int4" and options.llama_bin:
-            peer_score = llama_score(options.llama_bin, options.gguf(mode), reference, windows)
-            yield (peer := row(f"llama.cpp {GGUF_TYPES[mode]}", peer_score, None))
-            at_most = peer.value
-        yield row(mode, score(our_logprobs(files, mode, windows), reference, windows), at_most)
+    with closing(load_fused(files, EngineConfig(quantize=quantize_of(mode)), {})) as runner:
+        ours = score(logprobs_of(runner, windows), reference, windows)
+        num_bytes = sum(array.nbytes for array in runner.weights.arrays.values())
+    yield row(mode, ours, MOST_PERCENT.get(mode))
+    if options.llama_bin and (kind := "Q4_K_M" if mode == "int4" else mode) in FILE_MODES:
+        theirs = llama_score(options.llama_bin, options.gguf(kind), reference, windows)
+        yield row(f"llama.cpp {kind}, beside {mode}", theirs)
+        figures = {"ours": ours.mean_kl, "llama.cpp": theirs.mean_kl}
+        yield Row(f"{mode}: mean KL over llama.cpp's", ours.mean_kl / theirs.mean_kl, at_most=1, figures=figures)
+        figures = {"our MB": num_bytes / 1e6, "its MB": options.gguf(kind).stat().st_size / 1e6}
+        ratio, most = figures["our MB"] / figures["its MB"], 1 if mode == "int4" else 1.1
+        yield Row(f"{mode}: packed bytes over the {kind} file's", ratio, at_most=most, figures=figures)
 
 
 def read_windows(options: Options, files: ModelFiles) -> Tokens:
@@ -88,29 +106,57 @@ def score(logprobs: Iterator[Floats], reference: Floats, windows: Tokens) -> Sco
 
 
 def cached_reference(files: ModelFiles, windows: Tokens, folder: Path) -> Floats:
-    """transformers' log-probabilities, [window, position, token]. They are the slowest part, so they are kept."""
-    key = hashlib.sha256(bytes(files.path) + windows.tobytes()).hexdigest()[:16]
-    path = folder / f"reference-v1-{key}.npy"
+    """Log-probabilities, [window, position, token]. They are the slowest part, so they are kept."""
+    key = hashlib.sha256(bytes(files.path) + str(files.path.stat().st_size).encode() + windows.tobytes()).hexdigest()
+    path = folder / f"reference-v1-{key[:16]}.npy"
     if not path.exists():
-        import torch
-        from transformers import AutoModelForCausalLM
-
-        model = AutoModelForCausalLM.from_pretrained(files.path, dtype="float32")
-        logprobs = np.empty((len(windows), NUM_SCORED, model.config.vocab_size), np.float32)
-        with torch.inference_mode():
-            for out, window in zip(logprobs, torch.from_numpy(windows).long(), strict=True):
-                out[:] = log_softmax(model(window[None, :-1], logits_to_keep=NUM_SCORED).logits[0].numpy())
-        np.save(partial := path.with_suffix(".partial.npy"), logprobs)
+        rows = (
+            widened_logprobs(files, windows, folder) if is_gguf(files.path) else transformers_logprobs(files, windows)
+        )
+        np.save(partial := path.with_suffix(".partial.npy"), np.stack([*rows]))
         partial.replace(path)
     reference: Floats = np.load(path, mmap_mode="r")
     return reference
 
 
-def our_logprobs(files: ModelFiles, mode: str, windows: Tokens) -> Iterator[Floats]:
-    with closing(load_fused(files, EngineConfig(quantize=quantize_of(mode)), {})) as runner:
-        runner.allocate(lone_chunk(runner.cache_needs, range(WINDOW), 0)[1])
-        for window in windows[:, :-1].tolist():
-            yield log_softmax(runner.run(lone_chunk(runner.cache_needs, window, NUM_SCORED)[:1]))
+def transformers_logprobs(files: ModelFiles, windows: Tokens) -> Iterator[Floats]:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(files.path, dtype="float32").requires_grad_(False)
+    for window in torch.from_numpy(windows).long():
+        yield log_softmax(model(window[None, :-1], logits_to_keep=NUM_SCORED).logits[0].numpy())
+
+
+class Widened:
+    """A checkpoint whose quantised matrices read as the float32 weights that they stand for."""
+
+    def __init__(self, stored: Checkpoint) -> None:
+        self._stored, self._matrices = stored, {f"{name}.weight": each for name, each in stored.quantized.items()}
+        self.config, self.vocabulary, self.num_bytes = stored.config, stored.vocabulary, stored.num_bytes
+        self.shapes = {**stored.shapes, **{name: matrix.shape for name, matrix in self._matrices.items()}}
+        self.quantized: dict[str, QuantizedMatrix] = {}
+
+    def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any]:
+        if matrix := self._matrices.get(name):
+            return np.concatenate([*matrix.widened_slabs(range(matrix.shape[0])[rows])])
+        return self._stored.read(name, rows)
+
+
+def widened_logprobs(files: ModelFiles, windows: Tokens, folder: Path) -> Iterator[Floats]:
+    """By the fused runner with float32 weights, products and cache, which the tests hold against transformers."""
+    checkpoint, architecture, _ = open_gguf(files.path)
+    with tempfile.TemporaryDirectory(dir=folder) as room:
+        file = PackedFile(Path(room), "widened", Packer(Widened(checkpoint), architecture, None, None).entries)
+        cache = plan_cache(architecture, file, [], EngineConfig(kv_cache_dtype="float32"))
+        with closing(FusedRunner(architecture, file, [], cache, usable_cpus())) as runner:
+            yield from logprobs_of(runner, windows)
+
+
+def logprobs_of(runner: FusedRunner, windows: Tokens) -> Iterator[Floats]:
+    runner.allocate(lone_chunk(runner.cache_needs, range(WINDOW), 0)[1])
+    for window in windows[:, :-1].tolist():
+        yield log_softmax(runner.run(lone_chunk(runner.cache_needs, window, NUM_SCORED)[:1]))
 
 
 def llama_score(llama_bin: Path, gguf: Path, reference: Floats, windows: Tokens) -> Score:
