@@ -6,9 +6,9 @@ import pytest
 
 from openllm.kernels import integers
 from openllm.kernels.amx import HEIGHT
-from openllm.kernels.formats import LAYOUTS, SPAN
+from openllm.kernels.formats import LAYOUTS, Q4_K, Q5_0, Q8_0, SPAN
 from openllm.kernels.jit import call, kernel
-from openllm.kernels.memory import store_rows
+from openllm.kernels.memory import INT8, store_rows
 from openllm.kernels.pointers import pointer
 from openllm.kernels.products import REPLACE, record_of
 from openllm.kernels.quantize import pack_quantized
@@ -18,6 +18,7 @@ from tests.kernels.test_blocks import packed
 from tests.kernels.test_products import product
 from tests.support.ggml_blocks import random_blocks
 
+FORMATS = {"Q4_K": Q4_K, "Q5_0": Q5_0, "Q8_0": Q8_0, "int8": INT8}
 REGISTERS = np.zeros((2, HEIGHT * LANES), np.int32)
 _ADDRESS = REGISTERS.ctypes.data
 
@@ -38,15 +39,14 @@ def store_dots(turn, out):
         out[index] = pointer(_ADDRESS, np.int32)[(turn & 1) * HEIGHT * LANES + index]
 
 
-@pytest.mark.parametrize("name", ["Q4_K", "Q5_0", "Q8_0", "int8"])
+# Where this processor's products lower the codes, which none with the unit do, they are no reference for it.
+@pytest.mark.parametrize("name", [name for name, format in FORMATS.items() if integers.suits_amx(LAYOUTS[format])])
 def test_it_gives_the_other_products_results_bit_for_bit(name, monkeypatch):
     rng, depth = np.random.default_rng(0), 768
     if name == "int8":
         matrix = pack_quantized(rng.normal(size=(LANES, depth)), 8)
     else:
         matrix = packed(name, random_blocks(name, (LANES, depth)))
-    if not integers.suits_amx(LAYOUTS[matrix.format]):
-        pytest.skip("this processor's products take signed codes, which none with the unit do")
     for each, stand_in in {
         "configure": kernel(lambda: None),
         "start_dots": start_dots,

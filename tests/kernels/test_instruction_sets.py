@@ -27,24 +27,20 @@ def assembly(emit, result, operands, triple, features=""):
     return llvm.Target.from_triple(triple).create_target_machine(features=features).emit_assembly(parsed)
 
 
-@pytest.mark.parametrize(
-    ("cpu", "features", "dot", "chosen"),
-    [
-        # On x86 this is SSE2 alone: no AVX, FMA, F16C or rounding instruction.
-        ("generic", "", "portable_dot", "test_products or Q6_K"),
-        (
-            "haswell",
-            "+sse4.1,+avx,+avx2,+fma,+f16c",
-            "avx2_dot",
-            "saturate and (test_products or Q8_0 or Q5_K or Q6_K)",
-        ),
-    ],
-    ids=["portable", "AVX2"],
-)
-def test_lesser_processors_pass_the_products_tests(cpu, features, dot, chosen, tmp_path):
+# On x86 the first is SSE2 alone: no AVX, FMA, F16C or rounding instruction.
+LESSER = {"portable_dot": ("generic", "", "test_products or Q6_K")}
+if "avx2" in CPU_FEATURES and dots.HOST_DOT is not dots.avx2_dot:
+    LESSER["avx2_dot"] = (
+        "haswell",
+        "+sse4.1,+avx,+avx2,+fma,+f16c",
+        "saturate and (test_products or Q8_0 or Q5_K or Q6_K)",
+    )
+
+
+@pytest.mark.parametrize("dot", LESSER)
+def test_lesser_processors_pass_the_products_tests(dot, tmp_path):
     """tests/full/arm has them pass all."""
-    if features and "avx2" not in CPU_FEATURES:
-        pytest.skip("needs AVX2")
+    cpu, features, chosen = LESSER[dot]
     tests = [str(Path(__file__).with_name(f"test_{name}.py")) for name in ("products", "blocks")]
     program = (
         f"import sys, pytest; from openllm.kernels import dots; assert dots.HOST_DOT is dots.{dot};"

@@ -36,10 +36,13 @@ def target():
 
 def small_product():
     """Run one dot product as a team's task. It compiles in a fraction of the time that a whole product takes."""
+    layout = formats.LAYOUTS[formats.Q8_0]
 
     @intrinsic
     def byte_dot(_, sums, codes, x):
-        return elementwise(lambda b, *rows: dots.add_dots(b, [rows[0]], [(rows[1], rows[2:])], 255)[0], sums, codes, x)
+        return elementwise(
+            lambda b, *rows: dots.add_dots(b, [rows[0]], [(rows[1], rows[2:])], layout)[0], sums, codes, x
+        )
 
     @numba.njit
     def add_dots(board, member, sums, codes, row):
@@ -50,7 +53,7 @@ def small_product():
     codes, x = np.random.default_rng(0).integers([[[0]], [[-127]]], [[[256]], [[128]]], (2, LANES, 4))
     sums = np.zeros(LANES, np.int32)
     team.Team(1).run(add_dots, sums, codes.astype(np.uint8), x.astype(np.int8))
-    np.testing.assert_array_equal(sums, ((codes - dots.code_offset(255)) * x).sum(axis=1))
+    np.testing.assert_array_equal(sums, ((codes - dots.code_offset(layout)) * x).sum(axis=1))
     return read_assembly(add_dots)
 
 

@@ -65,7 +65,10 @@ CASES = {
     "granitemoehybrid, experts and no mamba": ("granitemoehybrid", {**GRANITE4, **EXPERTS, **ONLY_ATTENTION}),
     "gpt_oss": ("gpt_oss", {**EXPERTS, "sliding_window": 19}),
     "gemma2": ("gemma2", {**GEMMA, "attn_logit_softcapping": 1.5}),
-    "gemma3": ("gemma3_text", {**GEMMA, "num_hidden_layers": 7, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+    "gemma3": (
+        "gemma3_text",
+        {**GEMMA, "num_hidden_layers": 7, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    ),
     "gemma4, small": ("gemma4_text", {**SMALL_GEMMA4, "hidden_size_per_layer_input": 32}),
     "gemma4, dense": ("gemma4_text", LARGE_GEMMA4),
     "gemma4, experts": ("gemma4_text", {**LARGE_GEMMA4, **families.GEMMA4_EXPERTS, "moe_intermediate_size": 32}),
@@ -81,7 +84,14 @@ CASES = {
 }
 READ_AS = {"mistral": "llama", "gemma4_unified_text": "gemma4_text"}
 CLASS_NAMES = {"qwen4_moe_text": "Qwen4ExpForCausalLM", "gemma4_unified_text": "Gemma4UnifiedForConditionalGeneration"}
-NEMOTRON_LETTERS = {"linear_attention": "M", "mamba": "M", "full_attention": "*", "attention": "*", "mlp": "-", "moe": "E"}
+NEMOTRON_LETTERS = {
+    "linear_attention": "M",
+    "mamba": "M",
+    "full_attention": "*",
+    "attention": "*",
+    "mlp": "-",
+    "moe": "E",
+}
 
 
 def as_published(config):
@@ -93,7 +103,9 @@ def as_published(config):
     if kind in older:
         config["layer_types"] = [older[kind].get(each, each) for each in config["layer_types"]]
     if kind == "nemotron_h":
-        pattern = config["hybrid_override_pattern"] = "".join(map(NEMOTRON_LETTERS.get, config.pop("layers_block_type")))
+        pattern = config["hybrid_override_pattern"] = "".join(
+            map(NEMOTRON_LETTERS.get, config.pop("layers_block_type"))
+        )
         config["num_hidden_layers"] = len(pattern)
         for name in () if "E" in pattern else ("num_experts_per_tok", "n_routed_experts", "n_group", "topk_group"):
             del config[name]
@@ -125,7 +137,9 @@ def build(name, tmp_path):
 
 def load(file, **adapters):
     adapters = {name: read_adapter(name, folder) for name, folder in adapters.items()}
-    return load_fused(ModelFiles(file, file.parent / "cache"), EngineConfig(kv_cache_dtype="float32", threads=1), adapters)
+    return load_fused(
+        ModelFiles(file, file.parent / "cache"), EngineConfig(kv_cache_dtype="float32", threads=1), adapters
+    )
 
 
 def tensors_of(file):
@@ -151,7 +165,10 @@ def test_it_matches_transformers(name, tmp_path, convert):
     chunked(harness)
 
     # The same weights, from a file that is quantised and split, and has joined whatever can be.
-    exact, other = tensors_of(file), convert(folder, "MOSTLY_Q8_0", fuse_qkv=True, fuse_gate_up_exps=True, split_max_tensors=9)
+    exact, other = (
+        tensors_of(file),
+        convert(folder, "MOSTLY_Q8_0", fuse_qkv=True, fuse_gate_up_exps=True, split_max_tensors=9),
+    )
     assert open_gguf(other).checkpoint.quantized
     rounded = tensors_of(other)
     assert rounded.keys() == exact.keys()
@@ -164,6 +181,8 @@ def test_a_quantised_file_runs_with_an_adapter_of_the_original(name, tmp_path, c
     folder = build(name, tmp_path)
     modules = ["q_proj", "k_proj", "o_proj", *(["in_proj_qkv", "out_proj"] if name == "qwen3_5" else [])]
     adapter = tiny_adapter(tmp_path / "adapter", folder, target_modules=modules)
-    harness = Harness(load(convert(folder, "MOSTLY_Q8_0"), own=adapter), folder, adapters={"own": adapter}, tolerance=0.04)
+    harness = Harness(
+        load(convert(folder, "MOSTLY_Q8_0"), own=adapter), folder, adapters={"own": adapter}, tolerance=0.04
+    )
     alone(harness)
     alone(harness, "own")

@@ -16,7 +16,7 @@ from openllm.kernels.jit import Routine
 from openllm.kernels.matrix import MATRIX, MatrixRecord
 from openllm.kernels.memory import load, store_bytes
 from openllm.kernels.pointers import FLOAT_POINTER, Pointer, pointer
-from openllm.kernels.tiles import LANES, absolute, maximum, nearest, row_max, row_sum
+from openllm.kernels.tiles import LANES, absolute, maximum, nearest, row_max, row_sum, swap_pairs
 
 
 def words_of(layout: Layout) -> int:
@@ -25,13 +25,12 @@ def words_of(layout: Layout) -> int:
 
 
 def rounding_routine(layout: Layout) -> Routine:
-    return _rounding_routine(
-        layout.run, bool(layout.offset), 0 if layout.offset else code_offset(layout.top) - layout.zero
-    )
+    lift = 0 if layout.offset else code_offset(layout) - layout.zero
+    return _rounding_routine(layout.run, layout.limits_pairs, bool(layout.offset), lift)
 
 
 @functools.cache
-def _rounding_routine(run: int, has_offsets: bool, lift: int) -> Routine:
+def _rounding_routine(run: int, limits_pairs: bool, has_offsets: bool, lift: int) -> Routine:
     def round_row(matrix: MatrixRecord, row: Pointer, out: Pointer, spare: Pointer) -> None:
         """`spare` has room for a row."""
         if matrix.order:
@@ -41,7 +40,10 @@ def _rounding_routine(run: int, has_offsets: bool, lift: int) -> Routine:
             row = spare
         for start in range(0, matrix.depth, run):
             first, last = load(row + start), load(row + (start + run - LANES))
-            peak = max(row_max(maximum(absolute(first), absolute(last))), np.float32(1e-30))
+            sizes = maximum(absolute(first), absolute(last))
+            if limits_pairs:
+                sizes = maximum(sizes, maximum(absolute(first + swap_pairs(first)), absolute(last + swap_pairs(last))))
+            peak = max(row_max(sizes), np.float32(1e-30))
             inverse, scale = np.float32(127) / peak, peak * np.float32(1 / 127)
             first, last = nearest(first * inverse), nearest(last * inverse)
             store_bytes(out, first)
@@ -56,4 +58,4 @@ def _rounding_routine(run: int, has_offsets: bool, lift: int) -> Routine:
             out += 2
 
     parameters = numba.from_dtype(MATRIX), *[FLOAT_POINTER] * 3
-    return Routine(round_row, parameters, f"{run}_{has_offsets}_{lift % 256}")
+    return Routine(round_row, parameters, f"{run}_{limits_pairs}_{has_offsets}_{lift % 256}")

@@ -8,6 +8,7 @@ from typing import Any
 
 from llvmlite import ir
 
+from openllm.kernels.formats import Layout
 from openllm.kernels.jit import call_llvm
 from openllm.kernels.processor import CPU_FEATURES, IS_ARM, allow_cpu_features
 from openllm.kernels.tiles import INTS, LANES, pick
@@ -104,41 +105,58 @@ HOST_DOT = next((emit for feature, emit in _BY_FEATURE.items() if feature in CPU
 TAKES_SIGNED_CODES = HOST_DOT in (arm_dot, avx2_dot)
 
 
-def code_offset(top: int) -> int:
-    """What `add_dots` takes off each code, if codes go up to `top`. The caller makes up for it."""
-    return 128 if TAKES_SIGNED_CODES and top > 127 else 0
+def code_offset(layout: Layout) -> int:
+    """What `add_dots` takes off each code. The caller makes up for it."""
+    if HOST_DOT is avx2_dot and _quads_in_16_bits(layout):
+        return 0
+    return 128 if TAKES_SIGNED_CODES and layout.top > 127 else 0
 
 
-def add_dots(builder: Any, sums: list[Any], quads: Iterable[tuple[Any, Iterable[Any]]], top: int) -> list[Any]:
-    """Each quad is a row of codes up to `top`, with its activations for each row of sums.
+def _quads_in_16_bits(layout: Layout) -> int:
+    """How many sums of two products cannot overflow them. Rounding may add one to a limited pair."""
+    return (2**15 - 1) // (layout.top * (128 if layout.limits_pairs else 2 * 127))
+
+
+def add_dots(builder: Any, sums: list[Any], quads: Iterable[tuple[Any, Iterable[Any]]], layout: Layout) -> list[Any]:
+    """Each quad is a row of codes, with its activations for each row of sums.
 
     They are taken one by one, so that an iterator can emit each just before its use, which spares registers.
     """
-    if HOST_DOT is avx2_dot and not code_offset(top):
-        return _add_small_avx2_dots(builder, sums, quads, top)
+    if HOST_DOT is avx2_dot and not code_offset(layout):
+        return _add_small_avx2_dots(builder, sums, quads, _quads_in_16_bits(layout))
     for codes, activations in quads:
-        lowered = builder.xor(codes, INTS(0x80808080 - 2**32)) if code_offset(top) else codes
+        lowered = builder.xor(codes, INTS(0x80808080 - 2**32)) if code_offset(layout) else codes
         sums = [HOST_DOT(builder, total, lowered, row) for total, row in zip(sums, activations, strict=True)]
     return sums
 
 
+def _pinned(builder: Any, row: Any) -> Any:
+    """Left to itself, LLVM adds up one row after another, and spills all the codes that the later rows still need."""
+
+    def pin(register: Any) -> Any:
+        return builder.asm(ir.FunctionType(register.type, [register.type]), "", "=x,0", [register], side_effect=True)
+
+    return _by_register(builder, 256, pin, row)
+
+
 def _add_small_avx2_dots(
-    builder: Any, sums: list[Any], quads: Iterable[tuple[Any, Iterable[Any]]], top: int
+    builder: Any, sums: list[Any], quads: Iterable[tuple[Any, Iterable[Any]]], most: int
 ) -> list[Any]:
-    """The sums stay in 16 bits for as many quads as cannot overflow them."""
-    narrow, most = _vector(16, 2 * LANES), (2**15 - 1) // (2 * 127 * top)
+    """The sums stay in 16 bits for so many quads."""
 
-    def widened(sums: list[Any], pairs: list[Any]) -> list[Any]:
-        joined = (_avx2_join_pairs(builder, builder.bitcast(row, INTS)) for row in pairs)
-        return [builder.add(total, row) for total, row in zip(sums, joined, strict=True)]
+    def widened(total: Any, pairs: Any) -> Any:
+        return _pinned(builder, builder.add(total, _avx2_join_pairs(builder, pairs)))
 
-    pairs = empty = [narrow(0)] * len(sums)
+    sums, pairs = [*sums], [INTS(0)] * len(sums)
     for count, (codes, activations) in enumerate(quads, start=1):
-        products = (_as(builder, 16, _avx2_pairs(builder, codes, row)) for row in activations)
-        pairs = [builder.add(total, row) for total, row in zip(pairs, products, strict=True)]
-        if count % most == 0:
-            sums, pairs = widened(sums, pairs), empty
-    return sums if pairs is empty else widened(sums, pairs)
+        for index, row in enumerate(activations):
+            added = builder.add(*(_as(builder, 16, each) for each in (pairs[index], _avx2_pairs(builder, codes, row))))
+            pairs[index] = builder.bitcast(added, INTS)
+            if count % most:
+                pairs[index] = _pinned(builder, pairs[index])
+            else:
+                sums[index], pairs[index] = widened(sums[index], pairs[index]), INTS(0)
+    return [*map(widened, sums, pairs)] if count % most else sums
 
 
 def portable_translate(builder: Any, nibbles: Any, table: Sequence[int]) -> Any:

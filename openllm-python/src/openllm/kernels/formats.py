@@ -17,7 +17,6 @@ SPAN = 32
 """Inputs whose codes are stored together. A group is a whole number of spans."""
 
 Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS = range(MXFP4 + 1, MXFP4 + 13)
-INT5, INT6, INT6_WITH_STEPS = range(IQ4_XS + 1, IQ4_XS + 4)
 
 
 class Layout(NamedTuple):
@@ -33,6 +32,8 @@ class Layout(NamedTuple):
     table: tuple[int, ...] = ()
     has_exponents: bool = False
     """Then a scale is a byte `e` that stands for `2 ** (e - 128)`, and not a float16."""
+    limits_pairs: bool = False
+    """Whether the sum of two neighbouring activations must fit a byte too. AVX2 then needs fewer instructions."""
 
     @property
     def top(self) -> int:
@@ -63,10 +64,8 @@ _TWICE_E2M1 = tuple(12 + sign * size for sign in (1, -1) for size in (0, 1, 2, 3
 _IQ4 = tuple(128 + value for value in (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
 
 LAYOUTS = {
-    INT8: Layout(8, offset="zero point", group_size=0),
-    INT6: Layout(6, offset="zero point", group_size=0),
-    INT5: Layout(5, offset="zero point", group_size=0),
-    INT4: Layout(4, offset="zero point", group_size=0),
+    INT8: Layout(8, offset="zero point", group_size=0, limits_pairs=True),
+    INT4: Layout(4, offset="zero point", group_size=0, limits_pairs=True),
     MXFP4: Layout(4, zero=12, table=_TWICE_E2M1, has_exponents=True),
     Q8_0: Layout(8, zero=128),
     Q4_0: Layout(4, zero=8),
@@ -80,10 +79,8 @@ LAYOUTS = {
     Q6_K: Layout(6, zero=32, group_size=256, run=16, step_bits=8, step_zero=128),
     IQ4_NL: Layout(4, zero=128, table=_IQ4),
     IQ4_XS: Layout(4, zero=128, table=_IQ4, group_size=256, step_bits=8, step_zero=32),
-    INT6_WITH_STEPS: Layout(6, offset="minimum", group_size=256, step_bits=6),
 }
-WITH_ZERO_POINTS = {4: INT4, 5: INT5, 6: INT6, 8: INT8}
-WITH_STEPS = {4: Q4_K, 5: Q5_K, 6: INT6_WITH_STEPS}
+WITH_ZERO_POINTS = {4: INT4, 8: INT8}
 """Those that we round weights to, by bits."""
 
 

@@ -1,7 +1,7 @@
 """Adds rows of rounded activations times a quantised panel to a tile of sums, in any format that is a constant."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,7 +41,7 @@ def fetches_per_span(layout: Layout) -> int:
 
 
 def suits_amx(layout: Layout) -> bool:
-    return layout.run == SPAN and not code_offset(layout.top)
+    return layout.run == SPAN and not code_offset(layout)
 
 
 @by_format
@@ -72,7 +72,7 @@ class _Run(NamedTuple):
     def add(self, sums: list[Any], dots: list[Any]) -> list[Any]:
         b, word = self.builder, self.layout.run // 4
 
-        def add_times(rows: Iterator[Any], grid_row: int, sums: list[Any]) -> list[Any]:
+        def add_times(rows: Iterable[Any], grid_row: int, sums: list[Any]) -> list[Any]:
             factor = emit_load(b, at(b, self.grid, grid_row * LANES), FLOATS)
             pairs = zip(rows, sums, strict=True)
             return [call_llvm(b, "llvm.fmuladd.v16f32", FLOATS, row, factor, total) for row, total in pairs]
@@ -80,6 +80,8 @@ class _Run(NamedTuple):
         scaled = (
             b.fmul(b.sitofp(row, FLOATS), scale) for row, scale in zip(dots, self.column(word, FLOATS), strict=True)
         )
+        if self.layout.offset == "zero point":
+            return add_times(add_times(self.column(word + 1, FLOATS), MOST_RUNS, [*scaled]), 0, sums)
         if self.layout.offset:
             sums = add_times(self.column(word + 1, FLOATS), MOST_RUNS, sums)
         return add_times(scaled, 0, sums)
@@ -103,7 +105,7 @@ def _add_span(layout: Layout, format: Any, sums: Any, codes: Any, x: Any, stride
         totals, quads = [b.extract_value(tile, row) for row in range(sums.height)], emit_codes(b, source, layout)
         for run in _runs(b, layout, rows, *place):
             own = ((quad, run.column(word, INTS)) for word, quad in enumerate(itertools.islice(quads, layout.run // 4)))
-            totals = run.add(totals, add_dots(b, run.first_dots(), own, layout.top))
+            totals = run.add(totals, add_dots(b, run.first_dots(), own, layout))
         return stack(b, totals)
 
     return sums(format, sums, codes, x, types.int64, grid, types.int64), emit

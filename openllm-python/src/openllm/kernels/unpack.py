@@ -21,7 +21,10 @@ from openllm.kernels.tiles import FLOATS, INTS, LANES
 SPAN_QUADS = SPAN // 4
 MOST_RUNS = 16
 GRID_ROWS = 2 * MOST_RUNS
-"""A group's grid has a row of scales for each run, and from row MOST_RUNS on what is added to each run's weights."""
+"""A group's grid has a row of scales for each run, and from row MOST_RUNS on what is added to each run's weights.
+
+With a zero point, that is added to the codes instead.
+"""
 
 
 def at(builder: Any, start: Any, count: int) -> Any:
@@ -90,7 +93,7 @@ def read_header(layout: Layout, format: Any, header: Any, grid: Any) -> Any:
             rows.append(emit_widen(b, at(b, source, 2 * LANES), FLOAT16))
         elif layout.offset:
             zero = b.fmul(emit_widen(b, at(b, source, 2 * LANES), INT8), FLOATS(2.0 ** (layout.bits - 8)))
-            rows.append(b.fmul(b.fsub(FLOATS(code_offset(layout.top)), zero), rows[0]))
+            rows.append(b.fsub(FLOATS(code_offset(layout)), zero))
         steps = _emit_steps(b, at(b, source, 2 * LANES * len(rows)), layout)
         for kind, row in enumerate(rows):
             for run in range(layout.num_runs):
@@ -108,10 +111,11 @@ def _emit_steps(b: Any, source: Any, layout: Layout) -> Iterator[Any]:
 
 @functools.cache
 def row_routine(format: int) -> Routine:
+    """For a format without zero points."""
     layout = LAYOUTS[format]
     header_bytes, span_bytes = layout.header_bytes, layout.span_bytes
     has_steps, run, has_offsets = bool(layout.step_bits), layout.run, bool(layout.offset)
-    zero = np.float32(code_offset(layout.top) if has_offsets else layout.zero)
+    zero = np.float32(code_offset(layout) if has_offsets else layout.zero)
 
     def widen_row(matrix: MatrixRecord, index: int, out: Pointer) -> None:
         panel, lane = divmod(index, LANES)

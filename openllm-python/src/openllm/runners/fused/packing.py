@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from openllm.kernels.matrix import FLOAT_FORMATS, Matrix, pack_floats, padded
-from openllm.kernels.quantize import can_quantize, pack_quantized
+from openllm.kernels.quantize import HEAD_BITS, can_quantize, pack_quantized
 from openllm.kernels.tiles import LANES
 from openllm.models.description import (
     EMBEDDING,
@@ -26,7 +26,6 @@ from openllm.models.description import (
     Vector,
 )
 from openllm.runners.fused.products import name_of
-from openllm.runners.fused.widths import Widths, share_out_bits
 from openllm.weights.cache_precision import row_lengths
 from openllm.weights.checkpoint import Checkpoint, QuantizedMatrix
 from openllm.weights.ggml_types import BlockMatrix
@@ -55,11 +54,8 @@ class Packer:
     def entries(self) -> Iterator[Entry]:
         architecture, stored = self.architecture, self._check()
         head = Product(architecture.hidden_size, (Part(stored[-1], range(architecture.vocab_size)),))
-        widths = share_out_bits(architecture, head, self.bits)
-        is_head_rounded = self.bits == 4 and self._bits(head.parts[0], head.depth, widths)
-        if stored[0] != stored[-1] or not (
-            is_head_rounded or isinstance(self.checkpoint.quantized.get(stored[0]), BlockMatrix)
-        ):
+        # A head in blocks has exact rows, so it is the table too.
+        if stored[0] != stored[-1] or not isinstance(self.checkpoint.quantized.get(stored[0]), BlockMatrix):
             yield from self._table(EMBEDDING, stored[0])
         if architecture.layer_embedding_size:
             yield from self._table(LAYER_EMBEDDING, LAYER_EMBEDDING)
@@ -74,8 +70,8 @@ class Packer:
             if isinstance(block.body, Attention):
                 yield from self._attention_lengths(block.body, block.norm)
         for product in architecture.find(Product):
-            yield from self._product(product, widths)
-        yield from matrix_entries(HEAD, self._slabs(head.parts, head.depth, widths))
+            yield from self._product(product, self.bits if product.may_quantize else None)
+        yield from matrix_entries(HEAD, self._slabs(head.parts, head.depth, self.bits and HEAD_BITS))
 
     def _table(self, name: str, module: str) -> Iterator[Entry]:
         """It is looked up by row, so only the pages of the tokens in use are ever resident."""
@@ -90,31 +86,29 @@ class Packer:
             raise UnsupportedError("its embeddings are quantised")
         return matrix_entries(table_name(name), matrix.slabs(range(matrix.shape[0])))
 
-    def _product(self, product: Product, widths: Widths) -> Iterator[Entry]:
+    def _product(self, product: Product, bits: int | None) -> Iterator[Entry]:
         """A matrix ends where the next part is stored otherwise. All the experts are cut alike."""
         copies = [*product.copies()]
-        kinds = [[self._kind(part, product.depth, widths) for part in copy.parts] for copy in copies]
+        kinds = [[self._kind(part, product.depth, bits) for part in copy.parts] for copy in copies]
         cuts = [index for index in range(1, len(product.parts)) if any(own[index - 1] != own[index] for own in kinds)]
         for copy, (start, end) in itertools.product(copies, itertools.pairwise([0, *cuts, len(product.parts)])):
-            yield from matrix_entries(
-                name_of(copy.parts[start]), self._slabs(copy.parts[start:end], copy.depth, widths)
-            )
+            yield from matrix_entries(name_of(copy.parts[start]), self._slabs(copy.parts[start:end], copy.depth, bits))
 
-    def _bits(self, part: Part, depth: int, widths: Widths) -> int | None:
+    def _bits(self, part: Part, depth: int, bits: int | None) -> int | None:
         """What a part is rounded to, if it is. Of weights that come quantised, only FP8 is rounded again."""
         stored = self.checkpoint.quantized.get(part.module)
-        may_round = part in widths and (not stored or isinstance(stored, Fp8Matrix))
-        return widths[part] if may_round and can_quantize(self._float_slabs(part, depth)) else None
+        may_round = bits and (not stored or isinstance(stored, Fp8Matrix))
+        return bits if may_round and can_quantize(self._float_slabs(part, depth)) else None
 
-    def _kind(self, part: Part, depth: int, widths: Widths) -> Hashable:
+    def _kind(self, part: Part, depth: int, bits: int | None) -> Hashable:
         stored = self.checkpoint.quantized.get(part.module)
-        return self._bits(part, depth, widths) or (
+        return self._bits(part, depth, bits) or (
             stored.layout() if stored else self._read(f"{part.module}.weight", range(1)).dtype.name
         )
 
-    def _slabs(self, parts: Iterable[Part], depth: int, widths: Widths) -> Iterator[Matrix]:
+    def _slabs(self, parts: Iterable[Part], depth: int, bits: int | None) -> Iterator[Matrix]:
         for part in parts:
-            module, slabs = part.module, self._unbiased_slabs(part, depth, self._bits(part, depth, widths))
+            module, slabs = part.module, self._unbiased_slabs(part, depth, self._bits(part, depth, bits))
             for rows, slab in zip(slabs_of(part.rows, depth), slabs, strict=True):
                 if f"{module}.bias" in self.checkpoint.shapes:
                     slab = attrs.evolve(slab, bias=padded(self._read(f"{module}.bias", rows).astype(np.float32), LANES))
