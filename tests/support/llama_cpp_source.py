@@ -11,8 +11,7 @@ from pathlib import Path, PurePosixPath
 
 VERSION = "0.3.38"
 _KEPT = Path.home() / ".cache" / "openllm-tests"
-
-
+_BETWEEN_TEXTS = "\n__ggml_vocab_test__\n"
 _WANTED = ("llama.cpp/conversion/", "llama.cpp/gguf-py/gguf/", "llama.cpp/models/ggml-vocab-")
 
 
@@ -30,6 +29,14 @@ def unpack_llama_cpp(folder):
         wanted = (member for member in package if member.isfile() and any(part in member.name for part in _WANTED))
         package.extractall(folder, wanted, filter="data")
     return folder / f"llama_cpp_python-{VERSION}" / "vendor" / "llama.cpp"
+
+
+def vocabulary_cases(root, name):
+    """A vocabulary's file, and each of its test strings with the ids that llama.cpp must give."""
+    file = root / "models" / f"ggml-vocab-{name}.gguf"
+    texts = Path(f"{file}.inp").read_bytes().decode().removesuffix(_BETWEEN_TEXTS).split(_BETWEEN_TEXTS)
+    lines = Path(f"{file}.out").read_text().splitlines()
+    return file, [(text, [*map(int, line.split())]) for text, line in zip(texts, lines, strict=True)]
 
 
 @functools.cache

@@ -18,13 +18,14 @@ from tests.support.quantized import rewrite
 
 
 def squeeze(source, folder):
-    """Return a copy in which each output's table holds 16 of its own weights, and a twin in plain floats."""
+    """Return a copy in which each output's table spans its own weights, and a twin in plain floats."""
     tensors = load_file(source / "model.safetensors")
     twin_tensors = dict(tensors)
     for name in [name for name in tensors if ".layers." in name and tensors[name].ndim == 2]:
         weight = tensors.pop(name).float()
-        ranks = torch.special.ndtr(torch.linspace(-2.5, 2.5, 16)) * weight.shape[1]
-        table = torch.from_numpy(np.sort(weight.numpy()))[:, ranks.long()].contiguous()
+        # The extremes must stay, or a real model writes nonsense.
+        levels = torch.linspace(-1, 1, 16) * torch.linspace(-1, 1, 16).abs() ** 0.5
+        table = levels * torch.where(levels < 0, -weight.amin(1, keepdim=True), weight.amax(1, keepdim=True))
         codes = torch.searchsorted((table[:, 1:] + table[:, :-1]) / 2, weight)
         twin_tensors[name] = table.gather(1, codes)
         words = (codes.reshape(len(codes), -1, 8) << torch.arange(0, 32, 4)).sum(-1).to(torch.int32)
@@ -64,7 +65,7 @@ def test_smollm_in_one_file_of_its_own_name_writes_what_its_twin_does(tmp_path):
     for folder, quantize in ((path, "squeezellm"), (twin, None)):
         with LLM(str(folder), quantize=quantize, runner="fused") as llm:
             replies += llm.generate(STORY_PROMPT, max_new_tokens=12, temperature=0, logprobs=0).outputs
-    assert len(replies[0].text.split()) > 5
+    assert len(replies[0].text.split()) > 8
     assert replies[0].text == replies[1].text
     assert replies[0].cumulative_logprob == pytest.approx(replies[1].cumulative_logprob, abs=0.01)
 

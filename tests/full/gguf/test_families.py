@@ -2,9 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +12,7 @@ from openllm.runners.fused import load_fused
 from openllm.weights.adapters import read_adapter
 from openllm_core.backend import ModelFiles
 from openllm_core.engine_config import EngineConfig
+from tests.runners.fused.test_fused import logits_of
 from tests.support import families
 from tests.support.exactness import Harness, alone, chunked
 from tests.support.families import EXPERTS, LONGROPE, SHORT, rope
@@ -37,7 +35,7 @@ GRANITE4 = {**GRANITE, "num_hidden_layers": 3, "layer_types": ["mamba", "attenti
 GRANITE4 |= {"mamba_n_groups": 2, "mamba_d_state": 10, "mamba_chunk_size": 32, "shared_intermediate_size": 32}
 NO_EXPERTS = {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 96}
 ONLY_ATTENTION = {"layer_types": ["attention"] * 3, "position_embedding_type": "rope"}
-NEMOTRON = {"mamba_num_heads": 6, "mamba_head_dim": 16, "n_groups": 3, "ssm_state_size": 10, "chunk_size": 32}
+NEMOTRON = {"mamba_num_heads": 6, "mamba_head_dim": 32, "n_groups": 3, "ssm_state_size": 10, "chunk_size": 32}
 NEMOTRON |= {"head_dim": 24, "moe_shared_expert_intermediate_size": 64}
 NEMOTRON_EXPERTS = {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
 NEMOTRON_EXPERTS |= {"moe_latent_size": 32, "routed_scaling_factor": 2.5, "hybrid_override_pattern": "M*EM"}
@@ -112,22 +110,18 @@ def as_published(config):
     return config
 
 
-@pytest.fixture(scope="module")
-def convert(llama_cpp_source):
-    command = [sys.executable, Path(__file__).with_name("convert.py"), llama_cpp_source]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as converter:
+@pytest.fixture
+def convert(converter):
+    def convert(folder, kind="ALL_F32", **options):
+        copy = shutil.copytree(folder, folder.with_name(f"{kind}-{'-'.join(options)}"))
+        config = as_published(json.loads((copy / "config.json").read_bytes()))
+        (copy / "config.json").write_text(json.dumps(config))
+        tokens = {"model": {"vocab": [""] * config["vocab_size"]}, "added_tokens": []}  # Gemma's counts them.
+        (copy / "tokenizer.json").write_text(json.dumps(tokens))
+        converter(copy, copy / "model.gguf", kind, **options)
+        return min(copy.glob("*.gguf"))
 
-        def convert(folder, kind="ALL_F32", **options):
-            copy = shutil.copytree(folder, folder.with_name(f"{kind}-{'-'.join(options)}"))
-            config = as_published(json.loads((copy / "config.json").read_bytes()))
-            (copy / "config.json").write_text(json.dumps(config))
-            tokens = {"model": {"vocab": [""] * config["vocab_size"]}, "added_tokens": []}  # Gemma's counts them.
-            (copy / "tokenizer.json").write_text(json.dumps(tokens))
-            print(json.dumps([str(copy), str(copy / "model.gguf"), kind, options]), file=converter.stdin, flush=True)
-            assert (failure := json.loads(converter.stdout.readline())) is None, failure
-            return min(copy.glob("*.gguf"))
-
-        yield convert
+    return convert
 
 
 def build(name, tmp_path):
@@ -174,15 +168,25 @@ def test_it_matches_transformers(name, tmp_path, convert):
     assert rounded.keys() == exact.keys()
     for tensor, values in exact.items():
         assert np.abs(rounded[tensor] - values).max() <= np.abs(values).max() / 200, tensor
+    # A random model magnifies rounding at some positions. A misplaced row or column spoils them all, by a third or so.
+    expected, logits = (logits_of(load(each), [*range(5, 105)]) for each in (file, other))
+    assert np.median(np.abs(logits - expected).max(axis=1) / np.ptp(expected, axis=1)) < 0.08
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma4, small", "qwen3_5", "granitemoehybrid, dense"])
-def test_a_quantised_file_runs_with_an_adapter_of_the_original(name, tmp_path, convert):
+@pytest.mark.parametrize(
+    ("name", "kind", "tolerance"),
+    [
+        *((name, "ALL_F32", 2e-5) for name in ("llama", "gemma4, small", "qwen3_5", "granitemoehybrid, dense")),
+        ("llama", "MOSTLY_Q8_0", 0.04),
+    ],
+)
+def test_it_runs_with_an_adapter_of_the_original(name, kind, tolerance, tmp_path, convert):
+    """An adapter's rows are in transformers' order, whatever the converter did to the model's."""
     folder = build(name, tmp_path)
     modules = ["q_proj", "k_proj", "o_proj", *(["in_proj_qkv", "out_proj"] if name == "qwen3_5" else [])]
     adapter = tiny_adapter(tmp_path / "adapter", folder, target_modules=modules)
     harness = Harness(
-        load(convert(folder, "MOSTLY_Q8_0"), own=adapter), folder, adapters={"own": adapter}, tolerance=0.04
+        load(convert(folder, kind), own=adapter), folder, adapters={"own": adapter}, tolerance=tolerance
     )
     alone(harness)
     alone(harness, "own")
