@@ -1,4 +1,4 @@
-"""Keep every test, and every process that it starts, away from the user's store and settings."""
+"""Keep every test, and every process that it starts, away from the user's stores and settings."""
 
 import os
 import shutil
@@ -15,6 +15,7 @@ def pytest_configure(config):
     for name in [name for name in os.environ if name.startswith(("OPENLLM", "BENTOML"))]:
         environment.delenv(name)
     environment.setenv("BENTOML_HOME", home)
+    environment.setenv("OLLAMA_MODELS", f"{home}/ollama")
     environment.setenv("BENTOML_DO_NOT_TRACK", "true")
     environment.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     # A shell's background job ignores SIGINT, and would pass that on to the programs whose Ctrl-C is tested.

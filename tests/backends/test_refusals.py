@@ -91,12 +91,12 @@ def refusal(hub, monkeypatch, tmp_path):  # noqa: F811
         ("org/vit", {}, None, "does not generate text from text"),
         ("org/mamba", {"runner": "fused"}, "runner", "it is a mamba"),
         ("org/llama", {"tensor_parallel_size": 2}, "tensor_parallel_size", "by layers only"),
-        ("org/gguf", {"backend": "pt"}, "backend", "cannot read a GGUF"),
+        ("org/gguf", {"runner": "paged"}, "runner", "only the fused one"),
         ("org/gguf", {"backend": "ctranslate"}, "backend", "cannot read a GGUF"),
         ("org/llama", {"backend": "ggml"}, "backend", "reads only GGUF"),
         ("org/gguf", {"quantize": "int8"}, "quantize", "choose the file"),
         ("org/gguf:Q8_0", {"dtype": "float16"}, "dtype", "choose the file"),
-        ("org/gguf:Q8_0", {"draft_model": "org/llama"}, "draft_model", "draft_model"),
+        ("org/gguf:Q8_0", {"backend": "ggml", "draft_model": "org/llama"}, "draft_model", "draft_model"),
         ("org/gguf:Q8_0", {"device_map": "auto"}, "device_map", "device_map"),
         ("org/mamba", {"backend": "ctranslate"}, "backend", "'mamba'"),
         ("org/biased", {"backend": "ctranslate"}, "backend", "attention_bias"),
@@ -183,8 +183,3 @@ def test_the_default_is_never_a_backend_that_cannot_run(monkeypatch, tmp_path):
 def test_the_default_follows_the_hardware_and_the_options(refusal, monkeypatch, resource, settings, backend):
     monkeypatch.setattr("openllm_core.configuration.local_resource", lambda: resource)
     assert LLM("org/llama", **settings).backend == backend
-
-
-@pytest.mark.parametrize("model_id", ["org/model:Q4_K_M", "./model.gguf", "gguf-model:1"])
-def test_gguf_picks_ggml_without_a_download(model_id):
-    assert LLM(model_id).backend == "ggml"

@@ -20,6 +20,7 @@ from openllm_core import ModelLoadError, ValidationError
 from tests.support.bentos import ADAPTER_FILES, contents, manifest_of
 from tests.support.checkout import FOLDERS, ROOT
 from tests.support.store import model_files, read_files, write_files
+from tools.fuzz.gguf_files import Contents, tiny_llama
 
 FAMILY = """
 import openllm
@@ -100,7 +101,7 @@ def test_vllm_gets_its_plug_in_only_for_bitsandbytes(prepare, model, quantize):
 
 
 def test_a_backend_need_not_be_installed_and_then_chooses_the_versions(prepare):
-    Path("tiny.Q8_0.gguf").write_bytes(b"GGUF")
+    Contents({"general.architecture": "rwkv7"}, {}).write(Path("tiny.Q8_0.gguf"))
     given = prepare("tiny.Q8_0.gguf")
     assert (given.manifest["settings"]["backend"], given.tag[:18]) == ("ggml", "tiny-q8-0-service:")
     assert set(requirements_of("ggml")) <= set(given.requirements)
@@ -208,9 +209,9 @@ def test_a_family_name_is_stored_as_its_model(prepare, model, monkeypatch):
     assert prepare("shop", llm_class="shop:Shop").manifest["settings"]["model_id"] == model
 
 
-def test_a_gguf_file_of_any_name_is_built_for_ggml(prepare, tmp_path):
-    blob = write_files(tmp_path, {"sha256-abc123": b"GGUF and the rest"}) / "sha256-abc123"
+def test_a_gguf_file_of_any_name_is_built_for_pt(prepare, tmp_path):
+    blob = write_files(tmp_path, {"sha256-abc123": tiny_llama().encode()}) / "sha256-abc123"
     built = prepare(str(blob))
     blob.write_bytes(b"overwritten")
-    assert built.manifest["settings"]["backend"] == "ggml"
-    assert resolve(built.manifest["models"][str(blob)]).path.read_bytes() == b"GGUF and the rest"
+    assert built.manifest["settings"]["backend"] == "pt"
+    assert resolve(built.manifest["models"][str(blob)]).path.read_bytes() == tiny_llama().encode()

@@ -12,7 +12,7 @@ NUM_INPUTS = 40
 
 
 def test_all_that_we_parse_has_a_target():
-    assert sorted(TARGETS) == ["checkpoints", "grammars", "regexes", "schemas", "templates"]
+    assert sorted(TARGETS) == ["checkpoints", "gguf_files", "grammars", "regexes", "schemas", "templates"]
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -7,7 +7,6 @@ import bentoml
 import pytest
 
 from openllm import store
-from openllm.backends import default_backend
 from openllm.store import entries
 from openllm.store.importing import import_adapter
 from openllm_core import ModelLoadError, NotFoundError, ValidationError
@@ -133,7 +132,6 @@ def test_a_gguf_file_is_known_by_its_first_bytes(here):
     assert store.resolve("sha256-abc123").path == blob
     stored = store.import_model(blob, model_version="v1")
     assert (stored.format, stored.path.read_bytes()) == ("gguf", blob.read_bytes())
-    assert default_backend(stored.path) == "ggml"
 
 
 def test_a_gguf_file_that_is_named_is_taken_with_its_own_parts(here):

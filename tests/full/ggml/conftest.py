@@ -1,6 +1,6 @@
 import pytest
 
-from tests.full.ggml.gguf_files import write_gguf
+from tests.support.gguf_files import write_gguf
 from tests.support.models import SMOLLM, checkpoint
 
 

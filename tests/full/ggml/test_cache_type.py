@@ -7,10 +7,10 @@ import torch
 from openllm.backends.ggml.cache_type import with_cache_type
 from openllm_core.backend import ModelFiles
 from openllm_core.engine_config import EngineConfig
-from tests.full.ggml.gguf_files import VOCAB_SIZE, write_gguf
 from tests.runners.test_numbers import FIRST, SLOW_ROPE, TOKENS, put, trade
 from tests.support.backends import generate, open_backend, request
 from tests.support.exactness import reference_logits, reference_model
+from tests.support.gguf_files import VOCAB_SIZE, write_gguf
 from tests.support.models import SMOLLM, checkpoint
 from tests.support.quantized import rewrite
 from tests.support.tiny import tiny_checkpoint

@@ -1,7 +1,7 @@
 """A GGUF file need not be named as one."""
 
 from openllm import LLM, store
-from tests.full.ggml.gguf_files import VOCAB_SIZE, write_gguf
+from tests.support.gguf_files import VOCAB_SIZE, write_gguf
 from tests.support.tiny import tiny_checkpoint
 
 
@@ -11,8 +11,7 @@ def test_a_file_as_ollama_stores_it(tmp_path):
     blob.write_bytes(named.read_bytes())
     outputs = []
     for model_id in (named, blob, store.import_model(blob).tag):
-        with LLM(model_id, max_model_len=64, threads=1) as llm:
-            assert llm.backend == "ggml"
+        with LLM(model_id, backend="ggml", max_model_len=64, threads=1) as llm:
             outputs.append(llm.generate("ab", max_new_tokens=4, temperature=0).outputs[0].token_ids)
     assert outputs[0]
     assert outputs == [outputs[0]] * 3

@@ -14,8 +14,8 @@ from openllm.server.config import ServiceSettings
 from openllm_core.backend import Constraint, ModelFiles, ModelSpec
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import GpuNotAvailableError, ModelLoadError
-from tests.full.ggml.gguf_files import VOCAB_SIZE, write_gguf
 from tests.support.backends import complete, generate, open_backend, outputs_of, request
+from tests.support.gguf_files import VOCAB_SIZE, write_gguf
 from tests.support.tiny import tiny_checkpoint
 
 RECURRENT = {

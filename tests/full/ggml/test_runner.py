@@ -5,9 +5,9 @@ import pytest
 from openllm.backends.ggml import context
 from openllm.backends.ggml.runner import GgmlRunner
 from openllm_core.engine_config import EngineConfig
-from tests.full.ggml.gguf_files import VOCAB_SIZE, write_gguf
 from tests.support.backends import generate, open_backend, outputs_of, request
 from tests.support.exactness import SCENARIOS, Harness, batched, stepping_back
+from tests.support.gguf_files import VOCAB_SIZE, write_gguf
 from tests.support.tiny import tiny_checkpoint
 
 OPTIONS = {

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.full.ggml.gguf_files import VOCAB_SIZE, write_gguf
 from tests.support.backends import generate, open_backend, request
+from tests.support.gguf_files import VOCAB_SIZE, write_gguf
 from tests.support.tiny import tiny_checkpoint
 
 

@@ -9,7 +9,6 @@ import sys
 import traceback
 from pathlib import Path
 
-
 _MISREAD = ("qwen4_moe_text", "nemotron_h")
 """transformers gives these configs other words and further fields, at which the converter writes a broken file."""
 

@@ -185,8 +185,6 @@ def test_it_runs_with_an_adapter_of_the_original(name, kind, tolerance, tmp_path
     folder = build(name, tmp_path)
     modules = ["q_proj", "k_proj", "o_proj", *(["in_proj_qkv", "out_proj"] if name == "qwen3_5" else [])]
     adapter = tiny_adapter(tmp_path / "adapter", folder, target_modules=modules)
-    harness = Harness(
-        load(convert(folder, kind), own=adapter), folder, adapters={"own": adapter}, tolerance=tolerance
-    )
+    harness = Harness(load(convert(folder, kind), own=adapter), folder, adapters={"own": adapter}, tolerance=tolerance)
     alone(harness)
     alone(harness, "own")

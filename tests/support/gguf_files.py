@@ -45,6 +45,8 @@ def write_gguf(folder, file, *, dtype="float32", metadata=None):
     config = (_MAMBA if name == "mamba" else {}) | config
     writer = gguf.GGUFWriter(file, name)
     values = {f"{name}.{key}": config[source] for key, source in _KEYS.items() if config.get(source) is not None}
+    if name != "mamba":
+        del values[f"{name}.ssm.inner_size"]
     values[f"{name}.rope.freq_base"] = float(config.get("rope_parameters", config).get("rope_theta", 1e4))
     if name == "lfm2":
         values[f"{name}.attention.layer_norm_rms_epsilon"] = config["norm_eps"]
@@ -58,11 +60,27 @@ def write_gguf(folder, file, *, dtype="float32", metadata=None):
     for key, tensor in load_file(folder / "model.safetensors").items():
         weight = _rearranged(key, tensor.float().numpy(), config)
         writer.add_tensor(names.get_name(key, (".weight", ".bias")), weight.astype(dtype if weight.ndim > 1 else "f4"))
+    finish(writer)
+    return file
+
+
+def finish(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return file
+
+
+def write_parts(contents, file):
+    """In three files, as llama.cpp splits one: only the first has the model's keys."""
+    return [
+        contents._replace(
+            metadata=({} if number else contents.metadata)
+            | {"split.no": number, "split.count": 3, "split.tensors.count": len(contents.tensors)},
+            tensors=dict([*contents.tensors.items()][number::3]),
+        ).write(file.with_stem(f"{file.stem}-{number + 1:05}-of-00003"))
+        for number in range(3)
+    ]
 
 
 def _rearranged(key, weight, config):
