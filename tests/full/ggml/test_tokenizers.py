@@ -26,7 +26,8 @@ def assert_alike(file, texts):
     ours, theirs = GgufTokenizer(file), GgmlTokenizer(file)
     for text in texts:
         assert ours.encode(text, add_special_tokens=True) == theirs.encode(text, add_special_tokens=True), text
-    assert ours.generation_defaults()["eos_token_id"] == theirs.generation_defaults()["eos_token_id"]
+    our_ends, their_ends = (set(each.generation_defaults()["eos_token_id"]) for each in (ours, theirs))
+    assert our_ends ^ their_ends <= {ours.token_id("</s>")}  # llama.cpp ends a reply even where that is an HTML tag.
 
 
 @pytest.mark.parametrize("name", sorted(PRE_TOKENIZERS.keys() - {"gemma4"}))
