@@ -1,4 +1,4 @@
-"""Perplexity and mean KL divergence against the same weights in float32, or against those that they were made from.
+"""Perplexity and mean KL divergence against weights in float32: a GGUF file's own, or else the checkpoint's.
 
 The text is cut into windows, and the second half of each is scored, as llama-perplexity does. That program is
 handed our token ids and our reference in a file, so all figures are for the very same tokens.
@@ -31,7 +31,7 @@ from openllm.weights.checkpoint import Checkpoint, QuantizedMatrix
 from openllm.weights.packed_file import PackedFile
 from openllm_core.backend import ModelFiles
 from openllm_core.engine_config import EngineConfig
-from tools.bench.options import FILE_MODES, Options, quantize_of
+from tools.bench.options import FILE_MODES, GGUF_TYPES, Options, quantize_of
 from tools.bench.report import Row
 
 WINDOW = 512
@@ -67,15 +67,18 @@ def quality_of(options: Options, mode: str, windows: Tokens) -> Iterator[Row]:
     with closing(load_fused(files, EngineConfig(quantize=quantize_of(mode)), {})) as runner:
         ours = score(logprobs_of(runner, windows), reference, windows)
         num_bytes = sum(array.nbytes for array in runner.weights.arrays.values())
-    yield row(mode, ours, MOST_PERCENT.get(mode))
-    if options.llama_bin and (kind := "Q4_K_M" if mode == "int4" else mode) in FILE_MODES:
-        theirs = llama_score(options.llama_bin, options.gguf(kind), reference, windows)
-        yield row(f"llama.cpp {kind}, beside {mode}", theirs)
-        figures = {"ours": ours.mean_kl, "llama.cpp": theirs.mean_kl}
-        yield Row(f"{mode}: mean KL over llama.cpp's", ours.mean_kl / theirs.mean_kl, at_most=1, figures=figures)
-        figures = {"our MB": num_bytes / 1e6, "its MB": options.gguf(kind).stat().st_size / 1e6}
-        ratio, most = figures["our MB"] / figures["its MB"], 1 if mode == "int4" else 1.1
-        yield Row(f"{mode}: packed bytes over the {kind} file's", ratio, at_most=most, figures=figures)
+    at_most = MOST_PERCENT.get(mode)
+    if options.llama_bin and mode in ("int4", *FILE_MODES):
+        theirs = llama_score(options.llama_bin, options.gguf(mode), reference, windows)
+        yield (peer := row(f"llama.cpp {GGUF_TYPES[mode]}", theirs))
+        if mode in FILE_MODES:
+            figures = {"ours": ours.mean_kl, "llama.cpp": theirs.mean_kl}
+            yield Row(f"{mode}: mean KL over llama.cpp's", ours.mean_kl / theirs.mean_kl, at_most=1, figures=figures)
+        else:
+            at_most = peer.value
+    yield row(mode, ours, at_most)
+    if mode in FILE_MODES:
+        yield Row(f"{mode}: packed bytes over the file's", num_bytes / options.gguf(mode).stat().st_size, at_most=1.1)
 
 
 def read_windows(options: Options, files: ModelFiles) -> Tokens:

@@ -123,7 +123,9 @@ def test_its_limits_are_refused_by_name(write_tiny, tmp_path, setting):
 
 
 def test_a_file_that_pt_cannot_run_comes_here_by_itself(tmp_path):
-    file = write_gguf(tiny_checkpoint(tmp_path / "tiny", "mamba", vocab_size=VOCAB_SIZE, intermediate_size=128), tmp_path / "a.gguf")
+    file = write_gguf(
+        tiny_checkpoint(tmp_path / "tiny", "mamba", vocab_size=VOCAB_SIZE, intermediate_size=128), tmp_path / "a.gguf"
+    )
     with LLM(file, max_model_len=64, threads=1) as llm:
         assert len(llm.generate("a", max_new_tokens=3, ignore_eos=True).outputs[0].token_ids) == 3
         assert llm.backend == "ggml"

@@ -22,7 +22,7 @@ from openllm.models.blocks import (
 from openllm.models.config_values import SIZE, TEXT, Config, size_up_to
 from openllm.models.description import Block, Body, Layer, Parallel
 from openllm.models.gguf.configs import experts_config
-from openllm.models.gguf.form import GgufForm
+from openllm.models.gguf.form import GgufForm, StoredName
 from openllm.models.gguf.metadata import Metadata
 from openllm.models.granite import GRANITE, granite_from_gguf, is_granite3
 from openllm.models.granitemoe import GRANITEMOE
@@ -75,7 +75,7 @@ def _from_gguf(metadata: Metadata) -> dict[str, Any]:
     return config | {field: metadata.size(f"ssm.{key}") for field, key in fields.items()}
 
 
-_GGUF_NAMES = {
+_GGUF_NAMES: dict[str, StoredName] = {
     **mamba_names("mamba."),
     "shared_mlp.input_linear": [("ffn_gate_shexp", "ffn_up_shexp"), ("ffn_gate", "ffn_up")],
     "shared_mlp.down_proj": [("ffn_down_shexp",), ("ffn_down",)],

@@ -167,7 +167,7 @@ def _hand_out(op: Record, row: int, matrices: int, spare: Pointer) -> None:
 
 
 @kernel
-def _multiply(seat: Seat, op: Record, matrices: int, column: int, num_panels: int, num_picks: int) -> None:
+def _multiply(seat: Seat, op: Record, matrices: int, column: int | np.int64, num_panels: int, num_picks: int) -> None:
     # The number of tasks may not depend on the routing, so each takes its share of the panels there are.
     num_tasks = min(num_picks, op.num_experts) * num_panels
     for task in share(seat, num_tasks):

@@ -56,7 +56,7 @@ class SentencePieceEncoder:
         spans = (span for number, span in zip(split.ids, split.offsets, strict=True) if not number)
         texts = [self._lead + text[start:end] for start, end in spans]
         between = iter(self._processor.encode(texts, num_threads=1) if texts else ())
-        token_ids = []
+        token_ids: list[int] = []
         for number in split.ids:
             token_ids += [self._added_ids[number]] if number else next(between)
         return [self._unknown_id if id_ == len(self._texts) else id_ for id_ in token_ids]
@@ -97,7 +97,7 @@ def _most_bytes(texts: Iterable[str]) -> int:
 
 def _sentencepiece_model(vocabulary: GgufVocabulary) -> bytes:
     """Ids stay. What no text merges into is a nameless control token, and one more token is the unknown one."""
-    model = sentencepiece_model_pb2.ModelProto()
+    model = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]  # protobuf makes the class at import.
     texts, types, ids, _ = vocabulary.tokens
     model.trainer_spec.model_type = model.trainer_spec.BPE
     model.trainer_spec.byte_fallback = has_bytes = ids.keys() >= _BYTE_TOKENS

@@ -104,7 +104,7 @@ class GgufCheckpoint:
         self.quantized: dict[str, QuantizedMatrix] = {}
         self._file, self._constants = file, constants
         for name, view in views.items():
-            if len(view.shape) == 2 and view.type_id in BLOCKS:
+            if len(view.shape) == 2 and view.type_id is not None and view.type_id in BLOCKS:
                 order = None if view.columns is None else np.argsort(view.columns).astype(np.int32)
                 matrix = BlockMatrix(view.type_id, view.shape, view.read_blocks, order)
                 self.quantized[name.removesuffix(".weight")] = matrix

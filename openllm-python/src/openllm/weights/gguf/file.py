@@ -55,7 +55,8 @@ class GgufFile:
 
     def _add_other_parts(self, num_parts: int) -> None:
         names = gguf_parts(self.path.name)
-        if len(names) != num_parts or self.get("split.no", int):
+        own_number = self.get("split.no", int)
+        if len(names) != num_parts or own_number:
             ending = f"-00001-of-{num_parts:05}.gguf"
             raise ModelLoadError(
                 f"{self.path} is one of {num_parts} parts: get them all, and give the one named *{ending}."
