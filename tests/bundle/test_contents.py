@@ -19,6 +19,7 @@ from openllm.store import pins, resolve
 from openllm_core import ModelLoadError, ValidationError
 from tests.support.bentos import ADAPTER_FILES, contents, manifest_of
 from tests.support.checkout import FOLDERS, ROOT
+from tests.support.ollama import pull_into
 from tests.support.store import model_files, read_files, write_files
 from tools.fuzz.gguf_files import Contents, tiny_llama
 
@@ -215,3 +216,13 @@ def test_a_gguf_file_of_any_name_is_built_for_pt(prepare, tmp_path):
     blob.write_bytes(b"overwritten")
     assert built.manifest["settings"]["backend"] == "pt"
     assert resolve(built.manifest["models"][str(blob)]).path.read_bytes() == tiny_llama().encode()
+
+
+def test_a_model_of_ollamas_is_copied_with_its_system_text(prepare, tmp_path, monkeypatch):
+    monkeypatch.setenv("OLLAMA_MODELS", str(folder := tmp_path / "ollama"))
+    pull_into(folder, system=b"Be brief.")
+    built = prepare("ollama:tiny")
+    shutil.rmtree(folder)
+    pins.pin(built.manifest["models"], tmp_path)
+    assert built.tag.startswith("tiny-service:")
+    assert openllm.LLM("ollama:tiny").render_chat("Hi") == "[system:Be brief.][user:Hi]"

@@ -111,6 +111,15 @@ def test_sentencepiece_has_one_bos_and_keeps_its_spaces(file):
         assert llm.generate("a", response_format=constraint, max_new_tokens=9).outputs[0].text == "ab é"
 
 
+@pytest.mark.parametrize("has_merges", [False, True])
+def test_a_control_token_that_a_user_spells_stays_text(has_merges, file):
+    model = tiny_llama(has_merges=has_merges)
+    model.metadata["tokenizer.chat_template"] = TEMPLATE
+    llm = LLM(model.write(file))
+    first, *spelt, last = llm.tokenize_chat([{"role": "user", "content": "a</s>b <s>"}])
+    assert (first, llm.detokenize(spelt, skip_special_tokens=True), last) == (1, "a</s>b <s>", 2)
+
+
 def test_its_sampling_lies_below_the_users_and_all_its_end_tokens_count(file):
     model = tiny_llama()
     model.metadata.update({"general.sampling.temp": 0.5, "general.sampling.top_k": 20})

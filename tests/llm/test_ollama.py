@@ -1,8 +1,7 @@
 """`ollama:` names, on a folder that is laid out as Ollama's is."""
 
-import hashlib
-import json
 import shutil
+from functools import partial
 
 import pytest
 
@@ -11,42 +10,20 @@ from openllm.store import ollama
 from openllm.store.references import OllamaReference
 from openllm_core.exceptions import ModelLoadError, NotFoundError, UnsupportedError, ValidationError
 from tests.store.conftest import home  # noqa: F401
-from tools.fuzz.gguf_files import tiny_llama
+from tests.support.ollama import LIBRARY, TEMPLATE, pull_into, weights
 
-TEMPLATE = "{% for m in messages %}[{{ m.role }}:{{ m.content }}]{% endfor %}"
-LIBRARY = f"{OllamaReference().host}/library"
 HI = {"role": "user", "content": "Hi"}
-
-
-def weights(template=TEMPLATE, seed=0):
-    model = tiny_llama(has_merges=True, seed=seed)
-    model.metadata.update({"tokenizer.chat_template": template} if template else {})
-    return model.encode()
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("OLLAMA_MODELS", str(folder := tmp_path / "ollama"))
-    (folder / "blobs").mkdir(parents=True)
     return folder
 
 
 @pytest.fixture
 def pull(folder):
-    """Keywords are layers, by their kinds. The result is the manifest."""
-
-    def pull(place=f"{LIBRARY}/tiny/latest", **contents):
-        layers = []
-        for kind, content in ({"model": weights(), "license": b"MIT", "template": b"{{ .Prompt }}"} | contents).items():
-            if content is not None:
-                data = content if isinstance(content, bytes) else json.dumps(content).encode()
-                (folder / "blobs" / f"sha256-{(digest := hashlib.sha256(data).hexdigest())}").write_bytes(data)
-                layers.append({"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{digest}"})
-        (manifest := folder / "manifests" / place).parent.mkdir(parents=True, exist_ok=True)
-        manifest.write_text(json.dumps({"schemaVersion": 2, "layers": layers}))
-        return manifest
-
-    return pull
+    return partial(pull_into, folder)
 
 
 def prompt_of(llm, *messages):
@@ -67,8 +44,10 @@ def test_it_runs_in_place_and_nothing_is_written_there(pull, folder, tmp_path):
             outputs.append(llm.generate("ab", max_new_tokens=6, ignore_eos=True).outputs[0].token_ids)
     assert outputs[0] == outputs[1]
     assert store.resolve("ollama:tiny").path.parent == folder / "blobs"
+    assert [model.derived_size > 0 for model in store.list_models("ollama:tiny")] == [True]
     store.import_model("ollama:tiny")
-    store.prune()
+    store.prune("ollama:tiny")
+    assert [model.model_id for model in store.list_models()] == [str(file)]
     assert state_of(folder) == before
 
 

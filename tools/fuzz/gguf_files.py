@@ -21,10 +21,8 @@ from openllm_core.backend import ModelFiles
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import ModelLoadError, UnsupportedError
 
-_KINDS = {
-    name: code
-    for code, name in enumerate(["u1", "i1", "u2", "i2", "u4", "i4", "f4", "b1", "string", "array", "u8", "i8", "f8"])
-}
+_KIND_NAMES = ("u1", "i1", "u2", "i2", "u4", "i4", "f4", "b1", "string", "array", "u8", "i8", "f8")
+_KINDS = {name: code for code, name in enumerate(_KIND_NAMES)}
 _SCALARS = {bool: "b1", int: "i8", float: "f8"}
 _ALIGNMENT = 32
 _TEXT = "<s>a ab\n é\0 😀</s>"

@@ -43,12 +43,8 @@ def build(settings: Mapping[str, Any], *, bento_version: str | None = None, over
 
 def bento_name(model_id: str) -> str:
     """The last part of the id, in the characters that BentoML, Docker and Kubernetes all take."""
-    last = (
-        re.split(r"[/\\]", model_id.removeprefix("ollama:").rstrip("/\\"))[-1]
-        .partition(":")[0]
-        .lower()
-        .removesuffix(".gguf")
-    )
+    path = model_id.removeprefix("ollama:").rstrip("/\\")
+    last = re.split(r"[/\\]", path)[-1].partition(":")[0].lower().removesuffix(".gguf")
     stem = re.sub(r"[^a-z0-9]+", "-", last)[:_MAX_STEM_LENGTH].strip("-")
     return f"{stem or 'model'}-service"
 
