@@ -1,4 +1,4 @@
-"""Rounding weights, once, and activations, at every step, to small integers."""
+"""Rounding weights to small integers, once. A kernel works on 16 outputs at a time, one in each lane."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,34 +6,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from openllm.kernels.blocks import with_zero_points
+from openllm.kernels.formats import LAYOUTS, WITH_ZERO_POINTS
 from openllm.kernels.jit import entry_point, kernel
-from openllm.kernels.matrix import SPAN, Matrix, as_panels, pack_codes, padded
-from openllm.kernels.memory import FLOAT16, load, store, store_bytes, store_float16, widen
+from openllm.kernels.matrix import Matrix, as_panels, padded
+from openllm.kernels.memory import FLOAT16, load, store, store_float16, widen
 from openllm.kernels.pointers import Pointer, pointer
-from openllm.kernels.tiles import (
-    LANES,
-    Tile,
-    absolute,
-    fma,
-    maximum,
-    minimum,
-    nearest,
-    row_max,
-    row_sum,
-    swap_pairs,
-    where_less,
-    zeros,
-)
+from openllm.kernels.tiles import LANES, Tile, fma, maximum, minimum, nearest, to_int, where_less, zeros
 
 BITS = {"int8": 8, "int4": 4}
 HEAD_BITS = 8
 """Errors in the output head go straight into the logits, so it never has fewer."""
 GROUP_SIZES = {8: 64, 4: 32}
 """By bits."""
-
-SPAN_WORDS = SPAN // 4 + 2
-SPAN_SCALE, SPAN_SUM = SPAN_WORDS - 2, SPAN_WORDS - 1
-"""A span of activations is 32 signed bytes, then their scale, then the scaled sum of the bytes, as 32-bit words."""
 
 _SMALLEST_FLOAT16 = 2.0**-24
 _LEAST_PEAK = 2.0**-12
@@ -42,43 +27,36 @@ _RANGES = (1.0, 0.95, 0.9, 0.85, 0.8)
 _NUM_REFITS = 3
 
 
-@kernel
-def quantize_row(x: Pointer, depth: int, out: Pointer) -> None:
-    for start in range(0, depth, SPAN):
-        first, second = load(x + start), load(x + start + LANES)
-        # Neighbours' sums must fit a byte too: then no pair of products overflows 16 bits.
-        pairs = maximum(absolute(first + swap_pairs(first)), absolute(second + swap_pairs(second)))
-        peak = max(row_max(maximum(maximum(absolute(first), absolute(second)), pairs)), np.float32(1e-30))
-        inverse, scale = np.float32(127) / peak, peak * np.float32(1 / 127)
-        first, second = nearest(first * inverse), nearest(second * inverse)
-        store_bytes(out, first)
-        store_bytes(out + LANES // 4, second)
-        pointer(out, np.float32)[SPAN_SCALE] = scale
-        pointer(out, np.float32)[SPAN_SUM] = scale * row_sum(first + second)
-        out += SPAN_WORDS
-
-
 def can_quantize(slabs: Iterable[NDArray[Any]]) -> bool:
     """Not if all of a matrix's weights are so small that the float16 scales would lose their digits."""
     return not all(np.abs(slab.astype(np.float32)).max() < _LEAST_PEAK for slab in slabs)
+
+
+def bytes_per_weight(bits: int) -> float:
+    return bits / 8 + LAYOUTS[WITH_ZERO_POINTS[bits]].header_bytes / LANES / GROUP_SIZES[bits]
 
 
 def pack_quantized(weights: NDArray[Any], bits: int) -> Matrix:
     """Quantise [output, input] weights. A group with a weight that is not finite gets NaN for its scale."""
     group_size = GROUP_SIZES[bits]
     panels = np.ascontiguousarray(as_panels(padded(weights, 1, group_size)), np.float32)
-    codes = np.empty(panels.shape, np.uint8)
+    quads = np.empty((len(panels), panels.shape[1] // 4, LANES), np.int32)
     scales = np.empty((len(panels), panels.shape[1] // group_size, LANES), np.float16)
     zero_points = np.empty(scales.shape, np.float32)
-    _quantize_groups(panels, bits, codes, scales.view(np.uint16), zero_points)
-    return pack_codes(codes, scales, zero_points, bits, group_size)
+    _quantize_groups(panels, bits, quads, scales.view(np.uint16), zero_points)
+    codes = _by_output(quads).view(np.uint8)
+    return with_zero_points(codes, _by_output(scales), _by_output(zero_points), bits, group_size).pack()
+
+
+def _by_output(panels: NDArray[Any]) -> NDArray[Any]:
+    return np.ascontiguousarray(panels.swapaxes(1, 2)).reshape(-1, panels.shape[1])
 
 
 @entry_point
 def _quantize_groups(
     panels: NDArray[np.float32],
     bits: int,
-    codes: NDArray[np.uint8],
+    quads: NDArray[np.int32],
     scales: NDArray[np.uint16],
     zero_points: NDArray[np.float32],
 ) -> None:
@@ -99,9 +77,12 @@ def _quantize_groups(
         fraction = 2 ** (8 - bits)
         zero = minimum(maximum(nearest(low / scale * -fraction), 0), 255) / fraction
         store(pointer(zero_points, np.float32) + group * LANES, zero)
-        for i in range(size):
-            code = _clamp(nearest(load(weights + i * LANES) / scale + zero), top)
-            store_bytes(pointer(codes, np.uint8) + (group * size + i) * LANES, code)
+        for start in range(0, size, 4):
+            quad = to_int(zeros(1))
+            for i in range(4):
+                code = _clamp(nearest(load(weights + (start + i) * LANES) / scale + zero), top)
+                quad = quad + (to_int(code) << 8 * i)
+            store(pointer(quads, np.int32) + (group * size + start) // 4 * LANES, quad)
 
 
 @kernel

@@ -1,5 +1,6 @@
 """Collects a step's instructions, with the buffers and tables that they work on."""
 
+import functools
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,8 +15,8 @@ from openllm.kernels.tiles import LANES
 from openllm.models.description import Activation, Architecture, Product, Vector
 from openllm.models.rope import Rope
 from openllm.runners.fused.cache import CachePlan, StateLayout
-from openllm.runners.fused.packing import name_of
-from openllm.runners.fused.products import columns_of, pack_loras
+from openllm.runners.fused.products import columns_of, matrices_of, pack_loras
+from openllm.runners.fused.tables import Table
 from openllm.weights.adapters import Adapter
 from openllm.weights.packed_file import PackedFile
 
@@ -33,6 +34,7 @@ class Builder:
         self.state, self.recent = StateLayout(cache.block_bytes), StateLayout(cache.block_bytes)
         self.instructions: list[Instruction] = []
         self.rope_tables: dict[Rope | None, Floats] = {}
+        self.table = functools.cache(functools.partial(Table, file))
         self.scratch_size = LANES
         """The floats that each thread needs for itself."""
         self.num_caching = 0
@@ -72,8 +74,10 @@ class Builder:
     def project(self, product: Product, x: Floats, out: Floats | str = "projected", accumulate: bool = False) -> Floats:
         """`out` may be the name of a buffer."""
         out = self.buffer(out, columns_of(product)[-1]) if isinstance(out, str) else out
-        matrix = record_of(self.file.matrix(name_of(product.parts[0])))
-        self.emit(project(matrix=matrix, x=x, out=out, accumulate=accumulate, spans=self.spans))
+        for column, matrix in matrices_of(product, self.file).items():
+            self.emit(
+                project(matrix=record_of(matrix), x=x, out=out[:, column:], accumulate=accumulate, spans=self.spans)
+            )
         loras, matrices = pack_loras(product, self._adapters)
         if matrices:
             self._owned += matrices

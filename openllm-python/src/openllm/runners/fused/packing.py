@@ -1,7 +1,7 @@
 """Turns a checkpoint into the entries of a packed file, a slab at a time."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import attrs
@@ -25,15 +25,13 @@ from openllm.models.description import (
     Product,
     Vector,
 )
+from openllm.runners.fused.products import name_of
 from openllm.weights.cache_precision import row_lengths
-from openllm.weights.checkpoint import Checkpoint
-from openllm.weights.packed_file import Entry, matrix_entries, slabs_of
+from openllm.weights.checkpoint import Checkpoint, QuantizedMatrix
+from openllm.weights.ggml_types import BlockMatrix
+from openllm.weights.packed_file import Entry, matrix_entries, slabs_of, table_name
+from openllm.weights.small_floats import Fp8Matrix
 from openllm_core.exceptions import ModelLoadError, UnsupportedError
-
-
-def name_of(part: Part) -> str:
-    """A product's matrix goes by its first part."""
-    return f"{part.module}[{part.rows.start}]"
 
 
 def lengths_name(part: Part) -> str:
@@ -54,17 +52,13 @@ class Packer:
     bits: int | None
 
     def entries(self) -> Iterator[Entry]:
-        architecture, vocabulary = self.architecture, range(self.architecture.vocab_size)
-        stored = self._check()
-        # Looked up by row, so only the pages of the tokens in use are ever resident.
-        tables = {EMBEDDING: stored[0]} | (
-            {LAYER_EMBEDDING: LAYER_EMBEDDING} if architecture.layer_embedding_size else {}
-        )
-        for name, module in tables.items():
-            if module in self.checkpoint.quantized:
-                raise UnsupportedError("its embeddings are quantised")
-            for rows in slabs_of(vocabulary, self.checkpoint.shapes[f"{module}.weight"][1]):
-                yield name, self._read(f"{module}.weight", rows)
+        architecture, stored = self.architecture, self._check()
+        head = Product(architecture.hidden_size, (Part(stored[-1], range(architecture.vocab_size)),))
+        # A head in blocks has exact rows, so it is the table too.
+        if stored[0] != stored[-1] or not isinstance(self.checkpoint.quantized.get(stored[0]), BlockMatrix):
+            yield from self._table(EMBEDDING, stored[0])
+        if architecture.layer_embedding_size:
+            yield from self._table(LAYER_EMBEDDING, LAYER_EMBEDDING)
         for vector in dict.fromkeys(architecture.find(Vector)):
             yield vector.tensor, self._vector(vector)
         for filter in architecture.find(Convolution):
@@ -75,34 +69,56 @@ class Packer:
         for block in architecture.find(Block):
             if isinstance(block.body, Attention):
                 yield from self._attention_lengths(block.body, block.norm)
-        for product in (copy for each in architecture.find(Product) for copy in each.copies()):
-            yield from matrix_entries(name_of(product.parts[0]), self._slabs(product, self.bits))
-        head = Product(architecture.hidden_size, (Part(stored[-1], vocabulary),))
-        yield from matrix_entries(HEAD, self._slabs(head, self.bits and HEAD_BITS))
+        for product in architecture.find(Product):
+            yield from self._product(product, self.bits if product.may_quantize else None)
+        yield from matrix_entries(HEAD, self._slabs(head.parts, head.depth, self.bits and HEAD_BITS))
 
-    def _slabs(self, product: Product, bits: int | None) -> Iterator[Matrix]:
-        quantized, (depth, parts, *_) = self.checkpoint.quantized, product
-        # A product rounds and reorders its input once, for all its modules.
-        if len({quantized[module].layout() if module in quantized else None for module, _ in parts}) > 1:
-            raise UnsupportedError(f"{parts[0].module} and the modules beside it differ in bits, groups or act-order")
-        stored = quantized.get(parts[0].module)
-        if bits and (not product.may_quantize or (stored and stored.bits == 4)):
-            bits = None
-        if bits and not all(can_quantize(self._float_slabs(part, depth)) for part in parts):
-            bits = None
-        is_mixed = not stored and len({self._read(f"{module}.weight", range(1)).dtype for module, _ in parts}) > 1
+    def _table(self, name: str, module: str) -> Iterator[Entry]:
+        """It is looked up by row, so only the pages of the tokens in use are ever resident."""
+        if matrix := self.checkpoint.quantized.get(module):
+            yield from self._quantized_table(name, matrix)
+            return
+        for rows in slabs_of(range(self.architecture.vocab_size), self.checkpoint.shapes[f"{module}.weight"][1]):
+            yield name, self._read(f"{module}.weight", rows)
 
-        def pack(weights: NDArray[Any]) -> Matrix:
-            weights = weights.astype(np.float32) if is_mixed else weights
-            return pack_quantized(weights, bits) if bits else pack_floats(weights)
+    def _quantized_table(self, name: str, matrix: QuantizedMatrix) -> Iterator[Entry]:
+        if not isinstance(matrix, BlockMatrix) or matrix.order is not None:
+            raise UnsupportedError("its embeddings are quantised")
+        return matrix_entries(table_name(name), matrix.slabs(range(matrix.shape[0])))
 
+    def _product(self, product: Product, bits: int | None) -> Iterator[Entry]:
+        """A matrix ends where the next part is stored otherwise. All the experts are cut alike."""
+        copies = [*product.copies()]
+        kinds = [[self._kind(part, product.depth, bits) for part in copy.parts] for copy in copies]
+        cuts = [index for index in range(1, len(product.parts)) if any(own[index - 1] != own[index] for own in kinds)]
+        for copy, (start, end) in itertools.product(copies, itertools.pairwise([0, *cuts, len(product.parts)])):
+            yield from matrix_entries(name_of(copy.parts[start]), self._slabs(copy.parts[start:end], copy.depth, bits))
+
+    def _bits(self, part: Part, depth: int, bits: int | None) -> int | None:
+        """What a part is rounded to, if it is. Of weights that come quantised, only FP8 is rounded again."""
+        stored = self.checkpoint.quantized.get(part.module)
+        may_round = bits and (not stored or isinstance(stored, Fp8Matrix))
+        return bits if may_round and can_quantize(self._float_slabs(part, depth)) else None
+
+    def _kind(self, part: Part, depth: int, bits: int | None) -> Hashable:
+        stored = self.checkpoint.quantized.get(part.module)
+        return self._bits(part, depth, bits) or (
+            stored.layout() if stored else self._read(f"{part.module}.weight", range(1)).dtype.name
+        )
+
+    def _slabs(self, parts: Iterable[Part], depth: int, bits: int | None) -> Iterator[Matrix]:
         for part in parts:
-            module, is_kept = part.module, stored and not bits
-            slabs = quantized[module].slabs(part.rows) if is_kept else map(pack, self._float_slabs(part, depth))
+            module, slabs = part.module, self._unbiased_slabs(part, depth, self._bits(part, depth, bits))
             for rows, slab in zip(slabs_of(part.rows, depth), slabs, strict=True):
                 if f"{module}.bias" in self.checkpoint.shapes:
                     slab = attrs.evolve(slab, bias=padded(self._read(f"{module}.bias", rows).astype(np.float32), LANES))
                 yield slab
+
+    def _unbiased_slabs(self, part: Part, depth: int, bits: int | None) -> Iterator[Matrix]:
+        if bits:
+            return (pack_quantized(slab, bits) for slab in self._float_slabs(part, depth))
+        stored = self.checkpoint.quantized.get(part.module)
+        return stored.slabs(part.rows) if stored else map(pack_floats, self._float_slabs(part, depth))
 
     def _attention_lengths(self, mixer: Attention, norm: Vector | None) -> Iterator[Entry]:
         """What the cache's format is chosen by: the lengths of the rows of `qkv`, and of the columns of `out`."""
@@ -128,11 +144,16 @@ class Packer:
         if not fits or any(array.dtype != np.int64 for array in hashing.values()):
             raise ModelLoadError(f"The hashes of {ngrams.table} do not fit it. Download the model again.")
         yield from hashing.items()
+        if matrix := self.checkpoint.quantized.get(ngrams.table):
+            yield from self._quantized_table(ngrams.table, matrix)
+            return
         for name, num_rows in shards.items():
             yield from ((ngrams.table, self._read(name, rows)) for rows in slabs_of(range(num_rows), width))
 
     def _shards(self, ngrams: NgramEmbedding) -> dict[str, int]:
         """The tensors of a table, which may be saved in parts, with the rows of each."""
+        if matrix := self.checkpoint.quantized.get(ngrams.table):
+            return {f"{ngrams.table}.weight": matrix.shape[0]}
         shapes = self.checkpoint.shapes
         numbered = (f"{ngrams.table}.shard_{index}.weight" for index in itertools.count())
         names = [*itertools.takewhile(shapes.__contains__, numbered)] or [f"{ngrams.table}.weight"]

@@ -61,13 +61,14 @@ class Program:
     def embed(self, layout: Layout) -> None:
         architecture, token_ids, count = self._architecture, layout.token_ids, len(layout.token_ids)
         self._hidden[:count, self._width :] = 0  # A NaN of an earlier step may have reached the padding.
+        embeddings = self._code.table(EMBEDDING).rows(token_ids)[:, : self._size]
         for start in range(0, self._width, self._size):
-            self._hidden[:count, start : start + self._size] = self._file.arrays[EMBEDDING][token_ids]
+            self._hidden[:count, start : start + self._size] = embeddings
         if architecture.embedding_scale != 1:
             self._hidden[:count, : self._width] *= architecture.embedding_scale
         if architecture.layer_embedding_size:
-            (first, by_layer), table = self._embeddings(), self._file.arrays[LAYER_EMBEDDING]
-            first[:count], by_layer[:count, : table.shape[1]] = self._hidden[:count], table[token_ids]
+            (first, by_layer), rows = self._embeddings(), self._code.table(LAYER_EMBEDDING).rows(token_ids)
+            first[:count], by_layer[:count, : rows.shape[1]] = self._hidden[:count], rows
         for ngrams in self._ngrams:
             look_up_ngrams(self._code, ngrams, (chunk for _, chunk in layout.placed))
 
@@ -159,4 +160,6 @@ class Program:
     def _embeddings(self) -> tuple[Floats, Floats]:
         """Each token's first embedding, and its embeddings for the layers."""
         first = self._code.buffer("embedding", self._size)
-        return first, self._code.buffer("layer embeddings", self._file.arrays[LAYER_EMBEDDING].shape[1])
+        return first, self._code.buffer(
+            "layer embeddings", self._architecture.layer_embedding_size * len(self._architecture.layers)
+        )
