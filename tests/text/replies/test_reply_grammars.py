@@ -98,6 +98,16 @@ def test_a_call_may_still_end_free_thoughts(plan_for, tools):
     assert calls_in(plan, reply) == ['{"city": "Oslo"}']
 
 
+@pytest.mark.parametrize("options", [{}, {"tool_choice": "required"}], ids=str)
+def test_prose_after_a_call_ends_the_reply_and_forces_no_second_call(plan_for, options):
+    plan, first = plan_for(HERMES, tools=[STRICT], **options), call(HERMES, "pin", "Oslo")
+    assert takes(plan, f"{first}\n\nThe")
+    parser = plan.new_parser()
+    assert parser.feed(f"{first}\n\nThe").text == ""
+    assert parser.is_over
+    assert not takes(plan, f"{first}\n{call(HERMES, 'pin', 'Paris')}")
+
+
 def test_the_bracket_before_a_markers_token_is_ordinary_text(plan_for):
     plan = plan_for(DSML, "<｜DSML｜invoke", tools=[STRICT, LOOSE])
     assert plan.prompt.cuts

@@ -108,7 +108,13 @@ class ReplyGrammar:
         if form.separator is None or not self._reply.parallel:
             return lark.text(form.close)
         further = f"({lark.text(form.separator)} {self._call(form, form.head)})*"
-        return f"{further} {lark.text(form.close) or 'GAP?'}"
+        return f"{further} {lark.text(form.close) or self._after_calls}"
+
+    @property
+    def _after_calls(self) -> str:
+        """A model that would go on in prose must not be pushed into one more call. The parser ends the reply there."""
+        starts = [(form.open + form.head).replace("{name}", "a").lstrip()[:1] for form in self._reply.calls]
+        return "GAP?" if any(map(str.isalpha, starts)) else "GAP? PROSE?"
 
     def _call(self, form: CallFormat, head: str) -> str:
         heads = {name: self._lark.text(head, name=form.spelling(name)) for name in self._reply.tools}
