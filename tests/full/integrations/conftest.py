@@ -28,7 +28,6 @@ NOT_FOR_US = {
 _ENDLESS = "its joke about cats does not end within the limit of 100 tokens"
 NEED_A_CLEVERER_MODEL = {
     "test_agent_loop": "it calls no tool unless it is made to",
-    "test_tool_calling_with_no_arguments": "it calls the tool three times",
     "test_unicode_tool_call_integration": "its call does not end within the limit of 100 tokens",
     "test_structured_output": _ENDLESS,
     "test_structured_output_async": _ENDLESS,
