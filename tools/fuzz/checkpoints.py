@@ -16,11 +16,11 @@ from safetensors.numpy import save
 from openllm.models.config_values import ROPE_PARAMETERS
 from openllm.models.reading import FIELDS, FOREIGN_FIELDS, read_architecture
 from openllm.runners.fused import load_fused
-from openllm.runners.step import lone_chunk
 from openllm.weights.adapters import read_adapter
 from openllm_core.backend import ModelFiles
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import ModelLoadError, UnsupportedError
+from tools.fuzz._one_step import run_one_step
 
 Json: TypeAlias = dict[str, Any]
 Tensors: TypeAlias = dict[str, NDArray[Any]]
@@ -93,12 +93,7 @@ def prepare(folder: Path) -> Callable[[random.Random], None]:
         except (ModelLoadError, UnsupportedError) as error:
             assert "\n" not in str(error), error
             return
-        tokens = [rng.randrange(runner.vocab_size) for _ in range(min(20, runner.context_length))]
-        chunk, num_blocks = lone_chunk(runner.cache_needs, tokens, 1)
-        runner.allocate(num_blocks)
-        logits = runner.run([chunk._replace(adapter="lora" if has_adapter else None)])
-        assert logits.shape == (1, runner.vocab_size)
-        runner.close()
+        run_one_step(runner, rng, "lora" if has_adapter else None)
 
     return try_one
 

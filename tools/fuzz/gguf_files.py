@@ -14,12 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from openllm.runners.fused import load_fused
-from openllm.runners.step import lone_chunk
 from openllm.text.tokenizers.gguf import GgufTokenizer
 from openllm.text.tokenizers.pieces import BYTE_OF_LETTER
 from openllm_core.backend import ModelFiles
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import ModelLoadError, UnsupportedError
+from tools.fuzz._one_step import run_one_step
 
 _KIND_NAMES = ("u1", "i1", "u2", "i2", "u4", "i4", "f4", "b1", "string", "array", "u8", "i8", "f8")
 _KINDS = {name: code for code, name in enumerate(_KIND_NAMES)}
@@ -148,11 +148,7 @@ def prepare(folder: Path) -> Callable[[random.Random], None]:
         except (ModelLoadError, UnsupportedError) as error:
             assert "\n" not in str(error), error
             return
-        tokens = [rng.randrange(runner.vocab_size) for _ in range(min(20, runner.context_length))]
-        chunk, num_blocks = lone_chunk(runner.cache_needs, tokens, 1)
-        runner.allocate(num_blocks)
-        assert runner.run([chunk]).shape == (1, runner.vocab_size)
-        runner.close()
+        run_one_step(runner, rng)
 
     return try_one
 
