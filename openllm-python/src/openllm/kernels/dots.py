@@ -68,7 +68,7 @@ def avx2_dot(builder: Any, sums: Any, codes: Any, activations: Any) -> Any:
         return call_llvm(builder, "llvm.x86.avx2.psign.b", _vector(8, 32), *(_as(builder, 8, r) for r in registers))
 
     sizes, signed = (_by_register(builder, 256, with_signs, row, codes) for row in (codes, activations))
-    return builder.add(sums, _avx2_join_pairs(builder, _avx2_pairs(builder, sizes, signed)))
+    return _pinned(builder, builder.add(sums, _avx2_join_pairs(builder, _avx2_pairs(builder, sizes, signed))))
 
 
 def vnni_dot(builder: Any, sums: Any, codes: Any, activations: Any, bits: int = 256) -> Any:

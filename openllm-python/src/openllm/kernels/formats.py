@@ -65,7 +65,7 @@ _IQ4 = tuple(128 + value for value in (-127, -104, -83, -65, -49, -35, -22, -10,
 
 LAYOUTS = {
     INT8: Layout(8, offset="zero point", group_size=0, limits_pairs=True),
-    INT4: Layout(4, offset="zero point", group_size=0, limits_pairs=True),
+    INT4: Layout(4, offset="zero point", group_size=0),
     MXFP4: Layout(4, zero=12, table=_TWICE_E2M1, has_exponents=True),
     Q8_0: Layout(8, zero=128),
     Q4_0: Layout(4, zero=8),

@@ -16,7 +16,7 @@ from openllm.kernels.jit import call_llvm, kernel
 from openllm.kernels.matrix import MatrixRecord
 from openllm.kernels.memory import emit_load, load, load_rows, stack_rows, store, store_rows
 from openllm.kernels.pointers import Pointer, pointer, prefetch_to_l2
-from openllm.kernels.tiles import FLOATS, INTS, LANES, Tile, splat, stack
+from openllm.kernels.tiles import FLOATS, INTS, LANES, Tile, height_of, splat, stack
 from openllm.kernels.unpack import (
     GRID_ROWS,
     MOST_RUNS,
@@ -28,6 +28,12 @@ from openllm.kernels.unpack import (
     read_header,
     unpack_span,
 )
+
+_STRETCH = 8
+"""Spans that are unpacked at a time for many rows. That is a whole group of the formats with steps."""
+_STRETCH_CODE_ROWS = _STRETCH * SPAN_QUADS
+FEWEST_SHARING_TILES = 3
+"""From so many tiles on, it pays to unpack the codes once for all of them."""
 
 _RING = 4
 """Spans that are under way in the matrix unit at once."""
@@ -99,10 +105,16 @@ def _runs(builder: Any, layout: Layout, rows: list[Any], grid: Any, span: Any) -
 
 @by_format
 def _add_span(layout: Layout, format: Any, sums: Any, codes: Any, x: Any, stride: Any, grid: Any, span: Any) -> Any:
+    """`codes` points to a span's bytes, or to the rows of int32 that it was unpacked to."""
+
     def emit(context: Any, b: Any, signature: Any, arguments: Any) -> Any:
         _, tile, source, first, step, *place = arguments
         rows = [b.gep(first, [b.mul(step, step.type(row))]) for row in range(sums.height)]
-        totals, quads = [b.extract_value(tile, row) for row in range(sums.height)], emit_codes(b, source, layout)
+        totals = [b.extract_value(tile, row) for row in range(sums.height)]
+        if codes.dtype == types.int32:
+            quads: Iterator[Any] = (emit_load(b, at(b, source, quad * LANES), INTS) for quad in range(SPAN_QUADS))
+        else:
+            quads = emit_codes(b, source, layout)
         for run in _runs(b, layout, rows, *place):
             own = ((quad, run.column(word, INTS)) for word, quad in enumerate(itertools.islice(quads, layout.run // 4)))
             totals = run.add(totals, add_dots(b, run.first_dots(), own, layout))
@@ -130,6 +142,45 @@ def add_integers(
             sums = _add_span(format, sums, weights, spans, stride, grid, span)
             weights, spans = weights + layout_field(format, "span_bytes"), spans + span_words
     return sums
+
+
+@kernel
+def add_integers_to_rows(
+    totals: Pointer,
+    num_rows: int,
+    shape: Tile,
+    x: tuple[Pointer, int],
+    weights: Pointer,
+    matrix: MatrixRecord,
+    format: int,
+    ahead: Pointer,
+) -> None:
+    """`add_integers` for rows of sums in memory, in tiles of this shape, which share the unpacked codes."""
+    (spans, stride), (num_fetches, span_words), num_spans = x, _sizes(format), matrix.depth // SPAN
+    grid, codes = pointer(stack_rows(GRID_ROWS), np.float32), stack_rows(_STRETCH_CODE_ROWS)
+    grid_step, height = 0 if layout_field(format, "step_bits") else LANES, height_of(shape)
+    num_fetches = -(-num_fetches // FEWEST_SHARING_TILES)
+    pace = -(-matrix.panel_bytes // (num_spans * num_fetches * -(-num_rows // height)))
+    header, num_left = weights, 0
+    for first in range(0, num_spans, _STRETCH):
+        count = min(_STRETCH, num_spans - first)
+        for span in range(count):
+            if not num_left:
+                header, num_left = weights, matrix.group_size // SPAN
+                weights += layout_field(format, "header_bytes")
+            if grid_step or not span:
+                read_header(format, header, grid + span * grid_step)
+            unpack_span(format, weights, codes + span * _CODE_WORDS)
+            weights, num_left = weights + layout_field(format, "span_bytes"), num_left - 1
+        for row in range(0, num_rows, height):
+            sums, own = load_rows(totals + row * LANES, shape), spans + (row * stride + first * span_words)
+            for span in range(count):
+                for _ in range(num_fetches):
+                    prefetch_to_l2(ahead)
+                    ahead += pace
+                sums = _add_span(format, sums, codes + span * _CODE_WORDS, own, stride, grid + span * grid_step, span)
+                own += span_words
+            store_rows(totals + row * LANES, LANES, sums, height, False)
 
 
 @by_format

@@ -13,10 +13,17 @@ from numpy.typing import NDArray
 from openllm.kernels import amx
 from openllm.kernels.activations import rounding_routine, words_of
 from openllm.kernels.formats import LAYOUTS, SPAN
-from openllm.kernels.integers import add_integers, add_integers_by_amx, fetches_per_span, suits_amx
+from openllm.kernels.integers import (
+    FEWEST_SHARING_TILES,
+    add_integers,
+    add_integers_by_amx,
+    add_integers_to_rows,
+    fetches_per_span,
+    suits_amx,
+)
 from openllm.kernels.jit import Routine, call, entry_point, kernel
 from openllm.kernels.matrix import MATRIX, Matrix, MatrixRecord, address
-from openllm.kernels.memory import FLOAT32, FP8, TABLE4, choose_rows, column, load, store_rows, widen
+from openllm.kernels.memory import FLOAT32, FP8, TABLE4, choose_rows, column, load, stack_rows, store_rows, widen
 from openllm.kernels.pointers import FLOAT_POINTER, Pointer, pointer, prefetch, prefetch_to_l2, record_at
 from openllm.kernels.processor import CPU_FEATURES
 from openllm.kernels.program import ADAPTED_RUN, ADDRESS, INT, ROWS, Record, operation, record_type, row_of
@@ -38,6 +45,7 @@ _ROW_BLOCK_BYTES = 256 * 1024
 """Activations that stay in a core's cache while the panels pass by."""
 _FEWEST_BLOCK_ROWS = 48
 _LOOKAHEAD_BYTES = 4096
+_MOST_SHARING_ROWS = 72
 
 LORA = record_type(a=MATRIX, b=MATRIX, column=INT)
 """What one adapter adds to one part of a product, from `column` on. All zeros if nothing."""
@@ -98,6 +106,30 @@ def panel_start(matrix: MatrixRecord, panel: int) -> Pointer:
     return pointer(matrix.panels, np.uint8) + panel * matrix.panel_bytes
 
 
+@kernel
+def _multiply_many(
+    matrix: MatrixRecord,
+    weights: Pointer,
+    bias: Tile,
+    x: Rows,
+    num_rows: int,
+    out: Rows,
+    accumulate: bool,
+    format: int,
+    ahead: Pointer,
+) -> None:
+    totals = pointer(stack_rows(_MOST_SHARING_ROWS), np.float32)
+    for first in range(0, num_rows, _MOST_SHARING_ROWS):
+        count, rows = min(num_rows - first, _MOST_SHARING_ROWS), (x[0] + first * x[1], x[1])
+        for index in range(0, count, INT_HEIGHT):
+            store_rows(totals + index * LANES, LANES, zeros(INT_HEIGHT), INT_HEIGHT, False)
+        for index in range(count):
+            prefetch_to_l2(out[0] + (first + index) * out[1])
+        add_integers_to_rows(totals, count, zeros(INT_HEIGHT), rows, weights, matrix, format, ahead)
+        for index in range(count):
+            store_rows(out[0] + (first + index) * out[1], 0, load(totals + index * LANES) + bias, 1, accumulate)
+
+
 _MATRIX = numba.from_dtype(MATRIX)
 _ROWS = numba.types.Tuple((FLOAT_POINTER, numba.int64))
 
@@ -112,6 +144,7 @@ def _panel_routine(format: int) -> Routine:
         num_fetches, per_inputs = 1, 1
     uses_amx = "amx-int8" in CPU_FEATURES and format in LAYOUTS and suits_amx(LAYOUTS[format])
     add_tallest, tallest = (add_integers_by_amx, amx.HEIGHT) if uses_amx else (add, height)
+    shares_codes = format in LAYOUTS and LAYOUTS[format].bits < 8 and not uses_amx
 
     def multiply_panel(
         matrix: MatrixRecord, panel: int, x: Rows, num_rows: int, out: Rows, accumulate: bool, ahead: Pointer
@@ -119,6 +152,9 @@ def _panel_routine(format: int) -> Routine:
         """Compute one panel's outputs for some rows. For an integer format, `x` holds rounded rows."""
         weights = panel_start(matrix, panel)
         bias = load(pointer(matrix.bias, np.float32) + panel * LANES) if matrix.bias else zeros(1)
+        if shares_codes and num_rows > (FEWEST_SHARING_TILES - 1) * height:
+            _multiply_many(matrix, weights, bias, x, num_rows, (out[0] + panel * LANES, out[1]), accumulate, format, ahead)
+            return
         # Each tile fetches its part of the panel `ahead`, so that memory is read evenly and never waited for.
         num_tiles, num_steps = -(-num_rows // tallest), matrix.depth // per_inputs * num_fetches
         pace = -(-matrix.panel_bytes // (num_steps * num_tiles))

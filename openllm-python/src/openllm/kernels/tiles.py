@@ -201,3 +201,8 @@ def row_sum(_: Any, tile: Any) -> Any:
 @intrinsic
 def row_max(_: Any, tile: Any) -> Any:
     return _fold(tile, lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y))
+
+
+@intrinsic
+def height_of(_: Any, tile: Any) -> Any:
+    return types.int64(tile), lambda *_: ir.IntType(64)(tile.height)
