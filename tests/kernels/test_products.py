@@ -46,7 +46,7 @@ def test_float_products(team, dtype, num_rows, width, depth):
     assert not out[:, width:].any()
 
 
-@pytest.mark.parametrize(("bits", "group_size"), [(8, 64), (8, 128), (4, 32), (4, 64), (4, 128)])
+@pytest.mark.parametrize(("bits", "group_size"), [(8, 64), (8, 128), (6, 32), (5, 32), (4, 32), (4, 64), (4, 128)])
 @pytest.mark.parametrize(("num_rows", "width", "depth"), SIZES)
 def test_integer_products_with_zero_points_and_reordered_columns(team, bits, group_size, num_rows, width, depth):
     rng = np.random.default_rng(depth)
@@ -107,18 +107,28 @@ def test_every_fp8_code_is_read_exactly(team):
     np.testing.assert_array_equal(out[0], codes[:, 0].view(float8_e4m3fn).astype(np.float32))
 
 
-@pytest.mark.parametrize("bits", [8, 4])
-@pytest.mark.parametrize("sign", [1, -1])
-def test_the_largest_codes_times_the_largest_activations_do_not_saturate(team, bits, sign):
+@pytest.mark.parametrize("bits", [8, 6, 5, 4])
+@pytest.mark.parametrize(("num_rows", "sign"), [(5, 1), (5, -1), (40, 1), (40, -1)])
+def test_the_largest_codes_times_the_largest_activations_do_not_saturate(team, bits, num_rows, sign):
     top = 2**bits - 1
     matrix = with_zero_points(np.full((16, 128), top, np.uint8), np.ones((16, 1)), np.zeros((16, 1)), bits, 128).pack()
-    np.testing.assert_allclose(product(team, matrix, np.full((5, 128), sign)), sign * 128 * top, rtol=0.01)
+    np.testing.assert_allclose(product(team, matrix, np.full((num_rows, 128), sign)), sign * 128 * top, rtol=0.01)
 
 
-@pytest.mark.parametrize(("bits", "most_error"), [(8, 0.012), (4, 0.08)])
-def test_rounding_errors_are_those_of_the_bits(team, bits, most_error):
+@pytest.mark.parametrize("bits", [6, 5, 4])
+def test_below_8_bits_activations_keep_all_their_own(team, bits):
     rng = np.random.default_rng(0)
-    weights, x = rng.normal(size=(70, 333)).astype(np.float32), rng.normal(size=(9, 333))
+    codes, x = rng.integers(2**bits, size=(16, 64), dtype=np.uint8), rng.integers(100, 128, (3, 64))
+    x[:, ::32] = 127
+    matrix = with_zero_points(codes, np.ones((16, 1)), np.zeros((16, 1)), bits, 64).pack()
+    np.testing.assert_allclose(product(team, matrix, x), x @ codes.T, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("bits", "most_error"), [(8, 0.012), (6, 0.02), (5, 0.04), (4, 0.074)])
+@pytest.mark.parametrize("depth", [333, 512])
+def test_rounding_errors_are_those_of_the_bits(team, bits, most_error, depth):
+    rng = np.random.default_rng(0)
+    weights, x = rng.normal(size=(70, depth)).astype(np.float32), rng.normal(size=(9, depth))
     weights *= np.logspace(-4, 2, 70, dtype=np.float32)[:, None]
     scale = np.linalg.norm(weights, axis=1)
     error = (product(team, pack_quantized(weights, bits), x)[:, :70] - x @ weights.T) / scale
@@ -126,7 +136,17 @@ def test_rounding_errors_are_those_of_the_bits(team, bits, most_error):
 
 
 @pytest.mark.parametrize("bits", [8, 4])
-def test_flat_groups_and_empty_rows_survive_rounding(team, bits):
-    weights = np.repeat(np.array([[0], [0.5], [-2]], np.float32), 64, axis=1)
-    x = np.concatenate([np.zeros((1, 64)), np.ones((1, 64))])
+@pytest.mark.parametrize("depth", [64, 256])
+def test_flat_groups_and_empty_rows_survive_rounding(team, bits, depth):
+    weights = np.repeat(np.array([[0], [0.5], [-2]], np.float32), depth, axis=1)
+    x = np.concatenate([np.zeros((1, depth)), np.ones((1, depth))])
     np.testing.assert_allclose(product(team, pack_quantized(weights, bits), x)[:, :3], x @ weights.T, rtol=0.015)
+
+
+@pytest.mark.parametrize("flaw", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("depth", [64, 256])
+def test_a_weight_that_is_not_finite_spoils_its_own_output_alone(team, flaw, depth):
+    weights = np.random.default_rng(0).normal(size=(16, depth)).astype(np.float32)
+    weights[3, 40] = flaw
+    out = product(team, pack_quantized(weights, 4), np.ones((1, depth)))
+    assert np.flatnonzero(~np.isfinite(out)).tolist() == [3]

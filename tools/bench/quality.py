@@ -31,7 +31,7 @@ from openllm.weights.checkpoint import Checkpoint, QuantizedMatrix
 from openllm.weights.packed_file import PackedFile
 from openllm_core.backend import ModelFiles
 from openllm_core.engine_config import EngineConfig
-from tools.bench.options import FILE_MODES, GGUF_TYPES, Options, quantize_of
+from tools.bench.options import FILE_MODES, Options, quantize_of
 from tools.bench.report import Row
 
 WINDOW = 512
@@ -67,18 +67,15 @@ def quality_of(options: Options, mode: str, windows: Tokens) -> Iterator[Row]:
     with closing(load_fused(files, EngineConfig(quantize=quantize_of(mode)), {})) as runner:
         ours = score(logprobs_of(runner, windows), reference, windows)
         num_bytes = sum(array.nbytes for array in runner.weights.arrays.values())
-    at_most = MOST_PERCENT.get(mode)
+    yield row(mode, ours, MOST_PERCENT.get(mode))
     if options.llama_bin and mode in ("int4", *FILE_MODES):
-        theirs = llama_score(options.llama_bin, options.gguf(mode), reference, windows)
-        yield (peer := row(f"llama.cpp {GGUF_TYPES[mode]}", theirs))
-        if mode in FILE_MODES:
-            figures = {"ours": ours.mean_kl, "llama.cpp": theirs.mean_kl}
-            yield Row(f"{mode}: mean KL over llama.cpp's", ours.mean_kl / theirs.mean_kl, at_most=1, figures=figures)
-        else:
-            at_most = peer.value
-    yield row(mode, ours, at_most)
-    if mode in FILE_MODES:
-        yield Row(f"{mode}: packed bytes over the file's", num_bytes / options.gguf(mode).stat().st_size, at_most=1.1)
+        kind = "Q4_K_M" if mode == "int4" else mode
+        theirs = llama_score(options.llama_bin, options.gguf(kind), reference, windows)
+        yield row(f"llama.cpp {kind}", theirs)
+        figures = {"ours": ours.mean_kl, "llama.cpp": theirs.mean_kl}
+        yield Row(f"{mode}: mean KL over llama.cpp's", ours.mean_kl / theirs.mean_kl, at_most=1, figures=figures)
+        share = num_bytes / options.gguf(kind).stat().st_size
+        yield Row(f"{mode}: packed bytes over the {kind} file's", share, at_most=1 if mode == "int4" else 1.1)
 
 
 def read_windows(options: Options, files: ModelFiles) -> Tokens:

@@ -17,6 +17,7 @@ SPAN = 32
 """Inputs whose codes are stored together. A group is a whole number of spans."""
 
 Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS = range(MXFP4 + 1, MXFP4 + 13)
+INT5, INT6, INT6_K = range(IQ4_XS + 1, IQ4_XS + 4)
 
 
 class Layout(NamedTuple):
@@ -66,6 +67,9 @@ _IQ4 = tuple(128 + value for value in (-127, -104, -83, -65, -49, -35, -22, -10,
 LAYOUTS = {
     INT8: Layout(8, offset="zero point", group_size=0, limits_pairs=True),
     INT4: Layout(4, offset="zero point", group_size=0),
+    INT5: Layout(5, offset="zero point", group_size=0),
+    INT6: Layout(6, offset="zero point", group_size=0),
+    INT6_K: Layout(6, offset="minimum", group_size=256, step_bits=6),
     MXFP4: Layout(4, zero=12, table=_TWICE_E2M1, has_exponents=True),
     Q8_0: Layout(8, zero=128),
     Q4_0: Layout(4, zero=8),
@@ -80,8 +84,9 @@ LAYOUTS = {
     IQ4_NL: Layout(4, zero=128, table=_IQ4),
     IQ4_XS: Layout(4, zero=128, table=_IQ4, group_size=256, step_bits=8, step_zero=32),
 }
-WITH_ZERO_POINTS = {4: INT4, 8: INT8}
-"""Those that we round weights to, by bits."""
+WITH_ZERO_POINTS = {4: INT4, 5: INT5, 6: INT6, 8: INT8}
+WITH_STEPS = {4: Q4_K, 5: Q5_K, 6: INT6_K}
+"""These two are what we round weights to, by bits."""
 
 
 def planes(bits: int) -> list[tuple[int, int]]:

@@ -153,7 +153,9 @@ def _panel_routine(format: int) -> Routine:
         weights = panel_start(matrix, panel)
         bias = load(pointer(matrix.bias, np.float32) + panel * LANES) if matrix.bias else zeros(1)
         if shares_codes and num_rows > (FEWEST_SHARING_TILES - 1) * height:
-            _multiply_many(matrix, weights, bias, x, num_rows, (out[0] + panel * LANES, out[1]), accumulate, format, ahead)
+            _multiply_many(
+                matrix, weights, bias, x, num_rows, (out[0] + panel * LANES, out[1]), accumulate, format, ahead
+            )
             return
         # Each tile fetches its part of the panel `ahead`, so that memory is read evenly and never waited for.
         num_tiles, num_steps = -(-num_rows // tallest), matrix.depth // per_inputs * num_fetches

@@ -111,11 +111,11 @@ def _emit_steps(b: Any, source: Any, layout: Layout) -> Iterator[Any]:
 
 @functools.cache
 def row_routine(format: int) -> Routine:
-    """For a format without zero points."""
     layout = LAYOUTS[format]
     header_bytes, span_bytes = layout.header_bytes, layout.span_bytes
-    has_steps, run, has_offsets = bool(layout.step_bits), layout.run, bool(layout.offset)
-    zero = np.float32(code_offset(layout) if has_offsets else layout.zero)
+    has_steps, run = bool(layout.step_bits), layout.run
+    has_minimums, has_zero_points = layout.offset == "minimum", layout.offset == "zero point"
+    zero = np.float32(code_offset(layout) if layout.offset else layout.zero)
 
     def widen_row(matrix: MatrixRecord, index: int, out: Pointer) -> None:
         panel, lane = divmod(index, LANES)
@@ -129,8 +129,9 @@ def row_routine(format: int) -> Routine:
                 for i in range(SPAN):
                     code = pointer(quads + ((i >> 2) * LANES + lane), np.uint8)[i & 3]
                     own = grid + ((start + i) // run * LANES * has_steps + lane)
-                    weight = own[0] * (np.float32(code) - zero)
-                    out[i] = weight + own[MOST_RUNS * LANES] if has_offsets else weight
+                    level = np.float32(code) - zero
+                    weight = own[0] * (level + own[MOST_RUNS * LANES] if has_zero_points else level)
+                    out[i] = weight + own[MOST_RUNS * LANES] if has_minimums else weight
                 weights, out = weights + span_bytes, out + SPAN
 
     return Routine(widen_row, (numba.from_dtype(MATRIX), numba.int64, FLOAT_POINTER), format)

@@ -25,7 +25,7 @@ from openllm_core.backend import Reading
 
 logger = logging.getLogger("openllm")
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 """Raise it with any change to the file, to the matrices' layout or to how weights are rounded."""
 
 Entry: TypeAlias = tuple[str, NDArray[Any]]

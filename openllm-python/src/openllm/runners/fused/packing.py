@@ -1,7 +1,7 @@
 """Turns a checkpoint into the entries of a packed file, a slab at a time."""
 
 import itertools
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from openllm.kernels.matrix import FLOAT_FORMATS, Matrix, pack_floats, padded
-from openllm.kernels.quantize import HEAD_BITS, can_quantize, pack_quantized
+from openllm.kernels.quantize import can_quantize, pack_quantized
 from openllm.kernels.tiles import LANES
 from openllm.models.description import (
     EMBEDDING,
@@ -26,6 +26,7 @@ from openllm.models.description import (
     Vector,
 )
 from openllm.runners.fused.products import name_of
+from openllm.runners.fused.widths import head_bits, widths_of
 from openllm.weights.cache_precision import row_lengths
 from openllm.weights.checkpoint import Checkpoint, QuantizedMatrix
 from openllm.weights.ggml_types import BlockMatrix
@@ -54,8 +55,10 @@ class Packer:
     def entries(self) -> Iterator[Entry]:
         architecture, stored = self.architecture, self._check()
         head = Product(architecture.hidden_size, (Part(stored[-1], range(architecture.vocab_size)),))
-        # A head in blocks has exact rows, so it is the table too.
-        if stored[0] != stored[-1] or not isinstance(self.checkpoint.quantized.get(stored[0]), BlockMatrix):
+        widths = self._widths(head)
+        # A tied head is the table too if its blocks have the exact rows, or if the file is to be small.
+        is_in_blocks = isinstance(self.checkpoint.quantized.get(stored[0]), BlockMatrix)
+        if stored[0] != stored[-1] or not (is_in_blocks or (self.bits == 4 and head.parts[0] in widths)):
             yield from self._table(EMBEDDING, stored[0])
         if architecture.layer_embedding_size:
             yield from self._table(LAYER_EMBEDDING, LAYER_EMBEDDING)
@@ -70,8 +73,8 @@ class Packer:
             if isinstance(block.body, Attention):
                 yield from self._attention_lengths(block.body, block.norm)
         for product in architecture.find(Product):
-            yield from self._product(product, self.bits if product.may_quantize else None)
-        yield from matrix_entries(HEAD, self._slabs(head.parts, head.depth, self.bits and HEAD_BITS))
+            yield from self._product(product, widths)
+        yield from matrix_entries(HEAD, self._slabs(head.parts, head.depth, widths))
 
     def _table(self, name: str, module: str) -> Iterator[Entry]:
         """It is looked up by row, so only the pages of the tokens in use are ever resident."""
@@ -86,29 +89,37 @@ class Packer:
             raise UnsupportedError("its embeddings are quantised")
         return matrix_entries(table_name(name), matrix.slabs(range(matrix.shape[0])))
 
-    def _product(self, product: Product, bits: int | None) -> Iterator[Entry]:
+    def _product(self, product: Product, widths: Mapping[Part, int]) -> Iterator[Entry]:
         """A matrix ends where the next part is stored otherwise. All the experts are cut alike."""
         copies = [*product.copies()]
-        kinds = [[self._kind(part, product.depth, bits) for part in copy.parts] for copy in copies]
+        kinds = [[widths.get(part) or self._stored_kind(part) for part in copy.parts] for copy in copies]
         cuts = [index for index in range(1, len(product.parts)) if any(own[index - 1] != own[index] for own in kinds)]
         for copy, (start, end) in itertools.product(copies, itertools.pairwise([0, *cuts, len(product.parts)])):
-            yield from matrix_entries(name_of(copy.parts[start]), self._slabs(copy.parts[start:end], copy.depth, bits))
+            parts = copy.parts[start:end]
+            yield from matrix_entries(name_of(parts[0]), self._slabs(parts, copy.depth, widths))
 
-    def _bits(self, part: Part, depth: int, bits: int | None) -> int | None:
-        """What a part is rounded to, if it is. Of weights that come quantised, only FP8 is rounded again."""
+    def _widths(self, head: Product) -> dict[Part, int]:
+        """The bits of the parts that are rounded."""
+        if not self.bits:
+            return {}
+        wanted = widths_of(self.architecture, self.bits) | {head.parts[0]: head_bits(self.bits)}
+        return {part: bits for part, bits in wanted.items() if self._may_round(part)}
+
+    def _may_round(self, part: Part) -> bool:
+        """Of weights that come quantised, only FP8 is rounded again."""
         stored = self.checkpoint.quantized.get(part.module)
-        may_round = bits and (not stored or isinstance(stored, Fp8Matrix))
-        return bits if may_round and can_quantize(self._float_slabs(part, depth)) else None
+        if stored and not isinstance(stored, Fp8Matrix):
+            return False
+        _, depth = stored.shape if stored else self.checkpoint.shapes[f"{part.module}.weight"]
+        return can_quantize(self._float_slabs(part, depth))
 
-    def _kind(self, part: Part, depth: int, bits: int | None) -> Hashable:
+    def _stored_kind(self, part: Part) -> Hashable:
         stored = self.checkpoint.quantized.get(part.module)
-        return self._bits(part, depth, bits) or (
-            stored.layout() if stored else self._read(f"{part.module}.weight", range(1)).dtype.name
-        )
+        return stored.layout() if stored else self._read(f"{part.module}.weight", range(1)).dtype.name
 
-    def _slabs(self, parts: Iterable[Part], depth: int, bits: int | None) -> Iterator[Matrix]:
+    def _slabs(self, parts: Iterable[Part], depth: int, widths: Mapping[Part, int]) -> Iterator[Matrix]:
         for part in parts:
-            module, slabs = part.module, self._unbiased_slabs(part, depth, self._bits(part, depth, bits))
+            module, slabs = part.module, self._unbiased_slabs(part, depth, widths.get(part))
             for rows, slab in zip(slabs_of(part.rows, depth), slabs, strict=True):
                 if f"{module}.bias" in self.checkpoint.shapes:
                     slab = attrs.evolve(slab, bias=padded(self._read(f"{module}.bias", rows).astype(np.float32), LANES))

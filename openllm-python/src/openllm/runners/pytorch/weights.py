@@ -46,7 +46,7 @@ def held_bytes(skeleton: PreTrainedModel, dtype: torch.dtype, quantize: str | No
     from openllm.kernels.quantize import BITS, HEAD_BITS, bytes_per_weight
 
     def packed(count: int, bits: int) -> float:
-        return count * bytes_per_weight(bits)
+        return count * bytes_per_weight(bits, skeleton.get_input_embeddings().weight.shape[1])
 
     # Only the layers that text passes through are quantised, so not those of a vision tower.
     has_tower = skeleton.config.get_text_config() is not skeleton.config and not skeleton.config.is_encoder_decoder
