@@ -26,15 +26,16 @@ from openllm.kernels.pointers import Pointer, pointer
 from openllm.kernels.processor import IS_ARM, IS_X86
 
 Board: TypeAlias = NDArray[np.int64]
-"""The counters of one kernel run. Each row has cache lines of its own: two shared rows, then one for each member."""
+"""The counters of one kernel run. Each row has cache lines of its own: a shared row, then one for each member."""
 
-Seat: TypeAlias = tuple[Pointer, Pointer, int]
-"""The shared counters, the number of the first task of this member's current phase, and the team's size."""
-SEAT = types.Tuple((types.CPointer(types.int64), types.CPointer(types.int64), types.int64))
+Seat: TypeAlias = tuple[Pointer, int, int]
+"""The board, the member, and the team's size."""
+SEAT = types.Tuple((types.CPointer(types.int64), types.int64, types.int64))
 
 _ROW = 16
 # Tasks are numbered through all the phases of a run.
-_CLAIMED, _DONE = 0, _ROW
+_DONE = 0
+_CLAIMED, _PHASE_START = 0, _ROW // 2
 # About 0.1 ms. A longer wait means that a member lost its core; napping lets the system give it ours.
 _SPINS_BEFORE_NAP = 4000
 _FULL_SYSTEM = 15
@@ -51,7 +52,7 @@ class Team:
             weakref.finalize(self, inbox.put, None)
 
     def run(self, function: Callable[..., None], *arguments: Any) -> None:
-        board = np.zeros((2 + self.size, _ROW), np.int64)
+        board = np.zeros((1 + self.size, _ROW), np.int64)
         for inbox in self._inboxes:
             inbox.put((function, board, arguments))
         function(board, 0, *arguments)
@@ -104,26 +105,35 @@ def _nap(_: Any) -> Any:
 
 @kernel
 def take_seat(board: Board, member: int) -> Seat:
-    shared = pointer(board, np.int64)
-    return shared, shared + (2 + member) * _ROW, len(board) - 2
+    return pointer(board, np.int64), member, len(board) - 1
 
 
 @kernel
 def share(seat: Seat, num_tasks: int) -> Iterator[int]:
-    """Yield this member's tasks of one phase, and end once the whole phase is done."""
-    shared, phase_start, team_size = seat
-    start, end = phase_start[0], phase_start[0] + num_tasks
-    first = _read(shared + _CLAIMED)
-    while first < end:
-        # Long runs of tasks stream well from memory. They shrink towards the end, so that members finish together.
-        count = max(1, (end - first) // (2 * team_size))
-        if _exchange(shared + _CLAIMED, first, first + count):
-            for task in range(first, first + count):
-                yield task - start
-            _increase(shared + _DONE, count)
-        first = _read(shared + _CLAIMED)
-    _wait_until(shared + _DONE, end)
-    phase_start[0] = end
+    """Yield this member's tasks of one phase, and end once the whole phase is done.
+
+    Each member has a portion, which streams well from memory. When that is gone, it helps with the others'.
+    """
+    board, member, team_size = seat
+    own = board + (1 + member) * _ROW
+    start, num_done = own[_PHASE_START], 0
+    for turn in range(member, member + team_size):
+        owner = turn % team_size
+        claimed = board + ((1 + owner) * _ROW + _CLAIMED)
+        low, high = start + owner * num_tasks // team_size, start + (owner + 1) * num_tasks // team_size
+        seen = _read(claimed)
+        while max(seen, low) < high:
+            first = max(seen, low)
+            count = (high - first + 1) // 2  # Runs shrink towards the end, so that members finish together.
+            if _exchange(claimed, seen, first + count):
+                for task in range(first, first + count):
+                    yield task - start
+                num_done += count
+            seen = _read(claimed)
+    if num_done:
+        _increase(board + _DONE, num_done)
+    _wait_until(board + _DONE, start + num_tasks)
+    own[_PHASE_START] = start + num_tasks
 
 
 @kernel
