@@ -12,6 +12,7 @@ from contextlib import contextmanager
 import pytest
 
 from tests.support.checkout import commit_copy, run, scripts_of
+from tests.support.gemma import download_gemma
 
 pytestmark = pytest.mark.timeout(3600)
 
@@ -47,8 +48,15 @@ def assert_default_model_answers(url):
         assert "Paris" in json.load(reply)["choices"][0]["message"]["content"]
 
 
-def test_the_launcher_serves_and_then_a_plain_install_needs_no_checkout(tmp_path):
-    clone = commit_copy(tmp_path / "clone")
+def assert_gemma_answers(url):
+    body = json.dumps({"prompt": "The capital of France is", "temperature": 0, "max_tokens": 8}).encode()
+    with urllib.request.urlopen(f"{url}/v1/completions", body, timeout=600) as reply:
+        assert "Paris" in json.load(reply)["choices"][0]["text"]
+
+
+def test_the_launcher_serves_with_no_compiler_and_then_a_plain_install_needs_no_checkout(tmp_path, monkeypatch):
+    clone, gemma = commit_copy(tmp_path / "clone"), download_gemma(tmp_path / "gemma")
+    monkeypatch.setenv("PATH", str(tmp_path / "no programs"))
     with serving(sys.executable, "launch.py", "start", cwd=clone) as url:
         assert_default_model_answers(url)
 
@@ -60,3 +68,5 @@ def test_the_launcher_serves_and_then_a_plain_install_needs_no_checkout(tmp_path
         shutil.rmtree(package)
     with serving(scripts_of(venv) / "openllm", "start", cwd=tmp_path) as url:
         assert_default_model_answers(url)
+    with serving(scripts_of(venv) / "openllm", "start", gemma, cwd=tmp_path) as url:
+        assert_gemma_answers(url)
