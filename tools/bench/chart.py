@@ -25,7 +25,7 @@ def draw(rows: Sequence[Row], title: str, path: Path) -> None:
     panels = figure.subplots(1, len(speeds), sharey=True, squeeze=False)[0]
     for panel, (load, speed) in zip(panels, speeds.items(), strict=True):
         bars = panel.barh(names, [speed[name] for name in names], color=colours)
-        panel.bar_label(bars, fmt=lambda value: f"{value:.0f}" if value >= 10 else f"{value:.1f}", padding=3)
+        panel.bar_label(bars, fmt=lambda value: f"{value:.0f}" if value >= 10 else f"{value:.2g}", padding=3)
         users, _, shared_words, own_words, _ = LOADS[load]
         panel.set_title(f"{load}\n{users} at once, {shared_words + own_words:,} words", fontsize="medium")
         panel.margins(x=0.22)

@@ -23,7 +23,7 @@ def run_round(contenders: Mapping[str, Contender], load: Load, seed: str) -> Rou
     laps = {}
     for name, contender in contenders.items():
         laps[name] = contender(load, seed)
-        print(f"  {seed}: {name} {laps[name].tokens_per_s:.1f} tokens/s", file=sys.stderr, flush=True)
+        print(f"  {seed}: {name} {laps[name].tokens_per_s:.3g} tokens/s", file=sys.stderr, flush=True)
     return laps
 
 
@@ -42,7 +42,7 @@ def lead(name: str, rounds: Sequence[Round], ours: str, rivals: Sequence[str], a
         name,
         statistics.median(ratios),
         at_least=at_least,
-        figures={who: round(statistics.median(lap.tokens_per_s for lap in own), 1) for who, own in laps.items()},
+        figures={who: round(statistics.median(lap.tokens_per_s for lap in own), 2) for who, own in laps.items()},
         details={
             "tokens_per_s": {who: [lap.tokens_per_s for lap in own] for who, own in laps.items()},
             "first_token_s": {
