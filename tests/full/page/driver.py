@@ -10,19 +10,29 @@ ENDLESS = {"ignore_eos": True, "max_tokens": 7000}
 PHONE = {"viewport": {"width": 360, "height": 700}, "is_mobile": True, "has_touch": True}
 
 
+def exactly(reply):
+    return {"structured_outputs": {"choice": [reply]}}
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
 class ChatPage:
-    def __init__(self, page, address):
+    def __init__(self, page, address, faults=None):
         self.page = page
         self.box = page.get_by_role("textbox", name="Message")
         self.turns = page.locator(".turn")
         self.answer = self.turns.last.locator(".answer")
         self.facts = self.turns.last.locator(".facts")
         self.error = self.turns.last.get_by_role("alert")
+        self.rows = page.locator("#sidebar .title")
+        self.unsaved = page.locator("#unsaved")
         self.requests = []
         """The body of each chat request, as the page sent it."""
         self.extra_fields = {}
         """Added to each of them on its way, to make a small model say what a test needs."""
-        self.faults = []
+        self.faults = [] if faults is None else faults
         self._address = address
         page.route(COMPLETIONS, self._pass_on)
         page.on("pageerror", lambda error: self.faults.append(error.message))
@@ -49,6 +59,28 @@ class ChatPage:
     def button(self, name):
         return self.page.get_by_role("button", name=name, exact=True)
 
+    def another_tab(self):
+        """A new tab of the same browser. Its faults count as this one's."""
+        return ChatPage(self.page.context.new_page(), self._address, self.faults).connected()
+
+    def reload(self):
+        self.page.reload()
+        return self.connected()
+
+    def keep(self, is_kept=True):
+        self.page.get_by_label("Keep in this browser").set_checked(is_kept)
+
+    def options(self, title):
+        self.button(f"Rename, export or delete {title}").click()
+        return self
+
+    def stored(self, area):
+        return self.page.evaluate(f"JSON.stringify({area})")
+
+    def expect_turns(self, *pairs):
+        """The page shows just these messages and replies."""
+        expect(self.turns.locator(".prompt, .answer")).to_have_text([text for pair in pairs for text in pair])
+
     def give_key(self, key):
         self.page.get_by_role("textbox", name="API key").fill(key)
         self.page.keyboard.press("Enter")
@@ -72,9 +104,9 @@ class ChatPage:
         self.send(text, **extra_fields)
         self.wait()
 
-    def hear(self, reply):
+    def hear(self, reply, message="Say it."):
         """Have the model stream exactly this."""
-        self.ask("Say it.", structured_outputs={"choice": [reply]})
+        self.ask(message, **exactly(reply))
         expect(self.error).to_be_hidden()
 
     def clipboard(self):

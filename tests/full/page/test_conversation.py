@@ -1,15 +1,12 @@
 import re
 
+import pytest
 from playwright.sync_api import expect
 
-from tests.full.page.driver import ENDLESS
+from tests.full.page.driver import ENDLESS, user
 from tests.support.server import eventually
 
 QUESTION = "What is the capital of France?"
-
-
-def user(text):
-    return {"role": "user", "content": text}
 
 
 def plain_reply(server, **fields):
@@ -31,7 +28,7 @@ def test_a_conversation_gets_the_servers_own_replies(chat, smol):
     chat.ask("And of Spain?", max_tokens=3)
     history = [user(QUESTION), {"role": "assistant", "content": text}, user("And of Spain?")]
     assert chat.requests[1]["messages"] == history
-    expect(chat.facts).to_contain_text("Cut off at the token limit")
+    expect(chat.facts).to_contain_text("Cut off at the token limit: raise “Max tokens” in Settings")
 
 
 def test_the_speed_leaves_out_the_wait_for_the_first_token(chat):
@@ -62,15 +59,7 @@ def test_stop_ends_the_work_and_retry_replaces_the_reply(chat, smol):
     assert chat.requests[1]["messages"] == [user("Tell a story.")]
 
 
-def test_edit_takes_the_message_back_and_keeps_a_draft(chat):
-    chat.ask("First", max_tokens=2)
-    chat.box.fill("A draft")
-    chat.button("Edit").click()
-    expect(chat.turns).to_have_count(0)
-    expect(chat.box).to_have_value("First\n\nA draft")
-
-
-def test_a_reload_keeps_the_conversation_and_a_new_chat_ends_it(chat):
+def test_a_reload_keeps_the_conversation_and_a_new_chat_starts_afresh(chat):
     chat.hear("**Kept**")
     chat.send("Go on.", **ENDLESS)
     expect(chat.facts).to_contain_text("tokens/s")
@@ -116,6 +105,46 @@ def test_a_setting_out_of_range_is_pointed_out_and_the_message_is_kept(chat):
     assert chat.requests == []
 
 
+@pytest.mark.parametrize(
+    ("label", "typed", "sent"),
+    [
+        ("Temperature", "0,2", {"temperature": 0.2}),
+        ("Top p", " ,95 ", {"top_p": 0.95}),
+        ("Min p", "\uff10\uff0e\uff11", {"min_p": 0.1}),
+        ("Repetition penalty", "1,050", {"repetition_penalty": 1.05}),
+        ("Seed", "1,000", {"seed": 1000}),
+        ("Seed", "12\u202f345", {"seed": 12345}),
+        ("Top k", "1.000", {"top_k": 1000}),
+    ],
+)
+def test_a_number_is_read_as_people_type_it(chat, label, typed, sent):
+    chat.button("Settings").click()
+    chat.page.get_by_label(label).press_sequentially(typed)
+    chat.button("Done").click()
+    chat.ask("Hello", max_tokens=1)
+    assert sent.items() <= chat.requests[0].items()
+
+
+def test_what_is_no_such_number_is_pointed_out(chat):
+    chat.button("Settings").click()
+    for label, typed in [("Top k", "2,5"), ("Temperature", "0,2,1"), ("Top p", "0x1"), ("Seed", "9" * 17)]:
+        field = chat.page.get_by_label(label)
+        field.fill(typed)
+        chat.button("Done").click()
+        expect(field).to_be_focused()
+        assert "number from 0" in field.evaluate("(node) => node.validationMessage")
+        chat.button("Reset to defaults").click()
+
+
+def test_settings_changed_in_two_tabs_are_both_kept(chat):
+    other = chat.another_tab()
+    chat.set({"Temperature": 0.5})
+    other.set({"Seed": 7})
+    for tab in (chat, other, chat.another_tab()):
+        expect(tab.page.get_by_label("Temperature")).to_have_value("0.5")
+        expect(tab.page.get_by_label("Seed")).to_have_value("7")
+
+
 def test_an_adapter_is_chosen_and_remembered(chat, smol):
     choice = chat.page.get_by_label("Adapter")
     expect(choice.locator("option")).to_have_text(["SmolLM2-135M-Instruct", "pirate"])
@@ -135,6 +164,7 @@ def test_it_works_where_storage_is_refused(visit, smol):
     chat.set({"Max tokens": 2})
     chat.ask("Hello")
     expect(chat.facts).to_contain_text("2 tokens")
+    expect(chat.unsaved).to_contain_text("lets the page save nothing")
 
 
 def test_events_are_read_alike_however_the_bytes_arrive(chat):

@@ -1,7 +1,9 @@
+import re
+
 import pytest
 from playwright.sync_api import Error, expect
 
-from tests.full.page.driver import KEY
+from tests.full.page.driver import KEY, PHONE
 from tests.support.puppet import END, THOUGHT, saying
 
 CODE = 'if a < b:\n\tprint("&amp;")'
@@ -41,6 +43,30 @@ SHOW = """async (sources) => {
 }"""
 
 
+TEXTS = """async (sources) => {
+    const { showMarkdown } = await import("./chat/markdown.js");
+    const container = document.createElement("div");
+    return sources.map((source) => (showMarkdown(container, source), container.textContent));
+}"""
+AS_WRITTEN = [
+    "2*3*4",
+    "3~4 days, or 5~6",
+    "86400.",
+    "007. Bond",
+    "x**2 + y**2 = 2**10",
+    "(a+b)*(c+d)*e",
+    "π*r*r, or 5*.5*3",
+    "2*-3*4",
+    "~5, not 6~",
+    "SELECT *a, 2*3",
+    "__init__",
+    "steps[0](2)",
+    "[1]: 42",
+    "+ 30",
+    "| a | b |\n|-|-|\n| |x| | 7 |",
+]
+
+
 @pytest.fixture
 def chat(shared_chat):
     """These tests change no setting, so one page serves them all."""
@@ -63,11 +89,41 @@ def test_a_streamed_document_is_rendered(chat):
         "td:has(br)": ["ab"],
         "td.right": ["2"],
         "figcaption span": ["python"],
+        "pre .hljs-keyword": ["if"],
+        "pre .hljs-string": ['"&amp;"'],
         "pre": [CODE],
         "a[href='https://example.com/?a=1&b=2'][rel='noopener noreferrer']": ["link"],
     }
     assert {selector: chat.answer.locator(selector).all_text_contents() for selector in texts} == texts
     expect(chat.answer).to_contain_text("R&D &lt; *, a link.")
+
+
+def test_numbers_and_sums_stay_as_written(chat):
+    assert [text.strip() for text in chat.page.evaluate(TEXTS, AS_WRITTEN)] == AS_WRITTEN
+
+
+def test_real_emphasis_is_still_styled_beside_them(chat):
+    sources = ["**2*3*4** is *24*.", "**B**old, (*so*), ~~5~~ 6", "共3**个**"]
+    assert chat.page.evaluate(TEXTS, sources) == ["2*3*4 is 24.", "Bold, (so), 5 6", "共3个"]
+
+
+def test_a_list_keeps_its_numbers_and_none_is_off_a_phones_screen(visit, smol):
+    chat = visit(smol.address, **PHONE).connected()
+    chat.hear("3. a\n7. b\n86400. c")
+    items = chat.answer.locator("li")
+    assert [items.nth(index).get_attribute("value") for index in range(2)] == ["3", "7"]
+    expect(items.last).to_have_text("86400. c")
+    assert items.last.bounding_box()["x"] >= 0
+
+
+def test_colouring_changes_no_character_in_any_language(chat):
+    listing = "\n".join([*MARKUP, CODE, "</span><span class=\"x\">'&#x27;' /* 😀 */ `${a}` # \\"])
+    languages = chat.page.evaluate("import('./chat/vendor/highlight.min.js').then((m) => m.default.listLanguages())")
+    languages += ["PY", "unheard-of", "constructor", "__proto__"]
+    sources = [f"````{language}\n{listing}\n````" for language in languages]
+    assert chat.page.evaluate(TEXTS, sources) == [f"{language}Copy{listing}" for language in languages]
+    tags = set(re.findall(r"<(\w+)", "".join(chat.page.evaluate(SHOW, sources))))
+    assert tags == {"figure", "figcaption", "span", "button", "pre", "code"}
 
 
 def test_drawing_piece_by_piece_equals_drawing_at_once(chat):

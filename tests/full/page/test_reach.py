@@ -31,7 +31,7 @@ def test_the_keyboard_alone_is_enough(chat):
     keyboard = chat.page.keyboard
 
     def reach(control):
-        for _ in range(12):
+        for _ in range(16):
             keyboard.press("Shift+Tab")
             if control.evaluate("(node) => node === document.activeElement"):
                 return keyboard.press("Enter")
@@ -59,6 +59,15 @@ def test_the_keyboard_alone_is_enough(chat):
     reach(chat.button("New chat"))
     expect(chat.turns).to_have_count(0)
 
+    reach(chat.button("Rename, export or delete a b"))
+    keyboard.type("Letters\n")
+    expect(chat.button("Rename, export or delete Letters")).to_be_focused()
+    keyboard.press("Enter")
+    reach(chat.button("Delete"))
+    expect(chat.page.get_by_role("status")).to_have_text("Deleted “Letters”.")
+    reach(chat.button("Undo"))
+    expect(chat.turns).to_have_count(1)
+
 
 def test_the_enter_that_ends_a_composition_sends_nothing(chat):
     chat.box.fill("にほん")
@@ -83,9 +92,24 @@ def test_on_a_phone_nothing_is_wider_than_the_screen(visit, smol):
     assert min(chat.button(name).bounding_box()["height"] for name in ["Send", "Retry", "New chat"]) >= 44
 
 
+def test_on_a_phone_the_conversations_are_in_a_drawer(visit, smol):
+    chat = visit(smol.address, **PHONE).connected()
+    chat.hear("One", "w" * 90)
+    chat.button("New chat").tap()
+    expect(chat.rows).to_be_hidden()
+    chat.button("Conversations").tap()
+    assert chat.page.locator("#drawer").evaluate("(node) => node.scrollWidth <= node.clientWidth")
+    chat.rows.tap()
+    expect(chat.answer).to_have_text("One")
+    expect(chat.rows).to_be_hidden()
+    chat.page.set_viewport_size({"width": 1200, "height": 700})
+    expect(chat.rows).to_be_visible()
+
+
 def test_it_follows_the_reply_until_the_user_scrolls_up(chat):
     scroller = chat.page.get_by_role("main")
     chat.send("line\n" * 60, **ENDLESS)
+    chat.button("Show all 299 characters").click()
     expect(chat.facts).to_contain_text("tokens/s")
     expect(chat.facts).to_be_in_viewport()
     scroller.press("Home")
@@ -106,9 +130,11 @@ def luminance(colour):
 @pytest.mark.parametrize("scheme", ["light", "dark"])
 def test_both_schemes_have_the_contrast_of_wcag_aa(visit, smol, scheme):
     chat = visit(smol.address, color_scheme=scheme).connected()
-    chat.hear("[a](https://example.com) `b`\n\n```\nc\n```")
+    chat.hear("[a](https://example.com) `b`\n\n```python\ndef f(): return 'c', 1 # d\n```")
     chat.ask("a", max_tokens=9000)
     assert (luminance(chat.page.locator("html").evaluate(COLOURS)[1]) > 0.5) == (scheme == "light")
-    for selector in [".prompt", ".answer a", "p code", "pre", "figcaption", ".facts", ".error", "dialog .primary"]:
+    selectors = [".prompt", ".answer a", "p code", "pre", "figcaption", ".facts", ".error", "dialog .primary"]
+    selectors += [f".hljs-{name}" for name in ["keyword", "title", "string", "number", "comment"]]
+    for selector in [*selectors, "#sidebar .title", "#sidebar .more", "#keep-hint", ".danger"]:
         darker, lighter = sorted(map(luminance, chat.page.locator(selector).first.evaluate(COLOURS)))
         assert (lighter + 0.05) / (darker + 0.05) >= 4.5, selector

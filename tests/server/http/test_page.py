@@ -18,8 +18,12 @@ from tests.support.wire import KEY, refusal
 FOLDER = Path(openllm.__file__).parent / "server" / "http" / "chat_page"
 REFERENCE = re.compile(r'(?:^import .* from |^ *<(?:link|script|img) [^>]*(?:src|href)=)"([^"]+)"', re.MULTILINE)
 MEDIA_TYPES = {"": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
-MARKED_SHA256 = "04084ba8bdd3c68a4aa98b15159f931efa5177cfc2347e9924eda880c174fe8f"
-"""Of lib/marked.esm.js in npm's marked 18.4.2."""
+VENDORED = [
+    # lib/marked.esm.js in npm's marked 18.4.2
+    ("marked.esm.js", "MIT", "04084ba8bdd3c68a4aa98b15159f931efa5177cfc2347e9924eda880c174fe8f"),
+    # es/highlight.min.js in npm's @highlightjs/cdn-assets 11.13.0
+    ("highlight.min.js", "BSD 3-Clause", "a1806228df2f7af236ad7ef99afddcbd020a496103a62022edf16dc92308d995"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -41,8 +45,8 @@ def load_page(client, path):
 
 def test_the_root_leads_to_the_page_and_all_its_files_without_a_key(stranger):
     responses = load_page(stranger, "/")
-    files = {path.relative_to(FOLDER).as_posix() for path in FOLDER.rglob("*.*")}
-    assert responses.keys() == {"/chat", *(f"/chat/{name}" for name in files - {"index.html", "vendor/marked.LICENSE"})}
+    files = {path.relative_to(FOLDER).as_posix() for path in FOLDER.rglob("*.*") if path.suffix != ".LICENSE"}
+    assert responses.keys() == {"/chat", *(f"/chat/{name}" for name in files - {"index.html"})}
     for path, response in responses.items():
         assert response.headers["content-type"].startswith(MEDIA_TYPES[Path(path).suffix])
         assert response.headers["x-content-type-options"] == "nosniff"
@@ -80,7 +84,8 @@ def test_no_module_of_ours_parses_html():
     assert {bool(sinks.search(path.read_text(encoding="utf-8"))) for path in FOLDER.glob("*.js")} == {False}
 
 
-def test_the_lexer_is_as_its_makers_released_it():
-    source = (FOLDER / "vendor" / "marked.esm.js").read_bytes().replace(b"\r\n", b"\n")
-    assert hashlib.sha256(source).hexdigest() == MARKED_SHA256
-    assert "MIT" in (FOLDER / "vendor" / "marked.LICENSE").read_text(encoding="utf-8")
+@pytest.mark.parametrize(("name", "licence", "sha256"), VENDORED)
+def test_a_library_is_as_its_makers_released_it(name, licence, sha256):
+    source = (FOLDER / "vendor" / name).read_bytes().replace(b"\r\n", b"\n")
+    assert hashlib.sha256(source).hexdigest() == sha256
+    assert licence in (FOLDER / "vendor" / f"{name.split('.')[0]}.LICENSE").read_text(encoding="utf-8")

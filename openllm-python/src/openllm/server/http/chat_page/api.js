@@ -3,27 +3,38 @@
 import { askForKey, keyHeaders } from "./key.js";
 import { eventData } from "./sse.js";
 
+const PATIENCE_MS = 5000;
+
 const UNREACHABLE = "The server cannot be reached. Check that it is running, then try again.";
 const CUT_OFF = "The connection was lost before the reply ended. Check that the server is running, then try again.";
+const SILENT = "The server is not answering. It may still be starting.";
 const NO_KEY = "This server needs an API key. Try again to enter it.";
 
-export async function describeServer() {
-  const { data: models } = await (await request("v1/models")).json();
-  const { configuration } = await (await request("v1/metadata")).json();
-  return {
-    model: models[0].id,
-    adapters: models.filter((model) => model.parent).map((model) => model.id),
-    defaults: JSON.parse(configuration).generation_config,
-  };
+/** Those that chat. `name` is what a request calls one. */
+export async function listModels({ mayAskForKey = false } = {}) {
+  const { data } = await (await request("v1/models", { mayAskForKey, patience: PATIENCE_MS })).json();
+  return data.map(({ id, parent, state = "loaded", max_model_len }) => {
+    return { id, name: parent ? id : "", parent, state, contextLength: max_model_len };
+  });
+}
+
+/** Its sampling settings, or none if the server cannot tell. */
+export async function defaultsOf(model) {
+  try {
+    const { configuration } = await (await request("v1/metadata", { patience: PATIENCE_MS })).json();
+    return JSON.parse(configuration).generation_config;
+  } catch {
+    return {};
+  }
 }
 
 /** Yields the chunks of a chat completion. The last has its usage. */
 export async function* streamChat(fields, signal) {
   const body = JSON.stringify({ ...fields, n: 1, stream: true, stream_options: { include_usage: true } });
-  const response = await request("v1/chat/completions", { method: "POST", body, signal });
+  const response = await request("v1/chat/completions", { method: "POST", body, signal, mayAskForKey: true });
   for await (const data of untilDone(response)) {
     const chunk = JSON.parse(data);
-    if (chunk.error) throw new Error(chunk.error.message);
+    if (chunk.error) throw refusal(chunk.error);
     yield chunk;
   }
 }
@@ -40,21 +51,26 @@ async function* untilDone(response) {
   throw new Error(CUT_OFF);
 }
 
-async function request(path, options = {}) {
+/** A refusal carries the server's `status`, `code` and `param`. */
+async function request(path, options) {
+  const { mayAskForKey, patience, ...init } = options;
   const headers = { "Content-Type": "application/json", ...keyHeaders() };
-  const response = await fetch(path, { ...options, headers }).catch((cause) => {
-    throw new Error(UNREACHABLE, { cause });
+  const signal = patience ? AbortSignal.timeout(patience) : init.signal;
+  const response = await fetch(path, { ...init, headers, signal }).catch((cause) => {
+    throw new Error(cause.name === "TimeoutError" ? SILENT : UNREACHABLE, { cause });
   });
   if (response.ok) return response;
   // A proxy's error is not JSON.
   const error = (await response.json().catch(() => null))?.error;
-  if (error?.code !== "invalid_api_key") throw new Error(explain(error, response));
-  if (await askForKey()) return request(path, options);
-  throw new Error(NO_KEY);
+  const { status, statusText } = response;
+  if (error?.code === "invalid_api_key") {
+    if (mayAskForKey && (await askForKey())) return request(path, options);
+    throw refusal({ message: NO_KEY }, status);
+  }
+  const message = `The server answered ${`${status} ${statusText}`.trim()}. Check that it is running.`;
+  throw refusal(error?.message ? error : { message }, status);
 }
 
-function explain(error, { status, statusText }) {
-  if (!error?.message) return `The server answered ${`${status} ${statusText}`.trim()}. Check that it is running.`;
-  if (error.code === "context_length_exceeded") return `${error.message} The prompt includes all earlier messages.`;
-  return error.message;
+function refusal({ message, code, param }, status) {
+  return Object.assign(new Error(message), { status, code, param });
 }

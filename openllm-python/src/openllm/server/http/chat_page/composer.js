@@ -1,6 +1,7 @@
 // The message box, and its button, which sends or stops.
 
-const touchScreen = matchMedia("(pointer: coarse)");
+import { touchScreen } from "./clicks.js";
+
 /** Safari reports the Enter that ends an input method's composition only by this code. */
 const COMPOSING = 229;
 
@@ -8,8 +9,9 @@ export class Composer {
   #form = document.querySelector("#composer");
   #box = this.#form.querySelector("textarea");
   #button = this.#form.querySelector("button");
+  #editing = document.querySelector("#editing");
 
-  constructor({ onSend, onStop }) {
+  constructor({ onSend, onStop, onType, onCancelEdit }) {
     this.#form.addEventListener("submit", (event) => {
       event.preventDefault();
       if (this.#form.classList.contains("busy")) onStop();
@@ -18,22 +20,22 @@ export class Composer {
     this.#box.addEventListener("keydown", (event) => {
       if (!isSendKey(event)) return;
       event.preventDefault();
-      onSend();
+      if (!event.repeat) onSend();
     });
-    this.#box.addEventListener("input", () => this.#fit());
+    this.#box.addEventListener("input", () => {
+      this.#fit();
+      onType(this.#box.value);
+    });
+    this.#editing.querySelector("button").addEventListener("click", onCancelEdit);
     window.addEventListener("resize", () => this.#fit());
   }
 
-  get text() {
-    return this.#box.value;
-  }
-
-  set text(text) {
-    this.#box.value = text;
-    this.#fit();
-  }
-
-  showBusy(isBusy) {
+  draw({ text, edit, isBusy }) {
+    if (this.#box.value !== text) {
+      this.#box.value = text;
+      this.#fit();
+    }
+    this.#editing.hidden = !edit;
     this.#form.classList.toggle("busy", isBusy);
     this.#button.setAttribute("aria-label", isBusy ? "Stop" : "Send");
   }

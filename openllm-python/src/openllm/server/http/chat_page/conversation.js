@@ -1,69 +1,170 @@
-// The list of turns, of which only the last can be running.
+// One conversation: its turns, its title and its draft.
+//
+// A turn has a place, which is a number that orders it. Retry and Edit put another turn at the same place, and these
+// are its versions. The records are "title", "turn-ID" and, for the version that is shown, "choice-PLACE".
 
-import { stored } from "./storage.js";
-import { fillReply, messagesFor, newTurn } from "./turn.js";
-import { TurnView } from "./turn-view.js";
+import { watchSilence } from "./silence.js";
+import { saveTheRest } from "./storage.js";
+import { fillReply, hasReply, isTurn, messagesFor, newTurn } from "./turn.js";
 
-const savedTurns = stored("sessionStorage", "turns");
+const TITLE_CHARACTERS = 60;
+const SAVE_EVERY_MS = 2000;
 
 export class Conversation {
-  #list = document.querySelector("#turns");
-  #turns = [];
-  #running = null;
-  #actions;
+  /** The latest request, as `{ turn, hint, isPlaced }`. A replacement is not placed until its reply begins. */
+  attempt = null;
+  #controller;
+  #savedAt = 0;
+  #records;
+  #drafts;
+  #onChange;
 
-  /** `actions` are the handlers of a turn's buttons. */
-  constructor(actions) {
-    this.#actions = actions;
-    for (const turn of savedTurns.read() ?? []) this.#add({ ...turn, end: turn.end ?? "stopped" });
-    // Or the browser ends the request itself, which looks like a lost connection.
-    window.addEventListener("beforeunload", () => this.stop());
-    // A phone may discard a hidden tab with no further event.
-    document.addEventListener("visibilitychange", () => this.#save());
+  constructor(id, { records, drafts, onChange }) {
+    this.id = id;
+    this.#records = records;
+    this.#drafts = drafts;
+    this.#onChange = onChange;
+  }
+
+  /** Each place in order, as the turn that is shown and all its versions. */
+  get places() {
+    const running = this.isBusy && this.attempt.isPlaced ? [this.attempt.turn] : [];
+    const saved = this.#records.all(this.id).map(([, value]) => value).filter(isTurn);
+    const turns = [...new Map([...saved, ...running].map((turn) => [turn.id, turn])).values()];
+    turns.sort((a, b) => a.place - b.place || a.time - b.time);
+    return [...Map.groupBy(turns, (turn) => turn.place)].map(([place, versions]) => {
+      const choice = this.#records.get(this.id, `choice-${place}`);
+      return { turn: versions.find((turn) => turn.id === choice) ?? versions.at(-1), versions };
+    });
+  }
+
+  get turns() {
+    return this.places.map(({ turn }) => turn);
   }
 
   get isBusy() {
-    return this.#running !== null;
+    return this.attempt?.turn.end === null;
   }
 
-  /** Resolves to the turn, once its reply has ended. */
-  async ask(prompt, { system, adapter, sampling }) {
-    const turn = newTurn(prompt, adapter);
-    const view = this.#add(turn);
-    const request = { ...sampling, model: adapter || undefined, messages: messagesFor(this.#turns, system) };
-    this.#running = new AbortController();
-    await fillReply(turn, request, this.#running.signal, () => view.drawSoon());
-    this.#running = null;
-    view.draw();
-    this.#save();
+  get title() {
+    const opening = (this.turns[0]?.prompt ?? this.text).trimStart().slice(0, TITLE_CHARACTERS).toWellFormed();
+    return this.#records.get(this.id, "title") ?? opening.replace(/\s+/g, " ");
+  }
+
+  /** An empty title gives way to the start of the first message. */
+  set title(title) {
+    if (title) this.#records.set(this.id, "title", title);
+    else this.#records.delete(this.id, ["title"]);
+    this.#onChange();
+  }
+
+  /** The `{ place, text }` of the message that is being edited, if any. The draft waits behind it. */
+  get edit() {
+    return this.#drafts.get(this.id, "edit");
+  }
+
+  /** What is in the message box. */
+  get text() {
+    return this.edit?.text ?? this.#drafts.get(this.id, "text") ?? "";
+  }
+
+  set text(text) {
+    if (this.edit) this.#drafts.set(this.id, "edit", { ...this.edit, text });
+    else if (text) this.#drafts.set(this.id, "text", text);
+    else this.#drafts.delete(this.id, ["text"]);
+    this.#onChange();
+  }
+
+  beginEdit({ place, prompt }) {
+    if (!this.edit) this.#drafts.set(this.id, "edit", { place, text: prompt });
+    this.#onChange();
+  }
+
+  /** Like `remove` and `delete`, it returns a function that undoes it. */
+  endEdit() {
+    return this.#undoable(this.#drafts.delete(this.id, ["edit"]));
+  }
+
+  remove(turns) {
+    this.attempt = this.isBusy ? this.attempt : null;
+    return this.#undoable(this.#records.delete(this.id, turns.map((turn) => `turn-${turn.id}`)));
+  }
+
+  delete() {
+    this.stop();
+    this.attempt = null;
+    return this.#undoable(this.#records.delete(this.id), this.#drafts.delete(this.id));
+  }
+
+  choose(turn) {
+    this.attempt = this.isBusy ? this.attempt : null;
+    this.#records.set(this.id, `choice-${turn.place}`, turn.id);
+    this.#onChange();
+  }
+
+  /** Ask at the end, or again at a place. Resolves to the turn, once its reply has ended. */
+  async ask(prompt, { system, model, sampling }, place = this.#nextPlace()) {
+    const turn = newTurn(prompt, model, place);
+    const messages = messagesFor(system, this.turns.filter((earlier) => earlier.place < place), prompt);
+    const attempt = (this.attempt = { turn, hint: "", isPlaced: false });
+    const { signal } = (this.#controller = new AbortController());
+    const silence = watchSilence(model, (hint) => {
+      attempt.hint = hint;
+      this.#onChange({ isProgress: true });
+    });
+    if (!this.turns.some((old) => old.place === place)) this.#place();
+    this.#onChange();
+    await fillReply(turn, { ...sampling, model: model || undefined, messages }, signal, () => {
+      silence.break();
+      if (!attempt.isPlaced && hasReply(turn)) this.#place();
+      if (performance.now() - this.#savedAt > SAVE_EVERY_MS) this.saveReply();
+    });
+    silence.end();
+    if (signal.aborted) return turn;
+    if (!attempt.isPlaced && !turn.error) this.#place();
+    this.#end();
     return turn;
   }
 
   stop() {
-    this.#running?.abort();
+    if (!this.isBusy) return;
+    this.attempt.turn.end = "stopped";
+    this.#controller.abort();
+    this.#end();
   }
 
-  /** Remove the last turn, and return its message. */
-  takeBack() {
-    this.#list.lastElementChild.remove();
-    return this.#turns.pop().prompt;
+  saveReply() {
+    if (!this.attempt?.isPlaced) return;
+    this.#records.set(this.id, `turn-${this.attempt.turn.id}`, this.attempt.turn);
+    this.#savedAt = performance.now();
   }
 
-  clear() {
-    this.stop();
-    this.#turns = [];
-    this.#list.replaceChildren();
-    this.#save();
+  #nextPlace() {
+    return Math.max(Date.now(), (this.turns.at(-1)?.place ?? 0) + 1);
   }
 
-  #add(turn) {
-    const view = new TurnView(turn, this.#actions);
-    this.#turns.push(turn);
-    this.#list.append(view.node);
-    return view;
+  #place() {
+    const { turn } = this.attempt;
+    const old = this.turns.find(({ place }) => place === turn.place);
+    this.attempt.isPlaced = true;
+    this.saveReply();
+    if (old) this.#records.set(this.id, `choice-${turn.place}`, turn.id);
+    if (old?.prompt === turn.prompt && !hasReply(old)) this.#records.delete(this.id, [`turn-${old.id}`]);
+    // An edit ends once it has been sent, unless the user has typed on.
+    if (this.edit?.place === turn.place && this.edit.text.trimEnd() === turn.prompt) this.endEdit();
   }
 
-  #save() {
-    savedTurns.write(this.#turns);
+  #end() {
+    this.saveReply();
+    this.#onChange();
+  }
+
+  #undoable(...restorers) {
+    saveTheRest();
+    this.#onChange();
+    return () => {
+      for (const restore of restorers) restore();
+      this.#onChange();
+    };
   }
 }

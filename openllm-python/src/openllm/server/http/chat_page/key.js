@@ -1,11 +1,11 @@
 // The API key: asking for it, and keeping it for as long as the tab is open.
 
-import { stored } from "./storage.js";
+import { stored, TAB } from "./storage.js";
 
 const dialog = document.querySelector("#key");
 const field = dialog.querySelector("input");
 const forgetButton = document.querySelector("#forget-key");
-const savedKey = stored("sessionStorage", "key");
+const savedKey = stored(TAB, "key");
 
 let key = savedKey.read() ?? "";
 forgetButton.hidden = !key;
@@ -34,6 +34,7 @@ export async function askForKey() {
 
 function setKey(value) {
   key = value;
-  savedKey.write(key);
+  if (key) savedKey.write(key);
+  else savedKey.erase();
   forgetButton.hidden = !key;
 }

@@ -1,56 +1,104 @@
-// Joins the parts of the page.
+// Joins the parts of the page. An action changes the conversations, and the page is then drawn from them.
 
-import { describeServer } from "./api.js";
+import { ignoreRepeatedPresses } from "./clicks.js";
 import { Composer } from "./composer.js";
-import { Conversation } from "./conversation.js";
+import { ConversationView } from "./conversation-view.js";
+import { Conversations } from "./conversations.js";
+import { announce, paced, showText } from "./dom.js";
 import { followEnd } from "./follow.js";
-import { showModel } from "./model-choice.js";
-import { readSettings, showDefaults } from "./settings.js";
+import { chooseModel, chosenModel, loadModels, refreshModels } from "./models.js";
+import { readSettings } from "./settings.js";
+import { Sidebar } from "./sidebar.js";
+import { offerUndo } from "./undo.js";
 
 const offline = document.querySelector("#offline");
-const announcer = document.querySelector("#announcer");
-const conversation = new Conversation({ onRetry: retry, onEdit: edit });
-const composer = new Composer({ onSend: send, onStop: () => conversation.stop() });
+const drawing = paced(draw);
+const conversations = new Conversations(({ isProgress } = {}) => (isProgress ? drawing.soon() : drawing.now()));
+const sidebar = new Sidebar(conversations, { onOpen: open, onDelete: deleteConversation });
+const view = new ConversationView({
+  onRetry: ({ prompt, place }) => ask(prompt, place),
+  onEdit: edit,
+  onRemove: (turns) => removed("Message removed.", conversations.current.remove(turns)),
+  onChoose: (turn) => conversations.current.choose(turn),
+});
+const composer = new Composer({
+  onSend: send,
+  onStop: () => conversations.current.stop(),
+  onType: (text) => (conversations.current.text = text),
+  onCancelEdit: cancelEdit,
+});
+
+function draw() {
+  const { current } = conversations;
+  view.draw(current);
+  composer.draw(current);
+  sidebar.draw();
+}
 
 function send() {
-  const prompt = composer.text.trimEnd();
-  const settings = prompt && !conversation.isBusy && readSettings();
+  const { text, edit } = conversations.current;
+  if (text.trim()) ask(text.trimEnd(), edit?.place);
+}
+
+async function ask(prompt, place) {
+  const { current } = conversations;
+  const settings = !current.isBusy && readSettings();
   if (!settings) return;
-  composer.text = "";
-  ask(prompt, settings);
+  // An edited message stays in the box until its reply begins.
+  if (place === undefined) current.text = "";
+  announce("");
+  composer.offerFocus();
+  followEnd();
+  const turn = await current.ask(prompt, { ...settings, model: chosenModel() }, place);
+  // A screen reader gets the reply once, and not token by token.
+  if (turn.end !== "stopped" && current === conversations.current) announce(turn.answer);
+  if (offline.hidden) refreshModels();
+  else if (!turn.error) connect();
 }
 
-function retry() {
-  const settings = readSettings();
-  if (settings) ask(conversation.takeBack(), settings);
-}
-
-function edit() {
-  composer.text = [conversation.takeBack(), composer.text].filter(Boolean).join("\n\n");
+function edit(turn) {
+  conversations.current.beginEdit(turn);
   composer.focus();
 }
 
-async function ask(prompt, settings) {
-  announcer.textContent = "";
-  composer.showBusy(true);
+function cancelEdit() {
+  const { current } = conversations;
+  const isChanged = !current.turns.some(({ prompt }) => prompt === current.text);
+  const undo = current.endEdit();
+  if (isChanged) removed("Edit discarded.", undo);
   composer.offerFocus();
+}
+
+/** With no conversation, a new one. */
+function open(conversation) {
+  conversations.open(conversation?.id);
+  chooseModel(conversation?.turns.at(-1)?.model);
+  announce("");
   followEnd();
-  const turn = await conversation.ask(prompt, settings);
-  composer.showBusy(false);
-  // A screen reader gets the reply once, and not token by token.
-  if (turn.end !== "stopped") announcer.textContent = turn.answer;
-  if (!offline.hidden && !turn.error) connect();
+  composer.offerFocus();
+}
+
+function deleteConversation(conversation) {
+  const message = `Deleted “${conversation.title}”.`;
+  if (conversation === conversations.current) open();
+  removed(message, conversation.delete(), conversation);
+}
+
+function removed(message, undo, conversation = conversations.current) {
+  composer.offerFocus();
+  offerUndo(message, () => {
+    undo();
+    if (conversation !== conversations.current) open(conversation);
+  });
 }
 
 async function connect() {
   offline.hidden = true;
   try {
-    const server = await describeServer();
-    showModel(server);
-    showDefaults(server.defaults);
+    await loadModels();
   } catch (error) {
     offline.hidden = false;
-    offline.querySelector("span").textContent = error.message;
+    showText(offline.querySelector("span"), error.message);
   }
 }
 
@@ -58,13 +106,12 @@ offline.querySelector("button").addEventListener("click", () => {
   composer.offerFocus();
   connect();
 });
-document.querySelector("#new-chat").addEventListener("click", () => {
-  conversation.clear();
-  announcer.textContent = "";
-  composer.offerFocus();
-});
+document.querySelector("#new-chat").addEventListener("click", () => open());
 document.addEventListener("keydown", (event) => {
-  if (event.key === "Escape" && !event.isComposing && !document.querySelector("dialog[open]")) conversation.stop();
+  const isForUs = !event.isComposing && !document.querySelector("dialog[open]");
+  if (event.key === "Escape" && isForUs) conversations.current.stop();
 });
 
+ignoreRepeatedPresses();
+draw();
 connect();

@@ -1,5 +1,7 @@
 // Markdown to DOM nodes. Only marked's lexer is used: every tag and attribute name is written in this file.
 
+import { isAddress, literalMarker, literalMarks, overflows } from "./as-written.js";
+import { colouredCode } from "./colours.js";
 import { copyButton } from "./copy.js";
 import { element, patchChildren } from "./dom.js";
 import { Lexer } from "./vendor/marked.esm.js";
@@ -16,13 +18,12 @@ const ENTITIES = new Map(
 
 const BUILDERS = {
   space: () => [],
-  def: () => [],
+  def: (token) => (isAddress(token.href) ? [] : verbatim(token.raw.trimEnd())),
   paragraph: (token) => element("p", { dir: "auto" }, build(token.tokens)),
   // The page's own headings take the first two levels.
   heading: (token) => element(`h${Math.min(token.depth + 2, 6)}`, { dir: "auto" }, build(token.tokens)),
   blockquote: (token) => element("blockquote", {}, build(token.tokens)),
   list: ({ ordered, start, items }) => element(ordered ? "ol" : "ul", ordered ? { start } : {}, build(items)),
-  list_item: (token) => element("li", {}, build(token.tokens)),
   checkbox: (token) => element("input", { type: "checkbox", disabled: "", ...(token.checked && { checked: "" }) }),
   hr: () => element("hr"),
   br: () => element("br"),
@@ -32,12 +33,13 @@ const BUILDERS = {
   codespan: (token) => element("code", {}, [token.text]),
   escape: (token) => token.text,
   text: (token) => (token.tokens ? build(token.tokens) : decode(token.text)),
-  link: (token) => (token.autolink ? link(token.href, [token.text]) : link(decode(token.href), build(token.tokens))),
   // Loading an image would let a reply send the conversation to any host, in the image's address.
   image: (token) => link(decode(token.href), [`Image: ${decode(token.text) || token.href}`]),
+  link: textLink,
+  list_item: item,
   html,
   code,
-  table,
+  table: (token) => (overflows(token) ? verbatim(token.raw.trimEnd()) : table(token)),
 };
 
 export function showMarkdown(container, source) {
@@ -54,7 +56,10 @@ function parse(source) {
 }
 
 function build(tokens) {
-  return tokens.flatMap((token) => BUILDERS[token.type]?.(token) ?? token.raw);
+  return tokens.flatMap((token, index) => {
+    const marks = literalMarks(token, tokens[index - 1], tokens[index + 1]);
+    return marks ? [marks, ...build(token.tokens), marks] : (BUILDERS[token.type]?.(token) ?? token.raw);
+  });
 }
 
 function decode(text) {
@@ -71,6 +76,19 @@ function html(token) {
   return /^<br\s*\/?>$/i.test(token.text) ? element("br") : token.text;
 }
 
+/** Each item has its own number, or the browser would count on from the first. */
+function item(token) {
+  const marker = literalMarker(token);
+  if (marker) return element("li", { class: "literal" }, [`${marker} `, ...build(token.tokens)]);
+  const value = parseInt(token.raw);
+  return element("li", Number.isNaN(value) ? {} : { value }, build(token.tokens));
+}
+
+function textLink(token) {
+  if (token.autolink) return link(token.href, [token.text]);
+  return isAddress(token.href) ? link(decode(token.href), build(token.tokens)) : token.raw;
+}
+
 function link(address, children) {
   const url = URL.canParse(address) ? new URL(address) : null;
   if (!LINK_PROTOCOLS.includes(url?.protocol)) return children;
@@ -78,11 +96,12 @@ function link(address, children) {
 }
 
 function code(token) {
-  const language = element("span", {}, [token.lang?.split(/\s/)[0] || "text"]);
-  const listing = element("pre", { tabindex: 0 }, [element("code", {}, [token.text])]);
+  const language = token.lang?.split(/\s/)[0] || "text";
+  const listing = element("pre", { tabindex: 0 }, [colouredCode(token.text, language)]);
   // The block may grow after this, so its text is read at the click.
   const button = copyButton(() => button.closest("figure").querySelector("pre").textContent);
-  return element("figure", { class: "code" }, [element("figcaption", {}, [language, button]), listing]);
+  const caption = element("figcaption", {}, [element("span", {}, [language]), button]);
+  return element("figure", { class: "code" }, [caption, listing]);
 }
 
 function table(token) {

@@ -1,0 +1,34 @@
+// A conversation as a file.
+
+import { element } from "./dom.js";
+import { historyOf } from "./turn.js";
+
+const FORMAT_VERSION = 1;
+const DOWNLOAD_MS = 60_000;
+
+const WRITERS = {
+  md: ({ title, turns }) => `${[`# ${title}`, ...turns.flatMap(sections)].join("\n\n")}\n`,
+  json: ({ title, turns, places }) => {
+    const versions = places.map((entry) => entry.versions.map((turn) => describe(turn, turn === entry.turn)));
+    return `${JSON.stringify({ version: FORMAT_VERSION, title, messages: historyOf(turns), turns: versions }, null, 2)}\n`;
+  },
+};
+
+/** `extension` is "md" or "json". */
+export function download(conversation, extension) {
+  const name = conversation.title.replace(/[^\p{L}\p{M}\p{N}]+/gu, " ").trim() || "Conversation";
+  const href = URL.createObjectURL(new Blob([WRITERS[extension](conversation)]));
+  element("a", { href, download: `${name}.${extension}` }).click();
+  setTimeout(() => URL.revokeObjectURL(href), DOWNLOAD_MS);
+}
+
+/** A message is plain text, and a fence keeps it so. */
+function sections({ prompt, model, answer }) {
+  const longest = (prompt.match(/`+/g) ?? []).reduce((length, run) => Math.max(length, run.length), 2);
+  const fence = "`".repeat(longest + 1);
+  return ["## You", `${fence}text\n${prompt}\n${fence}`, ...(answer ? [`## ${model || "The model"}`, answer] : [])];
+}
+
+function describe({ time, model, prompt, thinking, answer, end, error }, shown) {
+  return { shown, time: new Date(time).toISOString(), model, prompt, thinking, answer, end, error };
+}

@@ -1,0 +1,81 @@
+// The server's chat models, and the choice among them in the top bar.
+
+import { defaultsOf, listModels } from "./api.js";
+import { element, patchChildren, showText } from "./dom.js";
+import { showDefaults } from "./settings.js";
+import { LASTING, stored, TAB } from "./storage.js";
+
+const NO_MODEL = "This server has no model that chats. Download one with “openllm pull”, then connect again.";
+const STATES = { loading: "Loading…", unloaded: "Not loaded" };
+
+const label = document.querySelector("#model-name");
+const list = document.querySelector("#model");
+const stateLabel = document.querySelector("#model-state");
+const choiceOfTab = stored(TAB, "model");
+/** What a new tab begins with. It has its name from when only adapters could be chosen. */
+const lastChoice = stored(LASTING, "adapter");
+
+let models = [];
+let choice = choiceOfTab.read() ?? lastChoice.read();
+
+list.addEventListener("change", () => {
+  chooseModel(list.value);
+  lastChoice.write(choice);
+});
+// Other clients load and unload models too.
+window.addEventListener("focus", () => models.length && refreshModels());
+
+/** Asks for the API key if need be, and throws what went wrong. */
+export async function loadModels() {
+  show(await listModels({ mayAskForKey: true }));
+  if (!models.length) throw new Error(NO_MODEL);
+}
+
+/** Resolves to whether the server answered. */
+export function refreshModels() {
+  return listModels().then(show).then(() => true, (error) => error.status < 500);
+}
+
+/** "" stands for a server's only model, so that it need not be named. */
+export function findModel(name) {
+  return models.find((model) => model.name === name);
+}
+
+export function chosenModel() {
+  return models.length ? list.value : (choice ?? "");
+}
+
+export function chooseModel(name) {
+  if (!findModel(name)) return;
+  choice = name;
+  choiceOfTab.write(name);
+  show(models);
+}
+
+export function shortName(id) {
+  return id.split("/").findLast(Boolean) ?? id;
+}
+
+function show(listed) {
+  models = listed;
+  const chosen = findModel(choice) ?? models.find(({ state }) => state === "loaded") ?? models[0];
+  list.hidden = models.length < 2;
+  label.hidden = !list.hidden || !chosen;
+  showText(stateLabel, STATES[chosen?.state] ?? "");
+  if (!chosen) return;
+  // From now on it stays, whichever models come and go.
+  choice = chosen.name;
+  patchChildren(list, element("select", {}, options()));
+  list.value = choice;
+  label.textContent = shortName(chosen.id);
+  label.title = list.title = chosen.id;
+  document.title = `${label.textContent} · OpenLLM`;
+  defaultsOf(chosen).then((defaults) => choice === chosen.name && showDefaults(defaults));
+}
+
+function options() {
+  const isUnique = (id) => models.filter((other) => shortName(other.id) === shortName(id)).length === 1;
+  const option = ({ id, name }) => new Option(isUnique(id) ? shortName(id) : id, name);
+  const { bases = [], adapters } = Object.groupBy(models, ({ parent }) => (parent ? "adapters" : "bases"));
+  return [...bases.map(option), ...(adapters ? [element("optgroup", { label: "Adapters" }, adapters.map(option))] : [])];
+}

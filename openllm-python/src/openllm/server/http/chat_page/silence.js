@@ -1,0 +1,49 @@
+// Why nothing comes. The server's list of models tells whether one is loading, and whether the server answers at all.
+
+import { findModel, refreshModels, shortName } from "./models.js";
+
+const FIRST_LOOK_MS = 500;
+const LOOK_EVERY_MS = 2000;
+/** A shorter silence needs no excuse. */
+const PATIENCE_MS = 4000;
+
+const BUSY = "Still waiting. The server is busy, or is reading the conversation. “Stop” ends the wait.";
+const STALLED = "The server is not answering. Wait for it, or choose “Stop” and then “Retry”.";
+
+/** Calls `show` with a hint for the user, and with "" when `break` says that something came. */
+export function watchSilence(model, show) {
+  let since = performance.now();
+  let timer = setTimeout(look, FIRST_LOOK_MS);
+
+  async function look() {
+    const mine = timer;
+    const isAnswering = await refreshModels();
+    if (timer !== mine) return;
+    if (!isAnswering) show(STALLED);
+    else if (explainLoading()) since = performance.now();
+    else show(performance.now() - since > PATIENCE_MS ? BUSY : "");
+    timer = setTimeout(look, LOOK_EVERY_MS);
+  }
+
+  function explainLoading() {
+    const { id, state = "loaded" } = findModel(model) ?? {};
+    if (state === "loaded") return false;
+    show(state === "loading" ? `Loading ${shortName(id)}…` : `Waiting for room to load ${shortName(id)}…`);
+    return true;
+  }
+
+  function end() {
+    clearTimeout(timer);
+    timer = null;
+  }
+
+  return {
+    end,
+    break() {
+      end();
+      show("");
+      since = performance.now();
+      timer = setTimeout(look, PATIENCE_MS);
+    },
+  };
+}
