@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from openllm.cli.flags import GROUP_TITLES, SettingFlag
+from openllm.cli.flags import ALL_GROUP_TITLES, SettingFlag
 from openllm.cli.program import SECTIONS, program
 from openllm_core import GenerationConfig
 from openllm_core.fields import Field
@@ -32,7 +32,7 @@ over the flag's. A default below applies only if neither the model's family nor 
 
 OTHER_VARIABLES = {
     "OPENLLM_CONFIG": "A model's config as JSON: generation fields, and a family's own fields.",
-    "OPENLLM_ENDPOINT": "The server that the clients, `query` and `embed` call.",
+    "OPENLLM_ENDPOINT": "The server that the clients and the commands call.",
     "OPENLLM_API_KEY": "The key that the clients send, as well as the one that a server demands.",
     "OPENLLM_USE_LOCAL_LATEST": "With 0, every start asks the hub for a newer version. With 1, no import does.",
     "CUDA_VISIBLE_DEVICES": "The GPUs that may be used, by index or UUID.",
@@ -51,7 +51,7 @@ def render() -> str:
         for command in commands:
             blocks += describe_command(command)
     blocks += ["## Settings", SETTINGS_INTRODUCTION]
-    for settings in GROUP_TITLES:
+    for settings in ALL_GROUP_TITLES:
         blocks += describe_settings(settings)
     variables = ([code(name), meaning] for name, meaning in OTHER_VARIABLES.items())
     blocks += ["## Other variables", table(["Variable", "Meaning"], variables)]
@@ -71,7 +71,7 @@ def describe_command(command: click.Command) -> Iterator[str]:
     if rows := [[code(record[0]), record[1]] for record in records if record]:
         yield table(["Flag", "Meaning"], rows)
     taken = {flag.field.name for flag in flags if isinstance(flag, SettingFlag)}
-    if groups := [line for settings in GROUP_TITLES if (line := describe_share(settings, taken))]:
+    if groups := [line for settings in ALL_GROUP_TITLES if (line := describe_share(settings, taken))]:
         yield "It takes these settings:\n\n" + "\n".join(groups)
 
 
@@ -83,12 +83,12 @@ def describe_share(settings: type[Settings], taken: set[str]) -> str:
     if not present:
         return ""
     share = ", ".join(present) if len(present) <= len(absent) else f"all but {', '.join(absent)}" if absent else "all"
-    title = GROUP_TITLES[settings]
+    title = ALL_GROUP_TITLES[settings]
     return f"- [{title}](#{title.lower()}): {share}"
 
 
 def describe_settings(settings: type[Settings]) -> Iterator[str]:
-    yield f"### {GROUP_TITLES[settings]}"
+    yield f"### {ALL_GROUP_TITLES[settings]}"
     if settings is GenerationConfig:
         yield GENERATION_INTRODUCTION
     yield table(["Name", "Flag", "Variable", "Default", "Meaning"], map(describe_field, fields_of(settings).values()))

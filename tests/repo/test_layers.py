@@ -23,7 +23,7 @@ LAYERS = [
     ["openllm.weights"],
     ["openllm.kernels"],
     ["openllm.store", "openllm.machine"],
-    ["openllm.settings", "openllm.extras", "openllm.usage_reports", "openllm.forks", "openllm.lanes"],
+    ["openllm.settings", "openllm.extras", "openllm.usage_reports", "openllm.forks", "openllm.lanes", "openllm.turns"],
     ["openllm.patches", "openllm.environment"],
     ["openllm.client", "openllm_client"],
     ["openllm_core"],

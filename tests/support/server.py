@@ -52,7 +52,7 @@ class ServerProcess:
         self._log_path = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory())) / "log"
         keys = settings.get("api_key", ())
         self._options = {"headers": {"Authorization": f"Bearer {keys[0]}"} if keys else {}, "verify": verify}
-        arguments = json.dumps({"model_id": model_id, "port": 0, **settings}, default=str)
+        arguments = json.dumps({**({"model_id": model_id} if model_id else {}), "port": 0, **settings}, default=str)
         with self._log_path.open("w") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _START, self.function, arguments],
@@ -107,6 +107,19 @@ class ServerProcess:
         families = text_string_to_metric_families(self.metrics_text())
         samples = [sample for family in families for sample in family.samples if sample.name == name]
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+
+class CatalogProcess(ServerProcess):
+    """The same for `serve`. It sees the store of the tests, unless `env` gives it a BENTOML_HOME."""
+
+    function = "serve"
+
+    def __init__(self, **settings):
+        super().__init__(None, **settings)
+
+    def models(self):
+        """The items of /v1/models, by id."""
+        return {model["id"]: model for model in self.http.get("/v1/models").raise_for_status().json()["data"]}
 
 
 @functools.cache

@@ -102,6 +102,7 @@ __all__ = [
     "llm_post_init_protocol",
     "load_model_protocol",
     "load_tokenizer_protocol",
+    "serve",
     "start",
     "start_grpc",
     "testing",
@@ -110,9 +111,16 @@ __all__ = [
 
 def start(model_id: str | None = None, **settings: Any) -> None:
     """Serve a model until SIGINT or SIGTERM. The keywords are the flags of `openllm start`."""
-    from openllm.server.start import start as serve
+    from openllm.server.start import start as run
 
-    serve(model_id, **settings)
+    run(model_id, **settings)
+
+
+def serve(**settings: Any) -> None:
+    """Serve every stored model until SIGINT or SIGTERM. The keywords are the flags of `openllm serve`."""
+    from openllm.server.catalog import launch
+
+    launch.serve(**settings)
 
 
 def start_grpc(model_id: str | None = None, **settings: Any) -> None:

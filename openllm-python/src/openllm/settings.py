@@ -1,13 +1,14 @@
 """What to serve, and how. The flags and variables of `openllm start` are made from these fields."""
 
 import json
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
 
 import attrs
 
-from openllm_core.conversion import structure
+from openllm_core.conversion import ByteSize, structure
 from openllm_core.exceptions import ValidationError
 from openllm_core.fields import setting
 from openllm_core.literals import LiteralSerialisation
@@ -16,6 +17,21 @@ from openllm_core.settings import Settings, fields_of
 # One letter before a colon is a Windows drive, and what follows the last colon of a path holds a separator.
 _NAMED_ADAPTER = re.compile(r"(?P<source>.{2,}|\.):(?P<name>[^:/\\]+)")
 _WORKER_STRATEGIES = ("round_robin", "conserved")
+_UNIT_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_DURATION_PART = re.compile(rf"(\d+(?:\.\d*)?|\.\d+)({'|'.join(_UNIT_SECONDS)})")
+_DURATION = re.compile(rf"[-+]?(?:{_DURATION_PART.pattern})+")
+_A_DURATION = "seconds, or a duration such as 30s, 5m or 1h30m"
+
+
+def read_duration(value: object) -> float:
+    """Seconds, from a number or from text in Go's form, as Ollama takes it. Anything else is a `ValueError`."""
+    if not isinstance(value, str) or not _DURATION.fullmatch(text := value.strip()):
+        seconds: float = structure(value, float)
+        return seconds
+    seconds = sum(float(number) * _UNIT_SECONDS[unit] for number, unit in _DURATION_PART.findall(text))
+    if not math.isfinite(seconds):
+        raise ValueError(value)
+    return -seconds if text.startswith("-") else seconds
 
 
 def _adapter_map(adapters: Any) -> dict[str, str]:
@@ -152,6 +168,38 @@ class ServerSettings(Settings):
         if self.ssl_keyfile and not self.ssl_certfile:
             raise ValidationError("ssl_keyfile needs its certificate: set ssl_certfile too.", param="ssl_certfile")
 
+
+@attrs.frozen(init=False)
+class CatalogSettings(Settings):
+    """Which models `openllm serve` offers, and how they share the machine."""
+
+    models_file: str | None = setting(
+        None, "A TOML file of models, with their own settings and aliases.", flags=("--models",), metavar="FILE"
+    )
+    stored_models: bool = setting(True, "Offer every model in the store, beside those of the file.")
+    memory_budget: ByteSize | None = setting(
+        None, "The most memory for all loaded models, such as 12GiB. Unset, 80% of what is free at the start.", above=0
+    )
+    keep_alive: float = setting(
+        300.0,
+        "Unload a model that has been idle this long. With -1 it stays until its room is needed.",
+        metavar="DURATION",
+        prepare=read_duration,
+        expects=_A_DURATION,
+    )
+    max_wait: float = setting(
+        10.0,
+        "Once a request has waited this long for room, a busy model takes no more requests, and leaves.",
+        minimum=0,
+        metavar="DURATION",
+        prepare=read_duration,
+        expects=f"{_A_DURATION}, and not negative",
+    )
+    allow_pull: bool = setting(False, "Let clients download hub models into the store, and delete stored ones.")
+
+
+FOR_ONE_MODEL = frozenset({"api_workers", "workers_per_resource", "replicas", "served_model_name", "llm_class"})
+"""The server's settings that `openllm serve` does not take."""
 
 # Said as what a Bento does hold, so that a new setting, a secret above all, stays out until someone lets it in.
 NOT_IN_A_BENTO = frozenset(fields_of(ServerSettings)) - {

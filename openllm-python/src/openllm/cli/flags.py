@@ -7,7 +7,7 @@ import click
 from click.shell_completion import CompletionItem
 
 from openllm.cli.completion import complete_model
-from openllm.settings import ModelSettings, ServerSettings
+from openllm.settings import CatalogSettings, ModelSettings, ServerSettings
 from openllm_core import GenerationConfig
 from openllm_core.conversion import ByteSize
 from openllm_core.engine_config import EngineConfig
@@ -25,6 +25,8 @@ GROUP_TITLES: Mapping[type[Settings], str] = {
     EngineConfig: "Engine",
     GenerationConfig: "Generation",
 }
+"""The groups of `openllm start`."""
+ALL_GROUP_TITLES: Mapping[type[Settings], str] = {**GROUP_TITLES, CatalogSettings: "Catalog"}
 
 _METAVARS: Mapping[Any, str] = {int: "N", float: "X", ByteSize: "SIZE"}
 
@@ -82,7 +84,7 @@ def setting_flags(
         for settings in reversed(classes):
             for name, field in reversed(list(fields_of(settings).items())):
                 if (only is None or name in only) and name not in but:
-                    group = title or GROUP_TITLES[settings]
+                    group = title or ALL_GROUP_TITLES[settings]
                     function = click.option(*field.flags, cls=SettingFlag, field=field, group=group)(function)
         return function
 

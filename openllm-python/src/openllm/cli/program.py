@@ -8,11 +8,11 @@ from openllm.cli.connect import connect
 from openllm.cli.models import import_, models, prune
 from openllm.cli.remote import embed, query
 from openllm.cli.run import run
-from openllm.cli.start import start, start_grpc
+from openllm.cli.start import serve, start, start_grpc
 from openllm_core.suggestions import did_you_mean
 
 SECTIONS: dict[str, list[click.Command]] = {
-    "Use a model": [run, start, start_grpc],
+    "Use a model": [run, start, serve, start_grpc],
     "Call a server": [query, embed, connect],
     "Manage the store": [import_, models, prune],
     "Deploy": [build],
@@ -20,7 +20,6 @@ SECTIONS: dict[str, list[click.Command]] = {
 }
 
 _NAMES_IN_OTHER_TOOLS = {
-    "serve": "start",
     "chat": "run",
     "pull": "import",
     "download": "import",

@@ -1,4 +1,4 @@
-"""`openllm start` and `openllm start-grpc`."""
+"""`openllm start`, `openllm serve` and `openllm start-grpc`."""
 
 from typing import Any
 
@@ -6,7 +6,8 @@ import click
 
 from openllm.cli.flags import GROUP_TITLES, GroupedCommand, given, setting_flags
 from openllm.cli.model_argument import chosen_model, model_argument
-from openllm.settings import HTTP_ONLY_SETTINGS
+from openllm.settings import FOR_ONE_MODEL, HTTP_ONLY_SETTINGS, CatalogSettings, ServerSettings
+from openllm_core import EngineConfig, GenerationConfig
 
 
 @click.command(cls=GroupedCommand)
@@ -22,9 +23,31 @@ def start(model: str | None, model_id: str | None, **settings: Any) -> None:
       openllm start
       openllm start HuggingFaceTB/SmolLM2-1.7B-Instruct --quantize int8 --port 8000
     """
-    from openllm.server.start import start as serve
+    from openllm.server.start import start as run
 
-    serve(chosen_model(model, model_id), **given(settings))
+    run(chosen_model(model, model_id), **given(settings))
+
+
+@click.command(cls=GroupedCommand, context_settings={"allow_extra_args": True})
+@setting_flags(CatalogSettings, ServerSettings, EngineConfig, GenerationConfig, but=FOR_ONE_MODEL)
+def serve(**settings: Any) -> None:
+    """Serve every stored model at one address.
+
+    A model loads when a request names it, and leaves when it is idle or its room is needed. Engine and generation
+    flags apply to every model that they suit, and the file of --models gives single models their own.
+
+    \b
+      openllm serve
+      openllm serve --models models.toml --memory-budget 12GiB --keep-alive 1h
+    """
+    for word in click.get_current_context().args:
+        meant = f"serve --models {word}" if word.endswith(".toml") else f"start {word}"
+        raise click.UsageError(
+            f"serve offers every stored model, and takes no argument. Did you mean `openllm {meant}`?"
+        )
+    from openllm.server.catalog import launch
+
+    launch.serve(**given(settings))
 
 
 @click.command("start-grpc", cls=GroupedCommand)

@@ -1,7 +1,7 @@
 """Embeddings and reranking, from sentence-transformers checkpoints. torch is imported only when a model loads."""
 
 from openllm.embedding.embedder import Embedder
-from openllm.embedding.recipe import is_embedding_model
+from openllm.embedding.recipe import Kind, is_embedding_model, kind_of
 from openllm.embedding.reranker import Reranker
 
-__all__ = ["Embedder", "Reranker", "is_embedding_model"]
+__all__ = ["Embedder", "Kind", "Reranker", "is_embedding_model", "kind_of"]

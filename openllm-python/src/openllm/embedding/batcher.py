@@ -11,6 +11,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from openllm.forks import Owner
 from openllm.lanes import in_lane
+from openllm.turns import Turn
 from openllm_core.exceptions import GenerationError, OverloadedError
 
 Result = TypeVar("Result")
@@ -51,6 +52,7 @@ class Batcher(Generic[Result]):
         self._jobs: deque[_PendingCall[Result]] = deque()
         self._num_admitted = 0
         self._owner = Owner()
+        self._turn = Turn()
         self._lock = threading.Lock()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="openllm-embedding")
 
@@ -83,7 +85,14 @@ class Batcher(Generic[Result]):
                 self._num_admitted -= num_inputs
 
     def _drain(self) -> None:
+        try:
+            self._compute_all()
+        finally:
+            self._turn.give_up()
+
+    def _compute_all(self) -> None:
         while batch := self._next_batch():
+            self._turn.take()
             try:
                 results = self._compute([job.inputs[index] for job, index in batch])
             except Exception as cause:

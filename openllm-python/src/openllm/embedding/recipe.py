@@ -3,12 +3,15 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import attrs
 
+from openllm_core import json_files
 from openllm_core.exceptions import ModelLoadError, UnsupportedError, ValidationError
 from openllm_core.model_configs import is_encoder
+
+Kind = Literal["generates", "embeds", "reranks"]
 
 _UNDERSTOOD_OPTIONS = frozenset(
     {"max_seq_length", "do_lower_case", "transformer_task", "modality_config", "module_output_name", "unpad_inputs"}
@@ -39,6 +42,14 @@ class Recipe:
         if name is not None and name not in prompts:
             raise ValidationError(f"The model has no prompt {name!r}. Use {', '.join(prompts)}.", param="prompt_name")
         return prompts.get(name or self.settings.get("default_prompt_name")) or ""
+
+
+def kind_of(path: Path) -> Kind:
+    """What the checkpoint does with text."""
+    architectures = json_files.read_json(path / "config.json").get("architectures") or ()
+    if any(name.endswith("SequenceClassification") for name in architectures):
+        return "reranks"
+    return "embeds" if is_embedding_model(path) else "generates"
 
 
 def is_embedding_model(path: Path) -> bool:

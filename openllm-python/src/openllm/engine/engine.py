@@ -51,7 +51,9 @@ class Engine:
         job.stop(index)
         self._sync(job)
 
-    def step(self) -> list[Outcome]:
+    def step(self, *, is_awaited: bool = False) -> list[Outcome]:
+        """It `is_awaited` if another model needs the cores, and then reads less of a prompt."""
+        self._pacer.is_awaited = is_awaited
         plan = self.scheduler.schedule()
         errors: dict[Job, OpenLLMException | None] = {self._jobs[work.sequence.group]: None for work in plan}
         try:

@@ -22,6 +22,7 @@ def token_cost(position: int) -> float:
 
 class Pacer:
     def __init__(self) -> None:
+        self.is_awaited = False
         self._work = 0.0
         self._seconds = 0.0
 
@@ -34,7 +35,8 @@ class Pacer:
         if decode_work:
             # Where decoding alone fills the step, prompts still get a third of it.
             return max(quick - decode_work, decode_work / 2, _MIN_SHARED_BUDGET)
-        return max(quick, min(speed * _LONE_STEP_SECONDS, _FULL_BUDGET), _MIN_LONE_BUDGET)
+        slow = 0 if self.is_awaited else min(speed * _LONE_STEP_SECONDS, _FULL_BUDGET)
+        return max(quick, slow, _MIN_LONE_BUDGET)
 
     def observe(self, work: float, seconds: float) -> None:
         """Learn from a step that read part of a prompt. A long step that was slower than expected counts alone."""

@@ -1,5 +1,6 @@
 """The thread that runs the engine, and the bounded queue in front of it."""
 
+import contextvars
 import logging
 import queue
 import threading
@@ -9,6 +10,7 @@ from functools import partial
 from openllm.engine.engine import Engine, Outcome
 from openllm.engine.job import Job
 from openllm.engine.stream import Mailbox, Stream, wake_readers
+from openllm.turns import Turn
 from openllm_core.backend import BackendStats
 from openllm_core.exceptions import GenerationError, OverloadedError, ValidationError
 
@@ -42,7 +44,9 @@ class EngineThread:
         self._num_accepted = 0
         self._num_arriving = 0
         self._end_reason: str | None = None
-        self._thread = threading.Thread(target=self._serve, name="openllm-engine", daemon=True)
+        self._turn = Turn()
+        run = contextvars.copy_context().run  # so that its log names its model
+        self._thread = threading.Thread(target=run, args=[self._serve], name="openllm-engine", daemon=True)
         self._thread.start()
 
     def check_room(self, width: int) -> None:
@@ -88,10 +92,13 @@ class EngineThread:
     def _serve(self) -> None:
         try:
             while self._end_reason is None:
+                if self._engine.is_idle:
+                    self._turn.give_up()
                 if self._engine.is_idle or not self._commands.empty():
                     self._commands.get()()
                 else:
-                    self._deliver(self._engine.step())
+                    self._turn.take()
+                    self._deliver(self._engine.step(is_awaited=self._turn.is_awaited))
             self._obey_remaining()
             for job in self._mailboxes:
                 self._engine.stop(job)
@@ -100,6 +107,7 @@ class EngineThread:
             self._refuse_more("The engine has stopped after an internal error: see the log, and restart it.")
             self._obey_remaining()
         finally:
+            self._turn.give_up()
             self._fail_all()
             self._engine.close()
 

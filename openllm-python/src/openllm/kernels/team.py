@@ -57,6 +57,21 @@ class Team:
         function(board, 0, *arguments)
 
 
+_shared: dict[int, Team] | None = None
+
+
+def share_teams() -> None:
+    """Have the models that this process loads from now on use the same threads. They should take turns."""
+    global _shared
+    _shared = _shared or {}
+
+
+def team_of(size: int) -> Team:
+    if _shared is None:
+        return Team(size)
+    return _shared.get(size) or _shared.setdefault(size, Team(size))
+
+
 def _serve(member: int, inbox: "SimpleQueue[Any]") -> None:
     while job := inbox.get():
         function, board, arguments = job

@@ -39,14 +39,14 @@ from openllm_core.resources import local_resource
 
 if TYPE_CHECKING:
     from openllm.backends.ggml.tokenizer import GgmlTokenizer
-    from openllm.embedding import Embedder, Reranker
+    from openllm.embedding import Embedder, Kind, Reranker
     from openllm.text.tokenizers.gguf import GgufTokenizer
 
 Hook = Callable[..., Any]
 T = TypeVar("T")
 
 DEFAULT_EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-_ONLY_FOR_GENERATION = frozenset(
+ONLY_FOR_GENERATION = frozenset(
     ["dtype", "quantize", "runner", "max_model_len", "adapter_map", "draft_model", "chat_template"]
 )
 
@@ -147,15 +147,15 @@ class Loader:
         return dict(self._adapter_types)
 
     def generates(self) -> bool:
-        return not self._is_cross_encoder and not self._is_embedder
+        return self._kind == "generates"
 
     def embedding_model_id(self) -> str:
         return self.settings.model.embedding_model or (
-            self.settings.model_id if self._is_embedder else DEFAULT_EMBEDDING_MODEL
+            self.settings.model_id if self._kind == "embeds" else DEFAULT_EMBEDDING_MODEL
         )
 
     def rerank_model_id(self) -> str | None:
-        return self.settings.model.rerank_model or (self.settings.model_id if self._is_cross_encoder else None)
+        return self.settings.model.rerank_model or (self.settings.model_id if self._kind == "reranks" else None)
 
     @functools.cached_property
     def model_config(self) -> Mapping[str, Any]:
@@ -171,14 +171,10 @@ class Loader:
         return {name: str(config.get("peft_type")).lower() for name, config in configs.items()}
 
     @functools.cached_property
-    def _is_cross_encoder(self) -> bool:
-        return any(name.endswith("SequenceClassification") for name in self.model_config.get("architectures") or ())
+    def _kind(self) -> "Kind":
+        from openllm.embedding import kind_of
 
-    @functools.cached_property
-    def _is_embedder(self) -> bool:
-        from openllm.embedding import is_embedding_model
-
-        return not self._is_cross_encoder and self._main.read(lambda: is_embedding_model(self.stored().path))
+        return self._main.read(lambda: kind_of(self.stored().path))
 
     def _read_config(self) -> LLMConfig:
         gguf = self._read_gguf_tokenizer()
@@ -403,7 +399,7 @@ class Loader:
 
     def _make_encoder(self, kind: Callable[[ModelFiles, bool, EngineConfig], T], model_id: str) -> T:
         """Beside a chat model, those settings are the chat model's. Alone, nothing would honour them."""
-        given = _ONLY_FOR_GENERATION & (self.engine.changed_fields() | self.settings.model.changed_fields())
+        given = ONLY_FOR_GENERATION & (self.engine.changed_fields() | self.settings.model.changed_fields())
         if given and model_id == self.settings.model_id and not self.generates():
             message = f"{model_id} embeds or ranks text, and {min(given)} applies only to generation: leave it out."
             raise UnsupportedError(message, param=min(given))

@@ -5,9 +5,16 @@ import psutil
 from openllm.machine.cgroups import memory_room
 from openllm_core.exceptions import ModelLoadError
 
+_BUDGET_SHARE = 0.8
+
 
 def available_memory() -> int:
     return int(max(min(psutil.virtual_memory().available, memory_room()), 0))
+
+
+def default_budget() -> int:
+    """What models may take together. The rest is for the server itself, its requests and the system's file cache."""
+    return int(available_memory() * _BUDGET_SHARE)
 
 
 def check_room_for_weights(num_bytes: float, cure: str, *, gpu_bytes: int | None = None) -> None:

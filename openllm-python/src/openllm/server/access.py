@@ -11,7 +11,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from openllm.server import metrics
 from openllm.server.errors import Failure
-from openllm.server.exchange import Exchange
 from openllm.server.keys import ANYONE
 from openllm_core.schemas import Usage
 
@@ -29,10 +28,10 @@ class Record:
     caller: str = ANYONE
     """Stands for the API key that it carried."""
     status: int = 500
-    exchange: Exchange | None = None
+    model: str = ""
+    """Its own name, whichever the request used. A name that means no model is left out, as a client chose it."""
     failure: Failure | None = None
-    relayed_usage: Usage | None = None
-    """That of an exchange in another process."""
+    usage: Usage | None = None
 
 
 def new_record(scope: Scope, request_id: str) -> Record:
@@ -73,13 +72,14 @@ class AccessLog:
 def report(record: Record, method: str, path: str, route: str, seconds: float) -> None:
     """For any transport. `route` is the metrics' label, so a client must not be able to multiply it."""
     status = record.status if record.failure is None else record.failure.status
-    metrics.count_request(route, status, seconds)
+    metrics.count_request(route, status, seconds, record.model)
     details = f"id={record.id}"
-    usage = record.relayed_usage if record.exchange is None else record.exchange.usage
-    if usage is not None and usage.prompt_tokens:
+    if record.model:
+        details += f" model={quote(record.model, safe='/:', errors='replace')}"
+    if (usage := record.usage) is not None and usage.prompt_tokens:
         details += f" prompt_tokens={usage.prompt_tokens} cached_tokens={usage.cached_tokens}"
         details += f" completion_tokens={usage.completion_tokens}"
     if record.failure is not None:
-        metrics.ERRORS.labels(record.failure.code).inc()
+        metrics.ERRORS.labels(record.failure.code, record.model).inc()
         details += f" error={record.failure.code}"
     logger.info("%s %s %d %.3fs %s", method, quote(path[:200]), status, seconds, details)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import attrs
 
@@ -22,24 +22,23 @@ from openllm_core.suggestions import did_you_mean
 
 FORMAT_VERSION = 1
 
-_GROUPS = (ModelSettings, EngineConfig, ServerSettings, GenerationConfig)
-
 
 @attrs.frozen(repr=False)
 class ServiceSettings:
     """The settings that were given, by name. The rest come from the environment of the process that serves."""
 
+    groups: ClassVar[tuple[type[Settings], ...]] = (ModelSettings, EngineConfig, ServerSettings, GenerationConfig)
     given: Mapping[str, Any]
 
     @classmethod
     def of(cls, /, **settings: Any) -> Self:
         """Check any mix of model, engine, server and generation settings."""
-        known = frozenset().union(*(group.keywords() for group in _GROUPS))
+        known = frozenset().union(*(group.keywords() for group in cls.groups))
         for name in settings.keys() - known:
             raise ValidationError(f"{name!r} is not a setting of the server.{did_you_mean(name, known)}", param=name)
         given: dict[str, Any] = {}
-        for group in _GROUPS:
-            checked = group.checked(_share_of(group, settings))
+        for group in cls.groups:
+            checked = group.checked(share_of(group, settings))
             group.from_env(**checked)  # A bad variable, or a contradiction, shows now and not in a worker.
             given |= checked
         return cls(given)
@@ -59,17 +58,17 @@ class ServiceSettings:
     @property
     def family_config(self) -> LLMConfig:
         """What the model's name alone tells."""
-        return AutoConfig.from_id(ModelSettings.from_env(**_share_of(ModelSettings, self.given)).model_id)
+        return AutoConfig.from_id(ModelSettings.from_env(**share_of(ModelSettings, self.given)).model_id)
 
     @property
     def server(self) -> ServerSettings:
-        given, family = _share_of(ServerSettings, self.given), self.family_config.family
+        given, family = share_of(ServerSettings, self.given), self.family_config.family
         defaults = {"server_timeout": family.timeout, "workers_per_resource": family.workers_per_resource}
         return ServerSettings(**defaults | ServerSettings.read_environment(skip=frozenset(given)) | given)
 
     @property
     def engine(self) -> EngineConfig:
-        return EngineConfig.from_env(**_share_of(EngineConfig, self.given))
+        return EngineConfig.from_env(**share_of(EngineConfig, self.given))
 
     def placements(self, machine: devices.Machine) -> list[devices.Placement]:
         """One for each worker."""
@@ -88,7 +87,7 @@ class ServiceSettings:
 
     def usable(self, machine: devices.Machine) -> devices.Machine:
         """Without the GPUs that the model's backend cannot use, so that no worker is counted for them."""
-        model, engine = ModelSettings.from_env(**_share_of(ModelSettings, self.given)), self.engine
+        model, engine = ModelSettings.from_env(**share_of(ModelSettings, self.given)), self.engine
         if engine.runner == "fused" and not devices.is_named(engine.device):
             return attrs.evolve(machine, gpus=())
         # The files may not be here yet, but by custom a repository of GGUF files says so in its name.
@@ -114,6 +113,6 @@ class ServiceSettings:
         return keywords
 
 
-def _share_of(group: type[Settings], values: Mapping[str, Any]) -> dict[str, Any]:
+def share_of(group: type[Settings], values: Mapping[str, Any]) -> dict[str, Any]:
     keywords = group.keywords()
     return {name: value for name, value in values.items() if name in keywords}

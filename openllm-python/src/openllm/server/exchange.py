@@ -1,5 +1,6 @@
-"""One request's work on the model, over any transport: its caps, its metrics, and an end to all that it began."""
+"""One request's work on a model, over any transport: its caps, its metrics, and an end to all that it began."""
 
+import contextlib
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Self, TypeVar
@@ -7,13 +8,16 @@ from typing import Any, Self, TypeVar
 import attrs
 from pydantic_core import to_json
 
+from openllm.embedding import Kind
 from openllm.lanes import in_lane, size_of
 from openllm.llm.hooks import SIZE_FIELDS
-from openllm.llm.llm import pipeline_of
+from openllm.llm.llm import LLM, pipeline_of
 from openllm.llm.request import GenerationRequest, Keywords, P, Prompt
 from openllm.llm.streams import ChatStream, GenerationStream
-from openllm.server import limits, metrics
-from openllm.server.errors import Failure
+from openllm.server import limits
+from openllm.server.access import Record
+from openllm.server.catalog.catalog import Catalog
+from openllm.server.errors import Failure, describe
 from openllm.server.served import ServedModel
 from openllm.text.templates.conversation import Conversation
 from openllm.text.templates.messages import Message
@@ -25,24 +29,31 @@ Stream = TypeVar("Stream", GenerationStream, ChatStream)
 
 
 class Exchange:
-    """An async context manager. Leaving it aborts every stream that it opened, read or not.
+    """An async context manager. Leaving it aborts every stream that it opened, read or not, and frees its model.
 
     `options` are keywords of `LLM`. A dialect builds them from names that it knows, never straight from the wire.
     """
 
-    def __init__(self, served: ServedModel, request_id: str, caller: str, cache_salt: object = None) -> None:
-        """Only requests of one `caller` with one salt share cached prefixes. A salt among the options counts too."""
-        self.served = served
-        self.llm = served.llm
-        self.id = request_id
-        self.caller = caller
+    def __init__(self, catalog: Catalog, record: Record, cache_salt: object = None) -> None:
+        """Only requests of one caller with one salt share cached prefixes. A salt among the options counts too."""
+        self.catalog = catalog
+        self.id = record.id
+        self.caller = record.caller
+        self.model_name = ""
+        """For the reply, once a model is in use."""
+        self.load_seconds = 0.0
+        """How long `use` waited for room and for the model to load."""
         self.failure_events: Callable[[Failure], bytes] | None = None
         """How a stream tells of its failure, if that depends on what it has sent."""
         self.idle_events: Callable[[], bytes] | None = None
         """What a stream sends when it has long had nothing to say, if its clients' timers overlook comments."""
         self.num_choices = 1
         """For each prompt, once it is queued."""
-        self._salts = (caller, cache_salt)
+        self._record = record
+        self._held = contextlib.AsyncExitStack()
+        self._served: ServedModel | None = None
+        self._has_failed_engine = False
+        self._salts = (record.caller, cache_salt)
         self._start = time.monotonic()
         self._streams: list[GenerationStream | ChatStream] = []
         self._num_encoded_tokens = 0
@@ -51,12 +62,46 @@ class Exchange:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        for stream in self._streams:
-            await stream.aclose()
-            self._time(stream)
-        if self._streams or self._num_encoded_tokens:
-            metrics.count_tokens(self.usage)
-            self.served.sampler.wake()
+        async with self._held:
+            for stream in self._streams:
+                await stream.aclose()
+                self._time(stream)
+            self._record.usage = self.usage
+            if self._streams or self._num_encoded_tokens:
+                self.served.metrics.count_tokens(self.usage)
+                self.served.metrics.wake()
+            self._has_failed_engine = self._served is not None and not self._served.is_healthy
+
+    async def use(
+        self, name: str | None, kind: Kind | None = "generates", *, keep_alive: float | None = None
+    ) -> str | None:
+        """Wait for the model of this name, and hold it to the end. Return the adapter, if the name is one's.
+
+        `kind` is what the model must do, or None. `keep_alive` is how long it may then be idle, if not negative.
+        """
+        start = time.monotonic()
+        model, adapter, self.model_name = await self.catalog.find(name, kind)
+        self._record.model = model.name
+        self._served = await self._held.enter_async_context(self.catalog.hold(model, keep_alive))
+        self.load_seconds = time.monotonic() - start
+        return adapter
+
+    @property
+    def served(self) -> ServedModel:
+        assert self._served, "A handler calls `use` before it needs a model."
+        return self._served
+
+    @property
+    def llm(self) -> LLM:
+        return self.served.llm
+
+    def describe(self, error: Exception) -> Failure:
+        """Once the exchange has ended. A failure that leaves the engine dead is one to try again, or elsewhere."""
+        failure = describe(error, self.id)
+        if failure.status == 500 and self._has_failed_engine:
+            return Failure(503, "not_ready", failure.message)
+        # A copy has no traceback. An idle connection keeps its last record, which would keep the model.
+        return Failure(failure.status, failure.code, failure.message, param=failure.param)
 
     @property
     def usage(self) -> Usage:
@@ -168,14 +213,14 @@ class Exchange:
             raise _too_large("prompt", stream.usage.prompt_tokens, num_echoes, num_top)
         self.num_choices = request.config.n
         self._streams.append(stream)
-        self.served.sampler.wake()
+        self.served.metrics.wake()
         return stream
 
     def _time(self, stream: GenerationStream | ChatStream) -> None:
         if (first := stream.first_token_time) is not None:
-            metrics.FIRST_TOKEN.observe(first - self._start)
+            self.served.metrics.first_token.observe(first - self._start)
             if (num_gaps := stream.usage.completion_tokens / self.num_choices - 1) >= 1:
-                metrics.PER_TOKEN.observe((time.monotonic() - first) / num_gaps)
+                self.served.metrics.per_token.observe((time.monotonic() - first) / num_gaps)
 
 
 def _room(num_choices: int, num_top: int | None) -> int:

@@ -1,50 +1,28 @@
-"""A loaded model as a server offers it, over any transport."""
+"""A loaded model as a server holds it, over any transport."""
 
-import time
-from collections.abc import Sequence
+import asyncio
 
 from openllm.llm.llm import LLM
-from openllm.server.errors import Failure, describe
-from openllm.server.metrics import EngineSampler
-from openllm.server.response_store import ResponseStore
-from openllm.settings import ServerSettings
-from openllm_core.exceptions import NotFoundError
+from openllm.server.metrics import ModelMetrics
 from openllm_core.schemas import MetadataOutput
 
 
 class ServedModel:
-    def __init__(self, llm: LLM, settings: ServerSettings) -> None:
+    def __init__(self, llm: LLM, name: str, memory: int, timeout: float) -> None:
         self.llm = llm
-        self.timeout = settings.server_timeout
-        self.created = int(time.time())
-        self.names = tuple(dict.fromkeys([*settings.served_model_name, llm.model_id]))
-        """What the base model is listed as. The first is the name in replies."""
+        self.name = name
         self.adapters = llm.adapters
-        self.sampler = EngineSampler(llm.stats)
-        self.responses = ResponseStore()
+        self.context_length = llm.context_length
+        self.metrics = ModelMetrics(name, llm.stats, memory)
+        self._timeout = timeout
 
-    def find_adapter(self, model: str | None) -> str | None:
-        """The adapter that a request's `model` names, or None for the base model."""
-        if model in self.adapters:
-            return model
-        if not model or model in self.names or model == self.llm.llm_type:
-            return None
-        raise _not_served(model, [*self.names, *self.adapters])
+    @property
+    def is_healthy(self) -> bool:
+        return self.llm.stats().healthy
 
-    def name_side_model(self, model: str | None, model_id: str | None) -> str:
-        """The name for a reply of the embedder or reranker `model_id`. The base model's names lead to it too."""
-        if model_id is None:
-            return self.names[0]
-        if model and model not in (model_id, model_id.replace("/", "--"), self.llm.llm_type, *self.names):
-            raise _not_served(model, [model_id])
-        return (model or self.names[0]) if model_id == self.llm.model_id else model_id
-
-    def describe(self, error: Exception, request_id: str) -> Failure:
-        """A failure that leaves the engine dead is one to try elsewhere."""
-        failure = describe(error, request_id)
-        if failure.status == 500 and not self.llm.stats().healthy:
-            return Failure(503, "not_ready", failure.message)
-        return failure
+    async def close(self) -> None:
+        self.metrics.close()
+        await asyncio.to_thread(self.llm.close)
 
     def metadata(self) -> MetadataOutput:
         config = self.llm.config
@@ -52,13 +30,9 @@ class ServedModel:
             model_id=self.llm.model_id,
             model_name=config["model_name"],
             backend=self.llm.backend,
-            timeout=self.timeout,
+            timeout=self._timeout,
             configuration=config.model_dump_json(),
             supports_embeddings=True,
             tag=self.llm.tag,
             runner=self.llm.runner_name,
         )
-
-
-def _not_served(model: str, offered: Sequence[str]) -> NotFoundError:
-    return NotFoundError(f"The model {model[:200]!r} is not served here: ask for {' or '.join(offered)}.")

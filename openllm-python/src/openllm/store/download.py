@@ -9,6 +9,7 @@ import logging
 import re
 import shutil
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from huggingface_hub.utils import are_progress_bars_disabled, build_hf_headers, 
 from tqdm import tqdm
 
 from openllm.store import hub_cache, layout
+from openllm.store.progress import report_progress
 from openllm_core.exceptions import ModelLoadError
 
 logger = logging.getLogger("openllm")
@@ -62,11 +64,13 @@ def download_weights(repo_id: str, commit: str, name: str) -> Path:
         partial.touch()
         _check_room(partial, size or 0, f"{name} of {repo_id}")
         logger.info("Downloading %s of %s (%s)", name, repo_id, _in_units(size or 0))
+        report_progress(name, partial.stat().st_size, size or 0)
         if size and size <= constants.MAX_HTTP_DOWNLOAD_SIZE:
             _complete(url, partial, size, name)
         else:  # The hub serves a larger file only through the client's Xet protocol.
             _by_client(repo_id, commit, name, local_dir=blob.with_suffix(".client")).replace(partial)
             shutil.rmtree(blob.with_suffix(".client"))
+        report_progress(name, partial.stat().st_size, partial.stat().st_size)
         with partial.open("rb") as stream:
             is_sound = digest in (None, hashlib.file_digest(stream, "sha256").hexdigest())
         if not is_sound:
@@ -104,7 +108,7 @@ def _complete(url: str, partial: Path, size: int, name: str) -> None:
     with tqdm(desc=name, total=size, initial=partial.stat().st_size, unit="B", unit_scale=True, disable=hidden) as bar:
         while (start := partial.stat().st_size) < size:
             try:
-                _append_rest(url, partial, start, bar)
+                _append_rest(url, partial, start, bar, lambda completed: report_progress(name, completed, size))
                 failure: Exception = ConnectionError("the reply ended early")
             except (HfHubHTTPError, OSError):  # the hub's last word, or the disk's trouble
                 raise
@@ -117,7 +121,7 @@ def _complete(url: str, partial: Path, size: int, name: str) -> None:
             time.sleep(num_fruitless / 2)
 
 
-def _append_rest(url: str, partial: Path, start: int, bar: tqdm) -> None:
+def _append_rest(url: str, partial: Path, start: int, bar: tqdm, report: Callable[[int], None]) -> None:
     headers = build_hf_headers() | {"Range": f"bytes={start}-", "Accept-Encoding": "identity"}
     timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
     with http_stream_backoff(
@@ -129,6 +133,7 @@ def _append_rest(url: str, partial: Path, start: int, bar: tqdm) -> None:
         with partial.open("wb" if is_whole_file else "ab") as stream:
             for piece in response.iter_bytes():
                 bar.update(stream.write(piece))
+                report(stream.tell())
 
 
 def _in_units(num_bytes: int) -> str:

@@ -102,6 +102,23 @@ def resolve(
         return _resolve(request, vet, tag)
 
 
+def find_on_disk(
+    model_id: ModelId, *, model_version: str | None = None, serialisation: str | None = None, is_adapter: bool = False
+) -> StoredModel:
+    """What `resolve` or `find_adapter` would give, if it is there already. The hub is not asked."""
+    request = _Request.of(model_id, model_version, serialisation, code=False)
+    if is_adapter:
+        request = _Request(os.fspath(model_id), None, Wanted(is_adapter=True))
+    with _explained(request.model_id):
+        source = request.locate()
+        if isinstance(source, Folder):
+            return _where_it_lies(source)
+        entry = source if isinstance(source, Entry) else find_stored(source, request.wanted_of(source))
+        if entry is None:
+            raise NotFoundError(f"{source} is not in the store: get it with `openllm pull {source}`.")
+        return entry.model
+
+
 def names_gguf(model_id: str) -> bool:
     """Whether the id itself says GGUF: a file, `repo:quant`, such a tag or a model of Ollama's."""
     if tags.is_tag(model_id):
@@ -238,13 +255,9 @@ def _resolve(request: _Request, vet: Callable[[Path], None] | None = None, tag: 
         return entry.open()
     source = request.locate()
     if isinstance(source, Folder):
-        contents = source.contents()
-        tag = f"{source.tag_name}:{contents.fingerprint}"
-        inventory.note_source(tag, source.model_id)
-        manifest = source.manifest if isinstance(source, OllamaFolder) else None
-        return StoredModel(
-            tag=tag, model_id=source.model_id, path=source.path, size=0, contents=contents, ollama_manifest=manifest
-        )
+        model = _where_it_lies(source)
+        inventory.note_source(model.tag, model.model_id)
+        return model
     if tag and isinstance(source, HubReference):
         source = attrs.evolve(source, revision=tag.partition(":")[2])
     version = request.version_of(source)
@@ -258,6 +271,18 @@ def _resolve(request: _Request, vet: Callable[[Path], None] | None = None, tag: 
             raise
         logger.warning("Using %s, since the hub's version could not be stored. %s", older.tag, error)
         return older.open()
+
+
+def _where_it_lies(folder: Folder) -> StoredModel:
+    contents = folder.contents()
+    return StoredModel(
+        tag=f"{folder.tag_name}:{contents.fingerprint}",
+        model_id=folder.model_id,
+        path=folder.path,
+        size=0,
+        contents=contents,
+        ollama_manifest=folder.manifest if isinstance(folder, OllamaFolder) else None,
+    )
 
 
 def _has_code(entry: Entry, request: _Request) -> bool:

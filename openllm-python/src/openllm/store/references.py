@@ -6,10 +6,12 @@ from pathlib import Path
 
 import attrs
 
+from openllm.store.selection import gguf_stem
 from openllm_core.exceptions import ValidationError
 
 _HUB_ID = re.compile(r"(?P<repo>(?:\w[\w.-]*/)?\w[\w.-]*)(?::(?P<suffix>\w[\w./-]*))?", re.ASCII)
-_QUANT = re.compile(r"(?:UD-)?(?:[IT]?Q\d\w*|B?F16|F32|MXFP4\w*)|.+\.gguf", re.IGNORECASE)
+_GGML_TYPE = r"(?:UD-)?(?:[IT]?Q\d\w*|B?F16|F32|MXFP4\w*)"
+_QUANT = re.compile(rf"{_GGML_TYPE}|.+\.gguf", re.IGNORECASE)
 _OLLAMA = "ollama:"
 _OLLAMA_NAME = re.compile(
     r"(?:(?:(?P<host>\w[\w.:-]*)/)?(?P<namespace>\w[\w-]*)/)?(?P<name>\w[\w.-]*)(?::(?P<tag>\w[\w.-]*))?", re.ASCII
@@ -60,6 +62,12 @@ def parse_reference(text: str, model_version: str | None = None) -> Path | HubRe
     if suffix and model_version and suffix != model_version:
         raise ValidationError(f"{text} names a revision, and model_version another: give one.", param="model_version")
     return HubReference(match["repo"], suffix or model_version)
+
+
+def gguf_quant(file_name: str) -> str:
+    """What means this file after a repository's id and a colon: its type if its name ends in one, or else that name."""
+    found = re.search(rf"(?:^|[-._])({_GGML_TYPE})$", gguf_stem(file_name), re.IGNORECASE)
+    return found[1] if found else file_name
 
 
 def _absolute(text: str) -> Path:

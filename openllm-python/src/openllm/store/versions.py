@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import attrs
@@ -117,7 +117,6 @@ def _kept_entry(reference: HubReference, wanted: Wanted, *, is_import: bool) -> 
 
 
 def _fitting_entries(reference: HubReference, wanted: Wanted) -> list[Entry]:
-    """The last imported first. Without a revision, those that came from `main` go before the rest."""
     revision = reference.revision or "main"
     fitting = [
         entry
@@ -126,8 +125,13 @@ def _fitting_entries(reference: HubReference, wanted: Wanted) -> list[Entry]:
         and (reference.revision is None or revision in entry.marker.revisions or _is_commit_of(entry, revision))
         and _has_format(entry, wanted)
     ]
+    return by_preference(fitting, revision)
+
+
+def by_preference(found: Iterable[Entry], revision: str = "main") -> list[Entry]:
+    """Those that came from this revision first, then the usual formats, then the last imported."""
     return sorted(
-        fitting,
+        found,
         key=lambda entry: (
             revision in entry.marker.revisions,
             entry.format == "safetensors",

@@ -18,7 +18,7 @@ from openllm.kernels.matrix import address, aligned_zeros, round_up
 from openllm.kernels.mixers.attention import ROWS_PER_TASK
 from openllm.kernels.processor import CPU_FEATURES
 from openllm.kernels.program import run
-from openllm.kernels.team import Team
+from openllm.kernels.team import team_of
 from openllm.kernels.tiles import LANES
 from openllm.models.description import Architecture, Attention
 from openllm.runners.fused.builder import ADAPTED_ROWS_PER_TASK, MOST_ROWS
@@ -46,7 +46,7 @@ class FusedRunner:
         switch = min(switches, default=None)
         self.cache_needs = CacheNeeds(cache.windows, switch, program.num_state_blocks, program.num_recent_blocks)
         self._adapter_indices = {adapter.name: index for index, adapter in enumerate(adapters)}
-        self._team = Team(num_threads)
+        self._team = team_of(num_threads)
         self._scratch = aligned_zeros(num_threads, self._program.scratch_size)
         self._run_length = max(1, ROWS_PER_TASK // max((mixer.group_size for mixer in mixers), default=1))
         self._make_logits(1)

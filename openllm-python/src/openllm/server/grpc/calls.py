@@ -13,6 +13,7 @@ from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import Message
 
 from openllm.server.access import Record
+from openllm.server.catalog.catalog import Catalog
 from openllm.server.errors import Failure
 from openllm.server.exchange import Exchange
 from openllm.server.grpc.gate import CALLER
@@ -21,7 +22,6 @@ from openllm.server.grpc.methods import METHODS
 from openllm.server.grpc.parsing import parse
 from openllm.server.grpc.status import Context, conclude
 from openllm.server.http import body, watch
-from openllm.server.served import ServedModel
 from openllm_client.proto import SERVICE
 from openllm_core.exceptions import ValidationError
 
@@ -30,8 +30,8 @@ _CLOCK_SLACK_SECONDS = 0.1
 
 
 class Calls:
-    def __init__(self, served: ServedModel, health: Health) -> None:
-        self._served = served
+    def __init__(self, catalog: Catalog, health: Health) -> None:
+        self._catalog = catalog
         self._health = health
         self._running: set[asyncio.Task[Any]] = set()
 
@@ -49,7 +49,8 @@ class Calls:
 
     async def _handle(self, method: MethodDescriptor, requests: object, context: Context) -> None:
         record, start = Record(uuid.uuid4().hex, CALLER.get(), status=200), time.monotonic()
-        work = asyncio.create_task(self._run(method, context, record))
+        exchange = Exchange(self._catalog, record)
+        work = asyncio.create_task(self._run(method, context, exchange))
         self._running.add(work)
         work.add_done_callback(self._running.discard)
         try:
@@ -58,17 +59,17 @@ class Calls:
             record.failure = _why_cancelled(context)
             raise
         except Exception as error:
-            record.failure = _why_cancelled(context) if context.cancelled() else self._served.describe(error, record.id)
+            record.failure = _why_cancelled(context) if context.cancelled() else exchange.describe(error)
             await self._health.refresh()
         finally:
             conclude(context, f"/{SERVICE.full_name}/{method.name}", record, time.monotonic() - start)
 
-    async def _run(self, method: MethodDescriptor, context: Context, record: Record) -> None:
+    async def _run(self, method: MethodDescriptor, context: Context, exchange: Exchange) -> None:
         request = await _read(method, context)
-        timeout = self._served.timeout
-        exchange = Exchange(self._served, record.id, record.caller)
-        async with exchange as record.exchange, _within(timeout, watch.timed_out(timeout)):
-            reply = await METHODS[method.name](record.exchange, request)
+        timeout = self._catalog.timeout
+        async with exchange, _within(timeout, watch.timed_out(timeout)):
+            await exchange.use(None, None)  # No call names a model, as this server has only one.
+            reply = await METHODS[method.name](exchange, request)
             if isinstance(reply, AsyncGenerator):
                 async with contextlib.aclosing(reply):
                     async for message in reply:

@@ -7,13 +7,12 @@ from grpc_health.v1 import health
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from openllm_client.proto import SERVICE
-from openllm_core.backend import BackendStats
 
 
 class Health(health.aio.HealthServicer):
-    def __init__(self, stats: Callable[[], BackendStats]) -> None:
+    def __init__(self, is_ready: Callable[[], bool]) -> None:
         super().__init__()
-        self._stats = stats
+        self._is_ready = is_ready
 
     async def Check(self, request: HealthCheckRequest, context: Any) -> Any:
         await self.refresh()
@@ -21,6 +20,6 @@ class Health(health.aio.HealthServicer):
 
     async def refresh(self) -> None:
         """Ask the engine, and tell the watchers if its state has changed."""
-        status = HealthCheckResponse.SERVING if self._stats().healthy else HealthCheckResponse.NOT_SERVING
+        status = HealthCheckResponse.SERVING if self._is_ready() else HealthCheckResponse.NOT_SERVING
         for name in (health.OVERALL_HEALTH, SERVICE.full_name):
             await self.set(name, status)

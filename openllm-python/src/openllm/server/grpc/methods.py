@@ -62,7 +62,7 @@ async def metadata(exchange: Exchange, request: pb.MetadataRequest) -> Message:
 
 
 async def scrape(exchange: Exchange, request: pb.MetricsRequest) -> Message:
-    exchange.served.sampler.sample()
+    exchange.catalog.sample()
     return pb.MetricsResponse(text=(await asyncio.to_thread(metrics.render)).decode())
 
 

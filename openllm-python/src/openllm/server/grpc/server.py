@@ -12,6 +12,7 @@ from google.protobuf.descriptor_pool import DescriptorPool
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
+from openllm.server.catalog.catalog import Catalog
 from openllm.server.connections import IDLE_SECONDS
 from openllm.server.grpc.calls import Calls
 from openllm.server.grpc.gate import Gate
@@ -19,7 +20,6 @@ from openllm.server.grpc.health import Health
 from openllm.server.grpc.relay import Relay
 from openllm.server.keys import ApiKeys
 from openllm.server.limits import MAX_BODY_BYTES, MAX_GRPC_CALLS
-from openllm.server.served import ServedModel
 from openllm.settings import ServerSettings
 from openllm_client.proto import FILE, SERVICE
 from openllm_core.exceptions import ValidationError
@@ -42,13 +42,13 @@ _OPTIONS = (
 
 
 class GrpcServer:
-    def __init__(self, served: ServedModel, settings: ServerSettings, folder: Path) -> None:
+    def __init__(self, catalog: Catalog, settings: ServerSettings, folder: Path) -> None:
         """`folder` is for the private socket behind the relay."""
         self._settings = settings
         self._path = folder / f"grpc-{os.getpid()}"
         self._relay = Relay(self._path, _tls(settings), ApiKeys(settings.api_key))
-        self._health = Health(served.llm.stats)
-        self._calls = Calls(served, self._health)
+        self._health = Health(lambda: catalog.is_ready)
+        self._calls = Calls(catalog, self._health)
         self._server = grpc.aio.server(
             handlers=[self._calls.handler()], interceptors=[Gate(settings)], options=_OPTIONS
         )

@@ -12,13 +12,14 @@ import sys
 from pathlib import Path
 
 from openllm.llm.llm import LLM
+from openllm.server.catalog.catalog import Catalog
+from openllm.server.config import ServiceSettings
 from openllm.server.process.channel import SupervisorChannel
 from openllm.server.process.loading import load_llm
-from openllm.server.served import ServedModel
 
 
 def main(channel: socket.socket, listener: socket.socket) -> int:
-    supervisor = SupervisorChannel(channel)
+    supervisor = SupervisorChannel(channel, ServiceSettings)
     listener.set_inheritable(False)
     # gRPC would log each failed handshake, and repeat in its own words what we report.
     os.environ.setdefault("GRPC_VERBOSITY", "INFO" if supervisor.settings.server.debug else "NONE")
@@ -30,12 +31,13 @@ def main(channel: socket.socket, listener: socket.socket) -> int:
         return asyncio.run(_serve(supervisor, llm, listener))
 
 
-async def _serve(supervisor: SupervisorChannel, llm: LLM, listener: socket.socket) -> int:
+async def _serve(supervisor: SupervisorChannel[ServiceSettings], llm: LLM, listener: socket.socket) -> int:
     from openllm.server.grpc.server import GrpcServer  # Only now: gRPC does not survive a backend's fork.
 
     settings = supervisor.settings.server
+    catalog = Catalog.of_one(llm, settings)
     # The metrics' folder is private to this server, and is removed however it ends.
-    server = GrpcServer(ServedModel(llm, settings), settings, Path(os.environ["PROMETHEUS_MULTIPROC_DIR"]))
+    server = GrpcServer(catalog, settings, Path(os.environ["PROMETHEUS_MULTIPROC_DIR"]))
     stopping = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
@@ -45,7 +47,7 @@ async def _serve(supervisor: SupervisorChannel, llm: LLM, listener: socket.socke
         return supervisor.report_failure(error)
     # What exists now lives for ever. Walking it in each full collection would stall every stream.
     gc.freeze()
-    supervisor.report_ready(llm)
+    supervisor.report_loaded(catalog.summary)
     await stopping.wait()
     await server.stop()
     return 0

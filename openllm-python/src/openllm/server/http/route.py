@@ -14,12 +14,12 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from openllm.server.access import record_of
-from openllm.server.errors import OPENAI_ERRORS, ErrorStyle, Failure
+from openllm.server.catalog.catalog import Catalog
+from openllm.server.errors import OPENAI_ERRORS, ErrorStyle, Failure, describe
 from openllm.server.exchange import Exchange
 from openllm.server.http.body import read_json, validate
 from openllm.server.http.sse import EventWriter
 from openllm.server.http.watch import STALL_SECONDS, watch
-from openllm.server.served import ServedModel
 
 GET = ("GET",)
 LAST_WORDS_SECONDS = 1.0
@@ -56,9 +56,9 @@ def error_style(routes: Sequence[Route], path: str) -> ErrorStyle:
 class Endpoint:
     """Reads, runs the handler under watch, and answers. However that ends, the exchange's work ends with it."""
 
-    def __init__(self, route: Route, served: Callable[[], ServedModel]) -> None:
+    def __init__(self, route: Route, catalog: Callable[[], Catalog]) -> None:
         self._route = route
-        self._served = served
+        self._catalog = catalog
 
     @cached_property
     def _body_type(self) -> TypeAdapter[Any]:
@@ -66,21 +66,20 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         record = record_of(scope)
-        writer = EventWriter(send)
+        writer, exchange = EventWriter(send), None
         try:
             body = await self._read(Request(scope, receive))
-            served = self._served()
-            exchange = Exchange(served, record.id, record.caller, getattr(body, "cache_salt", None))
-            async with exchange as record.exchange, watch(receive, writer, served.timeout):
-                reply = await self._route.handler(record.exchange, body)
+            exchange = Exchange(self._catalog(), record, getattr(body, "cache_salt", None))
+            async with exchange, watch(receive, writer, exchange.catalog.timeout):
+                reply = await self._route.handler(exchange, body)
                 if isinstance(reply, AsyncGenerator):
                     writer.idle_events = exchange.idle_events
                     await _stream(reply, writer)
         except Exception as error:
-            record.failure = self._served().describe(error, record.id)
+            record.failure = exchange.describe(error) if exchange else describe(error, record.id)
             reply = self._route.errors.response(record.failure)
         if writer.started:
-            await self._end_stream(writer, record.exchange, record.failure)
+            await self._end_stream(writer, exchange, record.failure)
         elif isinstance(reply, Response):
             await reply(scope, receive, send)
         else:

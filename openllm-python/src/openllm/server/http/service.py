@@ -7,10 +7,10 @@ from typing import Any
 import bentoml
 import psutil
 
-from openllm.llm.llm import LLM
 from openllm.machine.devices import detect_machine
 from openllm.patches import replace_uvicorns_server
 from openllm.server.addresses import is_address, is_loopback
+from openllm.server.catalog.catalog import Catalog
 from openllm.server.config import ServiceSettings
 from openllm.server.http.app import create_router
 from openllm.server.http.dialects import ROUTES
@@ -19,7 +19,6 @@ from openllm.server.http.protocol import BoundedServer
 from openllm.server.logs import configure_logging
 from openllm.server.process.launch import exposure_warning
 from openllm.server.process.loading import load_llm
-from openllm.server.served import ServedModel
 from openllm.settings import ServerSettings
 from openllm.store import pins
 from openllm.usage_reports import NO_USAGE_REPORTS
@@ -30,33 +29,33 @@ _TIMEOUT_MARGIN = 90
 """BentoML's timeout must never come before ours, which starts once the body is read."""
 
 
-def create_service(settings: ServiceSettings, llm: LLM | None = None) -> "bentoml.Service[Any]":
-    """Without a loaded `llm`, each of BentoML's workers loads its own.
+def create_service(settings: ServiceSettings, catalog: Catalog | None = None) -> "bentoml.Service[Any]":
+    """Without a `catalog`, each of BentoML's workers loads the one model of the settings.
 
     The service declares no `bentoml.api`: only those decode BentoML's pickle content type.
     """
     os.environ.update(NO_USAGE_REPORTS)
     server, usual = settings.server, ServerSettings()
-    placements = settings.placements(detect_machine()) if llm is None else []
-    if llm is None:
+    placements = settings.placements(detect_machine()) if catalog is None else []
+    if catalog is None:
         pins.share_with_children()
-    if llm is None and bentoml.server_context.worker_index:
+    if catalog is None and bentoml.server_context.worker_index:
         server = _as_bentoml_worker(server)
 
     class OpenLLM:
-        served: ServedModel
+        models: Catalog
 
         def __init__(self) -> None:
             configure_logging(debug=server.debug)
             index = (bentoml.server_context.worker_index or 1) - 1
-            OpenLLM.served = ServedModel(llm or load_llm(settings, placements[index % len(placements)]), server)
+            OpenLLM.models = catalog or Catalog.of_one(load_llm(settings, placements[index % len(placements)]), server)
 
         async def __is_ready__(self) -> bool:
-            return self.served.llm.stats().healthy
+            return self.models.is_ready
 
         @bentoml.on_shutdown  # type: ignore[untyped-decorator]
         def close(self) -> None:
-            self.served.llm.close()
+            self.models.close()
 
     service = bentoml.service(
         name=settings.family_config.service_name,
@@ -71,7 +70,7 @@ def create_service(settings: ServiceSettings, llm: LLM | None = None) -> "bentom
         tracing={"excluded_urls": ".*"},
     )(OpenLLM)
     service.add_asgi_middleware(Gate, settings=server, routes=ROUTES)
-    service.mount_asgi_app(create_router(lambda: OpenLLM.served))
+    service.mount_asgi_app(create_router(lambda: OpenLLM.models))
     return service
 
 

@@ -8,11 +8,10 @@ import shutil
 import signal
 import socket
 import threading
-from typing import NoReturn
+from typing import Generic, NoReturn, TypeVar
 
 import psutil
 
-from openllm.llm.llm import LLM
 from openllm.machine.devices import Placement
 from openllm.server.config import ServiceSettings
 from openllm.server.logs import configure_logging
@@ -21,11 +20,13 @@ from openllm_core.exceptions import OpenLLMException
 
 logger = logging.getLogger("openllm.server")
 
+S = TypeVar("S", bound=ServiceSettings)
 
-class SupervisorChannel:
+
+class SupervisorChannel(Generic[S]):
     """Opening it sets up this process's log, and ties its life to the supervisor's."""
 
-    def __init__(self, channel: socket.socket) -> None:
+    def __init__(self, channel: socket.socket, kind: type[S]) -> None:
         # Until a server takes the signals over, there is nothing to finish.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         channel.set_inheritable(False)
@@ -36,13 +37,9 @@ class SupervisorChannel:
         arguments = (channel, self.orphan_cleanup)
         threading.Thread(target=_die_with_supervisor, args=arguments, name="openllm-orphan-watch", daemon=True).start()
         self._channel = channel
-        self.settings = ServiceSettings.from_json(assignment["settings"])
+        self.settings = kind.from_json(assignment["settings"])
         self.placement = Placement(**assignment["placement"])
         configure_logging(debug=self.settings.server.debug)
-
-    def report_ready(self, llm: LLM) -> None:
-        name = (*self.settings.server.served_model_name, llm.model_id)[0]
-        self.report_loaded(Loaded(name, llm.supports_generation))
 
     def report_loaded(self, loaded: Loaded) -> None:
         self._report(model=loaded.model, generates=loaded.generates)

@@ -17,6 +17,7 @@ from pathlib import Path
 import attrs
 
 from openllm.machine.devices import detect_machine
+from openllm.server.config import ServiceSettings
 from openllm.server.http.dialects import ROUTES
 from openllm.server.http.gate import Gate
 from openllm.server.http.server import HttpServer
@@ -29,7 +30,7 @@ logger = logging.getLogger("openllm.server")
 
 
 class Front:
-    def __init__(self, supervisor: SupervisorChannel, cleanup: contextlib.ExitStack) -> None:
+    def __init__(self, supervisor: SupervisorChannel[ServiceSettings], cleanup: contextlib.ExitStack) -> None:
         self._supervisor = supervisor
         self._settings = supervisor.settings
         self._cleanup = cleanup
@@ -89,7 +90,7 @@ class Front:
 
 def main(channel: socket.socket, listener: socket.socket) -> int:
     os.setsid()  # Or Ctrl-C would reach Ray's processes too, and end the requests that should finish.
-    supervisor = SupervisorChannel(channel)
+    supervisor = SupervisorChannel(channel, ServiceSettings)
     listener.set_inheritable(False)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     try:

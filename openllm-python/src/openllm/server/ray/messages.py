@@ -83,6 +83,7 @@ class Ending:
     body: bytes
     failure: tuple[int, str, str] | None
     """The arguments of a `Failure`."""
+    model: str
     usage: Usage | None
     report: Report
 

@@ -84,7 +84,7 @@ class Relay:
                 await writer.write(part)
             await anext(parts, None)
         self._ledger.enter(part.report)
-        record.relayed_usage = part.usage
+        record.model, record.usage = part.model, part.usage
         record.failure = None if part.failure is None else Failure(*part.failure)
         response = Response(part.body, part.status)
         response.raw_headers = list(part.headers)

@@ -23,13 +23,13 @@ from openllm.patches import bind_ray_replica_to
 from openllm.server import metrics
 from openllm.server.access import new_record
 from openllm.server.addresses import is_loopback
+from openllm.server.catalog.catalog import Catalog
 from openllm.server.http.app import create_router
 from openllm.server.logs import configure_logging
 from openllm.server.process.channel import one_line
 from openllm.server.process.loading import load_llm
 from openllm.server.process.supervisor import Loaded
 from openllm.server.ray.messages import Brief, Call, Ending, Report
-from openllm.server.served import ServedModel
 from openllm_core import exceptions
 
 logger = logging.getLogger("openllm.server")
@@ -38,7 +38,7 @@ _LOAD_FAILURE = re.compile(r'\{"kind": "\w+", "error": ".*"\}')
 
 
 class Replica:
-    _served: ServedModel
+    _catalog: Catalog
 
     async def __init__(self, brief: Brief) -> None:  # type: ignore[misc]  # Ray awaits it.
         self._id = uuid.uuid4().hex
@@ -52,25 +52,25 @@ class Replica:
         except Exception as error:
             logger.debug("The model did not load.", exc_info=error)
             raise RuntimeError(json.dumps({"kind": type(error).__name__, "error": one_line(error)})) from None
-        self._served = ServedModel(llm, brief.settings.server)
-        self._app = create_router(lambda: self._served)
+        self._catalog = Catalog.of_one(llm, brief.settings.server)
+        self._app = create_router(lambda: self._catalog)
         gc.freeze()
 
     async def __del__(self) -> None:
         """Ray awaits this once the replica's requests have ended."""
-        if served := vars(self).pop("_served", None):
-            await asyncio.to_thread(served.llm.close)
+        if catalog := vars(self).pop("_catalog", None):
+            await asyncio.to_thread(catalog.close)
 
     async def check_health(self) -> None:
         """Ray replaces a replica that fails this."""
-        if not self._served.llm.stats().healthy:
+        if not self._catalog.is_ready:
             raise RuntimeError("The engine has failed.")
 
     async def describe(self) -> Loaded:
-        return Loaded(self._served.names[0], self._served.llm.supports_generation)
+        return self._catalog.summary
 
     async def report(self) -> Report:
-        self._served.sampler.sample()
+        self._catalog.sample()
         return Report(self._id, list(metrics.all_workers().collect()))
 
     async def answer(self, call: Call) -> AsyncIterator[bytes | Ending]:
@@ -96,7 +96,8 @@ class Replica:
             headers=io.headers,
             body=io.take_output(),
             failure=None if failure is None else (failure.status, failure.code, failure.message),
-            usage=None if record.exchange is None else record.exchange.usage,
+            model=record.model,
+            usage=record.usage,
             report=await self.report(),
         )
 

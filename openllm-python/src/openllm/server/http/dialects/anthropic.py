@@ -28,7 +28,7 @@ _ERROR_TYPES = {
 
 async def create_message(exchange: Exchange, body: MessagesRequest) -> replies.AnthropicMessage | sse.Events:
     """Answer a conversation, or continue its last message if that is the assistant's."""
-    adapter = exchange.served.find_adapter(body.model)
+    adapter = await exchange.use(body.model)
     with renaming(_FIELD_NAMES):
         messages, options = body.conversation()
         conversation = await exchange.read_conversation(messages, options | body.tool_choice.options())
@@ -45,9 +45,8 @@ async def create_message(exchange: Exchange, body: MessagesRequest) -> replies.A
 async def count_tokens(exchange: Exchange, body: MessagesPrompt) -> replies.TokenCount:
     """How many tokens the model would read for this request."""
     messages, options = body.conversation()
-    tokens = await exchange.render_chat(
-        exchange.llm.tokenize_chat, messages, exchange.served.find_adapter(body.model), options
-    )
+    adapter = await exchange.use(body.model, None)
+    tokens = await exchange.render_chat(exchange.llm.tokenize_chat, messages, adapter, options)
     return {"input_tokens": len(tokens)}
 
 
@@ -108,7 +107,7 @@ class _MessageWriter:
             "id": f"msg_{self._exchange.id}",
             "type": "message",
             "role": "assistant",
-            "model": self._body.model or self._exchange.served.names[0],
+            "model": self._exchange.model_name,
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,

@@ -73,10 +73,10 @@ class ChatRequest(SamplingRequest, ConversationBody):
 
 async def complete_chat(exchange: Exchange, body: ChatRequest) -> replies.ChatCompletion | Response | sse.Events:
     """Answer a conversation."""
-    adapter = exchange.served.find_adapter(body.model)
+    adapter = await exchange.use(body.model)
     conversation = await exchange.read_conversation(body.message_dicts(), body.conversation_options())
     stream = await exchange.chat(conversation, adapter, body.options(), is_limit_a_ceiling=body.limit is not None)
-    head = reply_head("chatcmpl", exchange, body.model)
+    head = reply_head("chatcmpl", exchange)
     if body.stream:
         chunks = _ChunkWriter(exchange.llm, body, head)
         exchange.idle_events = chunks.idle

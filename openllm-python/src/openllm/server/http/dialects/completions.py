@@ -89,11 +89,11 @@ class Completion(Head):
 
 async def complete(exchange: Exchange, body: CompletionRequest) -> Completion | Response | sse.Events:
     """Continue one prompt or several, given as text or as token ids."""
-    adapter = exchange.served.find_adapter(body.model)
+    adapter = await exchange.use(body.model)
     options = body.options(exchange.llm)
     streams = await exchange.generate(body.prompts(), adapter, options, is_limit_a_ceiling=body.limit == NO_LIMIT)
     writers = [_ChoiceWriter(exchange.llm, body, number * exchange.num_choices) for number in range(len(streams))]
-    reply = cast("Completion", {**reply_head("cmpl", exchange, body.model), "object": "text_completion", "choices": []})
+    reply = cast("Completion", {**reply_head("cmpl", exchange), "object": "text_completion", "choices": []})
     if body.stream:
         return _events(exchange, body, reply, streams, writers)
     outputs = await asyncio.gather(*(stream.collect() for stream in streams))

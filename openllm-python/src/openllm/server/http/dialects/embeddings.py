@@ -62,10 +62,10 @@ class NativeEmbeddings(TypedDict):
 
 async def embed(exchange: Exchange, body: EmbeddingRequest | list[str]) -> Response:
     """Turn texts, or lists of token ids, into vectors."""
+    await exchange.use(None if isinstance(body, list) else body.model, "embeds")
     if isinstance(body, list):
         output = await exchange.embed(_as_batch(body))
         return await json_response(NativeEmbeddings(embeddings=lazily(output.embeddings), num_tokens=output.num_tokens))
-    model = exchange.served.name_side_model(body.model, exchange.llm.embedding_model_id)
     output = await exchange.embed(
         _as_batch(body.input),
         prompt_name=body.prompt_name,
@@ -78,7 +78,7 @@ async def embed(exchange: Exchange, body: EmbeddingRequest | list[str]) -> Respo
         for index, vector in enumerate(output.embeddings)
     )
     usage: EmbeddingUsage = {"prompt_tokens": output.num_tokens, "total_tokens": output.num_tokens}
-    return await json_response(EmbeddingList(object="list", model=model, data=data, usage=usage))
+    return await json_response(EmbeddingList(object="list", model=exchange.model_name, data=data, usage=usage))
 
 
 def _as_batch(inputs: str | list[str] | list[int] | list[list[int]]) -> Sequence[str] | Sequence[Sequence[int]]:

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from starlette.responses import PlainTextResponse, Response
 from typing_extensions import TypedDict
 
+from openllm.embedding import Kind
 from openllm.llm.streams import GenerationStream
 from openllm.server.exchange import Exchange
 from openllm.server.http import sse
@@ -29,6 +30,7 @@ class GenerationInput(Body):
     """Generation settings, some or all, flat or under `generation_config`."""
     stop: str | Items[str] | None = None
     adapter_name: str | None = None
+    model: str | None = None
 
     @model_validator(mode="after")
     def _refuse_misplaced_settings(self) -> Self:
@@ -46,7 +48,18 @@ class MessagesInput(ConversationBody):
 
 class AgentInput(Body):
     inputs: str
+    model: str | None = None
     parameters: dict[str, Any] = Field(default_factory=dict)
+
+
+class ModelInput(Body):
+    model: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_anything(cls, data: object) -> object:
+        """Older clients post an empty string."""
+        return data if isinstance(data, dict) else {}
 
 
 class Chunk(TypedDict):
@@ -100,14 +113,15 @@ async def generate_stream(exchange: Exchange, body: GenerationInput) -> sse.Even
     return _events(await _open(exchange, body))
 
 
-async def metadata(exchange: Exchange, body: None) -> object:
+async def metadata(exchange: Exchange, body: ModelInput) -> object:
     """What is served, and with which defaults."""
+    await exchange.use(body.model, None)
     return exchange.served.metadata().model_dump()
 
 
 async def render_messages(exchange: Exchange, body: MessagesInput) -> Response:
     """The prompt that the chat template makes of a conversation."""
-    adapter = body.adapter_name or exchange.served.find_adapter(body.model)
+    adapter = await _use(exchange, body, None)
     prompt = await exchange.render_chat(
         exchange.llm.render_chat, body.message_dicts(), adapter, body.conversation_options()
     )
@@ -116,6 +130,7 @@ async def render_messages(exchange: Exchange, body: MessagesInput) -> Response:
 
 async def adapters(exchange: Exchange, body: None) -> list[Adapter]:
     """The adapters that requests may name."""
+    await exchange.use(None, None)
     return [{"name": name, "type": kind} for name, kind in exchange.served.adapters.items()]
 
 
@@ -123,17 +138,26 @@ async def agent(exchange: Exchange, body: AgentInput) -> list[AgentOutput]:
     """Continue a prompt, in the shape of Hugging Face's inference API."""
     parameters = dict(body.parameters)
     prefix = body.inputs if parameters.pop("return_full_text", False) else ""
-    [stream] = await exchange.generate([body.inputs], None, generation_options(exchange, parameters))
+    adapter = await exchange.use(body.model)
+    [stream] = await exchange.generate([body.inputs], adapter, generation_options(exchange, parameters))
     return [{"generated_text": prefix + chunk.text} for chunk in (await stream.collect()).outputs]
 
 
+async def _use(exchange: Exchange, body: GenerationInput | MessagesInput, kind: Kind | None) -> str | None:
+    """Return the adapter. Its name is enough to tell its model."""
+    adapter = body.adapter_name
+    if adapter is not None and not any(adapter in model.adapters for model in exchange.catalog.offers.models):
+        raise NotFoundError(f"No adapter is named {adapter[:200]!r}: /v1/adapters lists them.")
+    named = await exchange.use(body.model or adapter, kind)
+    return adapter or named
+
+
 async def _open(exchange: Exchange, body: GenerationInput) -> GenerationStream:
-    if body.adapter_name is not None and body.adapter_name not in exchange.served.adapters:
-        raise NotFoundError(f"No adapter is named {body.adapter_name[:200]!r}: /v1/adapters lists them.")
+    adapter = await _use(exchange, body, "generates")
     options = generation_options(exchange, body.llm_config)
     if body.stop is not None:
         options["stop"] = body.stop
-    [stream] = await exchange.generate([body.prompt], body.adapter_name, options)
+    [stream] = await exchange.generate([body.prompt], adapter, options)
     return stream
 
 
@@ -169,7 +193,7 @@ def _dump_lazily(output: GenerationOutput) -> dict[str, Any]:
 ROUTES = (
     Route("/v1/generate", generate, body=GenerationInput, reply=Generation),
     Route("/v1/generate_stream", generate_stream, body=GenerationInput, event=Generation),
-    Route("/v1/metadata", metadata, ("GET", "POST"), reply=Metadata),
+    Route("/v1/metadata", metadata, ("GET", "POST"), body=ModelInput, reply=Metadata),
     Route("/v1/helpers/messages", render_messages, body=MessagesInput, reply=str),
     Route("/v1/adapters", adapters, GET, reply=list[Adapter]),
     Route("/hf/agent", agent, body=AgentInput, reply=list[AgentOutput]),

@@ -46,7 +46,7 @@ class Ranking(TypedDict):
 
 async def rerank(exchange: Exchange, body: RerankRequest) -> Ranking:
     """Order documents by how well each answers a query."""
-    model = exchange.served.name_side_model(body.model, exchange.llm.rerank_model_id)
+    await exchange.use(body.model, "reranks")
     texts = [document if isinstance(document, str) else document["text"] for document in body.documents]
     output = await exchange.rerank(body.query, texts, truncate=body.truncate)
     results: list[Ranked] = [
@@ -57,7 +57,7 @@ async def rerank(exchange: Exchange, body: RerankRequest) -> Ranking:
             result["document"] = {"text": texts[result["index"]]}
     return {
         "id": f"rerank-{exchange.id}",
-        "model": model,
+        "model": exchange.model_name,
         "results": results,
         "usage": {"total_tokens": output.num_tokens},
     }

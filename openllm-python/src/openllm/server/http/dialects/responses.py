@@ -25,7 +25,7 @@ _FIELD_NAMES = {"messages": "input", "response_format": "text.format"}
 
 async def respond(exchange: Exchange, body: ResponseRequest) -> replies.Response | Response | sse.Events:
     """Answer a text or a conversation, which may go on from an earlier response."""
-    adapter = exchange.served.find_adapter(body.model)
+    adapter = await exchange.use(body.model)
     history = body.history(_recall(exchange, body.previous_response_id))
     offers = body.offers(history)
     with renaming(_FIELD_NAMES):
@@ -49,7 +49,7 @@ async def respond(exchange: Exchange, body: ResponseRequest) -> replies.Response
 def _recall(exchange: Exchange, response_id: str | None) -> History:
     if response_id is None:
         return History()
-    kept = exchange.served.responses.get(exchange.caller, response_id)
+    kept = exchange.catalog.responses.get(exchange.caller, response_id)
     if kept is None:
         message = f"The response {response_id[:200]!r} is not stored here: send the whole conversation as input."
         raise Failure(400, "previous_response_not_found", message, param="previous_response_id")
@@ -67,7 +67,7 @@ def _keep(exchange: Exchange, response_id: str, history: History, blocks: Sequen
         else:
             reply.add_text("assistant", block.text)
     kept = to_json([[*history.messages, *reply.messages()], history.offers])
-    return exchange.served.responses.put(exchange.caller, response_id, kept)
+    return exchange.catalog.responses.put(exchange.caller, response_id, kept)
 
 
 ROUTES = (Route("/v1/responses", respond, body=ResponseRequest, reply=replies.Response, event=replies.ResponseEvent),)

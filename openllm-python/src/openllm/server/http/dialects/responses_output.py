@@ -112,7 +112,7 @@ def _empty_response(exchange: Exchange, body: ResponseRequest) -> replies.Respon
         "object": "response",
         "created_at": int(time.time()),
         "completed_at": None,
-        "model": body.model or exchange.served.names[0],
+        "model": exchange.model_name,
         "status": "in_progress",
         "error": None,
         "incomplete_details": None,

@@ -79,7 +79,7 @@ class SamplingRequest(Body):
     )
 
     model: str | None = None
-    """The model's id, a served name or an adapter's name. Unset, the base model."""
+    """The model's id, a served name or an adapter's name. Unset, the server's default."""
     stream: bool = False
     stream_options: StreamOptions | None = None
     n: Integer | None = None
@@ -159,8 +159,8 @@ class Head(TypedDict):
     model: str
 
 
-def reply_head(prefix: str, exchange: Exchange, model: str | None) -> Head:
-    return {"id": f"{prefix}-{exchange.id}", "created": int(time.time()), "model": model or exchange.served.names[0]}
+def reply_head(prefix: str, exchange: Exchange) -> Head:
+    return {"id": f"{prefix}-{exchange.id}", "created": int(time.time()), "model": exchange.model_name}
 
 
 class PromptTokensDetails(TypedDict):

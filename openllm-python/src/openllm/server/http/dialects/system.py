@@ -21,14 +21,14 @@ async def live(exchange: Exchange, body: None) -> Response:
 
 async def ready(exchange: Exchange, body: None) -> Response:
     """Answer while the model can take requests."""
-    if not exchange.llm.stats().healthy:
+    if not exchange.catalog.is_ready:
         raise Failure(503, "not_ready", "The engine has failed: restart the server.")
     return PlainTextResponse("\n")
 
 
 async def scrape(exchange: Exchange, body: None) -> Response:
     """Prometheus metrics, summed over the workers."""
-    exchange.served.sampler.sample()
+    exchange.catalog.sample()
     return Response(await asyncio.to_thread(metrics.render), media_type=metrics.CONTENT_TYPE)
 
 

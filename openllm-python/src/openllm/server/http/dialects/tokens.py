@@ -54,7 +54,8 @@ class Text(TypedDict):
 
 async def tokenize(exchange: Exchange, body: TokenizeText | TokenizeChat) -> Response:
     """The token ids that the model would be given for a prompt or a conversation."""
-    llm, adapter = exchange.llm, exchange.served.find_adapter(body.model)
+    adapter = await exchange.use(body.model, None)
+    llm = exchange.llm
     if isinstance(body, TokenizeText):
         exchange.check_prompt(body.prompt)
         tokens = await in_lane(len(body.prompt), lambda: llm.tokenize(body.prompt, body.add_special_tokens))
@@ -69,7 +70,7 @@ async def tokenize(exchange: Exchange, body: TokenizeText | TokenizeChat) -> Res
 
 async def detokenize(exchange: Exchange, body: DetokenizeRequest) -> Text:
     """The text of token ids."""
-    exchange.served.find_adapter(body.model)
+    await exchange.use(body.model, None)
     return {"prompt": await in_lane(len(body.tokens), lambda: exchange.llm.detokenize(body.tokens))}
 
 

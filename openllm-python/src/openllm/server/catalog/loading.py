@@ -1,0 +1,51 @@
+"""Brings an offered model into memory, and takes it out again. Both block."""
+
+import contextlib
+import ctypes
+import gc
+import sys
+import threading
+
+from openllm.llm.llm import LLM
+from openllm.server.catalog.offers import OfferedModel
+from openllm.server.logs import naming_model
+from openllm.server.process.loading import find_class
+from openllm_core.exceptions import ModelLoadError
+
+_transformers_lock = threading.Lock()
+"""transformers changes the defaults of all torch while it loads a model, so it loads one at a time."""
+
+
+def new_llm(model: OfferedModel) -> LLM:
+    if model.problem:
+        raise ModelLoadError(model.problem)
+    if not model.path.exists():  # The `LLM` would download it again.
+        raise ModelLoadError(f"{model.path} has been deleted.")
+    return find_class(model.llm_class)(**model.keywords)
+
+
+def load(model: OfferedModel) -> LLM:
+    with naming_model(model.name), contextlib.ExitStack() as undo:
+        llm = undo.enter_context(new_llm(model))
+        # A subclass's import hook makes a tag of its own.
+        if not model.llm_class and llm.ensure_pretrained_exists().tag != model.tag:
+            raise ModelLoadError(f"{model.model_id} no longer holds the files that were offered: ask again.")
+        with contextlib.nullcontext() if model.is_fused else _transformers_lock:
+            llm.load()
+        undo.pop_all()
+    _trim_heap()  # Of what packing and parsing needed only for a moment.
+    return llm
+
+
+def give_memory_back() -> None:
+    """Of the models that have been closed."""
+    gc.collect()
+    if (torch := sys.modules.get("torch")) and (cuda := getattr(torch, "cuda", None)):
+        cuda.empty_cache()
+    _trim_heap()
+
+
+def _trim_heap() -> None:
+    """glibc keeps freed memory for later, unless it is asked."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
