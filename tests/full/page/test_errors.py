@@ -3,7 +3,7 @@ import re
 
 from playwright.sync_api import expect
 
-from tests.full.page.driver import COMPLETIONS, KEY
+from tests.full.page.driver import COMPLETIONS, ENDLESS, KEY
 from tests.full.page.proxy import proxy_to
 from tests.support.models import SMOLLM
 from tests.support.puppet import CONTEXT_LENGTH, END, VOCABULARY, failing_after, saying

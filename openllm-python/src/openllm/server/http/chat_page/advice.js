@@ -15,7 +15,7 @@ export function advise({ message, code, param, status }, request) {
     if (!room || !request.max_new_tokens) return `${TOO_LONG[largestPart(request.messages)]} ${cause}`;
     return `“Max tokens” is too high. In Settings, empty it or lower it to ${room}. ${cause}`;
   }
-  if (code === "model_not_found") return `Choose another model in the top bar. ${message}`;
+  if (param === "model" || code === "model_not_found") return `${message} You can choose another model in the top bar.`;
   if (code === "overloaded") return `The server is busy. Choose “Retry” in a moment. ${message}`;
   const label = labelOf(param === "max_tokens" ? "max_new_tokens" : param);
   return label ? `Change “${label}” in Settings. ${message}` : message;

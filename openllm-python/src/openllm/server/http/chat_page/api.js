@@ -10,22 +10,24 @@ const CUT_OFF = "The connection was lost before the reply ended. Check that the 
 const SILENT = "The server is not answering. It may still be starting.";
 const NO_KEY = "This server needs an API key. Try again to enter it.";
 
-/** Those that chat. `name` is what a request calls one. */
+/** Those that chat, and their adapters. `name` is what a request calls one: a server's only model needs none. */
 export async function listModels({ mayAskForKey = false } = {}) {
   const { data } = await (await request("v1/models", { mayAskForKey, patience: PATIENCE_MS })).json();
-  return data.map(({ id, parent, state = "loaded", max_model_len }) => {
-    return { id, name: parent ? id : "", parent, state, contextLength: max_model_len };
-  });
+  const models = data.filter((model) => model.kind === "generates" && !model.alias_of);
+  const isAlone = models.filter((model) => !model.parent).length === 1;
+  return models.map(({ id, parent, state, leaving, requests_waiting, max_model_len }) => ({
+    id,
+    parent,
+    name: isAlone && !parent ? "" : id,
+    state: leaving || state === "stored" ? (requests_waiting ? "waiting" : "stored") : state,
+    contextLength: max_model_len,
+  }));
 }
 
-/** Its sampling settings, or none if the server cannot tell. */
+/** A model's sampling settings. Asking for them loads it. */
 export async function defaultsOf(model) {
-  try {
-    const { configuration } = await (await request("v1/metadata", { patience: PATIENCE_MS })).json();
-    return JSON.parse(configuration).generation_config;
-  } catch {
-    return {};
-  }
+  const response = await request("v1/metadata", { method: "POST", body: JSON.stringify({ model }) });
+  return JSON.parse((await response.json()).configuration).generation_config;
 }
 
 /** Yields the chunks of a chat completion. The last has its usage. */

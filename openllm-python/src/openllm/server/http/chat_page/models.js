@@ -6,7 +6,7 @@ import { showDefaults } from "./settings.js";
 import { LASTING, stored, TAB } from "./storage.js";
 
 const NO_MODEL = "This server has no model that chats. Download one with “openllm pull”, then connect again.";
-const STATES = { loading: "Loading…", unloaded: "Not loaded" };
+const STATES = { stored: "Loads with your next message", waiting: "Waiting for room…", loading: "Loading…" };
 
 const label = document.querySelector("#model-name");
 const list = document.querySelector("#model");
@@ -15,6 +15,8 @@ const choiceOfTab = stored(TAB, "model");
 /** What a new tab begins with. It has its name from when only adapters could be chosen. */
 const lastChoice = stored(LASTING, "adapter");
 
+/** Promises, by a model's id. */
+const defaults = new Map();
 let models = [];
 let choice = choiceOfTab.read() ?? lastChoice.read();
 
@@ -27,6 +29,7 @@ window.addEventListener("focus", () => models.length && refreshModels());
 
 /** Asks for the API key if need be, and throws what went wrong. */
 export async function loadModels() {
+  defaults.clear();
   show(await listModels({ mayAskForKey: true }));
   if (!models.length) throw new Error(NO_MODEL);
 }
@@ -36,13 +39,12 @@ export function refreshModels() {
   return listModels().then(show).then(() => true, (error) => error.status < 500);
 }
 
-/** "" stands for a server's only model, so that it need not be named. */
 export function findModel(name) {
   return models.find((model) => model.name === name);
 }
 
 export function chosenModel() {
-  return models.length ? list.value : (choice ?? "");
+  return choice ?? "";
 }
 
 export function chooseModel(name) {
@@ -63,19 +65,28 @@ function show(listed) {
   label.hidden = !list.hidden || !chosen;
   showText(stateLabel, STATES[chosen?.state] ?? "");
   if (!chosen) return;
-  // From now on it stays, whichever models come and go.
+  // From now on it stays, whichever models are loaded.
   choice = chosen.name;
   patchChildren(list, element("select", {}, options()));
   list.value = choice;
   label.textContent = shortName(chosen.id);
   label.title = list.title = chosen.id;
   document.title = `${label.textContent} · OpenLLM`;
-  defaultsOf(chosen).then((defaults) => choice === chosen.name && showDefaults(defaults));
+  showDefaultsOf(chosen);
+}
+
+async function showDefaultsOf({ id, name, state }) {
+  if (state === "loaded" && !defaults.has(id)) defaults.set(id, defaultsOf(id).catch(() => ({})));
+  const values = await defaults.get(id);
+  if (choice === name) showDefaults(values ?? {});
 }
 
 function options() {
   const isUnique = (id) => models.filter((other) => shortName(other.id) === shortName(id)).length === 1;
   const option = ({ id, name }) => new Option(isUnique(id) ? shortName(id) : id, name);
-  const { bases = [], adapters } = Object.groupBy(models, ({ parent }) => (parent ? "adapters" : "bases"));
-  return [...bases.map(option), ...(adapters ? [element("optgroup", { label: "Adapters" }, adapters.map(option))] : [])];
+  return models.filter(({ parent }) => !parent).flatMap((base) => {
+    const adapters = models.filter(({ parent }) => parent === base.id).map(option);
+    const group = element("optgroup", { label: `Adapters of ${shortName(base.id)}` }, adapters);
+    return adapters.length ? [option(base), group] : option(base);
+  });
 }

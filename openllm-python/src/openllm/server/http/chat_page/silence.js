@@ -2,8 +2,8 @@
 
 import { findModel, refreshModels, shortName } from "./models.js";
 
-const FIRST_LOOK_MS = 500;
-const LOOK_EVERY_MS = 2000;
+const FIRST_LOOK_MS = 300;
+const LOOK_EVERY_MS = 1500;
 /** A shorter silence needs no excuse. */
 const PATIENCE_MS = 4000;
 
@@ -13,6 +13,7 @@ const STALLED = "The server is not answering. Wait for it, or choose “Stop” 
 /** Calls `show` with a hint for the user, and with "" when `break` says that something came. */
 export function watchSilence(model, show) {
   let since = performance.now();
+  let hasBegun = false;
   let timer = setTimeout(look, FIRST_LOOK_MS);
 
   async function look() {
@@ -20,15 +21,16 @@ export function watchSilence(model, show) {
     const isAnswering = await refreshModels();
     if (timer !== mine) return;
     if (!isAnswering) show(STALLED);
-    else if (explainLoading()) since = performance.now();
+    else if (!hasBegun && explainLoading()) since = performance.now();
     else show(performance.now() - since > PATIENCE_MS ? BUSY : "");
     timer = setTimeout(look, LOOK_EVERY_MS);
   }
 
   function explainLoading() {
-    const { id, state = "loaded" } = findModel(model) ?? {};
-    if (state === "loaded") return false;
-    show(state === "loading" ? `Loading ${shortName(id)}…` : `Waiting for room to load ${shortName(id)}…`);
+    const { id, state } = findModel(model) ?? {};
+    if (state === "loading") show(`Loading ${shortName(id)}…`);
+    else if (state === "waiting") show(`${shortName(id)} will load when other models have finished and made room.`);
+    else return false;
     return true;
   }
 
@@ -42,6 +44,9 @@ export function watchSilence(model, show) {
     break() {
       end();
       show("");
+      // The top bar may still say that the model is loading.
+      if (!hasBegun && findModel(model)?.state !== "loaded") refreshModels();
+      hasBegun = true;
       since = performance.now();
       timer = setTimeout(look, PATIENCE_MS);
     },
