@@ -105,13 +105,13 @@ def test_a_long_wait_at_a_server_that_answers_is_explained(chat):
     expect(chat.turns.last.locator(".wait")).to_contain_text("The server is busy")
 
 
-def test_a_list_of_models_that_never_comes_is_given_up(chat):
-    chat.page.route("**/v1/models", lambda route: None)
+def test_a_slow_first_answer_is_named_and_awaited(chat):
+    held = []
+    chat.page.route("**/v1/models", lambda route: held.append(route))
     chat.page.reload()
     expect(chat.page.get_by_role("alert")).to_contain_text("not answering")
-    chat.page.unroute("**/v1/models")
-    chat.button("Connect").click()
-    chat.connected()
+    held[-1].continue_()
+    expect(chat.connected().page.get_by_role("alert")).to_have_count(0)
 
 
 def test_a_failure_within_a_reply_keeps_what_came(visit, puppet):

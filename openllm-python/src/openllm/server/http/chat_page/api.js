@@ -3,16 +3,13 @@
 import { askForKey, keyHeaders } from "./key.js";
 import { eventData } from "./sse.js";
 
-const PATIENCE_MS = 5000;
-
 const UNREACHABLE = "The server cannot be reached. Check that it is running, then try again.";
 const CUT_OFF = "The connection was lost before the reply ended. Check that the server is running, then try again.";
-const SILENT = "The server is not answering. It may still be starting.";
 const NO_KEY = "This server needs an API key. Try again to enter it.";
 
 /** Those that chat, and their adapters. `name` is what a request calls one: a server's only model needs none. */
-export async function listModels({ mayAskForKey = false } = {}) {
-  const { data } = await (await request("v1/models", { mayAskForKey, patience: PATIENCE_MS })).json();
+export async function listModels(options) {
+  const { data } = await (await request("v1/models", options)).json();
   const models = data.filter((model) => model.kind === "generates" && !model.alias_of);
   const isAlone = models.filter((model) => !model.parent).length === 1;
   return models.map(({ id, parent, state, leaving, requests_waiting, max_model_len }) => ({
@@ -55,11 +52,10 @@ async function* untilDone(response) {
 
 /** A refusal carries the server's `status`, `code` and `param`. */
 async function request(path, options) {
-  const { mayAskForKey, patience, ...init } = options;
+  const { mayAskForKey, ...init } = options;
   const headers = { "Content-Type": "application/json", ...keyHeaders() };
-  const signal = patience ? AbortSignal.timeout(patience) : init.signal;
-  const response = await fetch(path, { ...init, headers, signal }).catch((cause) => {
-    throw new Error(cause.name === "TimeoutError" ? SILENT : UNREACHABLE, { cause });
+  const response = await fetch(path, { ...init, headers }).catch((cause) => {
+    throw new Error(UNREACHABLE, { cause });
   });
   if (response.ok) return response;
   // A proxy's error is not JSON.

@@ -20,6 +20,10 @@ export function keyHeaders() {
   return key ? { "X-API-Key": String.fromCharCode(...new TextEncoder().encode(key)) } : {};
 }
 
+export function isAskingForKey() {
+  return dialog.open;
+}
+
 /** Resolves to whether the user gave one. */
 export async function askForKey() {
   dialog.querySelector(".error").hidden = !key;

@@ -4,7 +4,7 @@ import { ignoreRepeatedPresses } from "./clicks.js";
 import { Composer } from "./composer.js";
 import { ConversationView } from "./conversation-view.js";
 import { Conversations } from "./conversations.js";
-import { announce, paced, showText } from "./dom.js";
+import { announce, paced } from "./dom.js";
 import { followEnd } from "./follow.js";
 import { chooseModel, chosenModel, loadModels, refreshModels } from "./models.js";
 import { readSettings } from "./settings.js";
@@ -95,11 +95,16 @@ function removed(message, undo, conversation = conversations.current) {
 async function connect() {
   offline.hidden = true;
   try {
-    await loadModels();
+    await loadModels(() => showOffline("The server is not answering yet. It may still be starting."));
+    offline.hidden = true;
   } catch (error) {
-    offline.hidden = false;
-    showText(offline.querySelector("span"), error.message);
+    showOffline(error.message);
   }
+}
+
+function showOffline(message) {
+  offline.hidden = false;
+  offline.querySelector("span").textContent = message;
 }
 
 offline.querySelector("button").addEventListener("click", () => {

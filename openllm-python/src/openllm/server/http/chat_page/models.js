@@ -2,8 +2,11 @@
 
 import { defaultsOf, listModels } from "./api.js";
 import { element, patchChildren, showText } from "./dom.js";
+import { isAskingForKey } from "./key.js";
 import { showDefaults } from "./settings.js";
 import { LASTING, stored, TAB } from "./storage.js";
+
+const PATIENCE_MS = 5000;
 
 const NO_MODEL = "This server has no model that chats. Download one with “openllm pull”, then connect again.";
 const STATES = { stored: "Loads with your next message", waiting: "Waiting for room…", loading: "Loading…" };
@@ -27,16 +30,22 @@ list.addEventListener("change", () => {
 // Other clients load and unload models too.
 window.addEventListener("focus", () => models.length && refreshModels());
 
-/** Asks for the API key if need be, and throws what went wrong. */
-export async function loadModels() {
+/** Asks for the API key if need be, and throws what went wrong. It calls `onSilence` if the server is slow. */
+export async function loadModels(onSilence) {
+  const timer = setTimeout(() => isAskingForKey() || onSilence(), PATIENCE_MS);
   defaults.clear();
-  show(await listModels({ mayAskForKey: true }));
+  show(await listModels({ mayAskForKey: true }).finally(() => clearTimeout(timer)));
   if (!models.length) throw new Error(NO_MODEL);
 }
 
-/** Resolves to whether the server answered. */
-export function refreshModels() {
-  return listModels().then(show).then(() => true, (error) => error.status < 500);
+/** Resolves to whether the server answered. A refusal is an answer, but a proxy's 502 is none. */
+export async function refreshModels() {
+  try {
+    show(await listModels({ signal: AbortSignal.timeout(PATIENCE_MS) }));
+    return true;
+  } catch (error) {
+    return error.status < 500;
+  }
 }
 
 export function findModel(name) {
