@@ -73,7 +73,8 @@ def test_flags_become_typed_settings_and_only_those_given():
     ("arguments", "message"),
     [
         ("strat", "Did you mean 'start'?"),
-        ("serve", "Did you mean 'start'?"),
+        ("serve a/b", "Did you mean `openllm start a/b`?"),
+        ("serve --keep-alive soon", "--keep-alive must be seconds, or a duration such as 30s"),
         ("frobnicate", "The commands are run, start,"),
         ("start --temprature 0", "--temperature"),
         ("start --runner fuse", "Did you mean 'fused'?"),

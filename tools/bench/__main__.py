@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from openllm_core.exceptions import OpenLLMException
 from tools.bench import report
-from tools.bench.options import CHECKPOINT_MODES, GGUF_TYPES, LARGE_MODEL, PEERS, SMALL_MODEL, Options
+from tools.bench.options import CHECKPOINT_MODES, GGUF_TYPES, LARGE_MODEL, MEDIUM_MODEL, PEERS, SMALL_MODEL, Options
 from tools.race import LOADS
 
 ALL_MODES = ",".join(CHECKPOINT_MODES)
@@ -52,6 +52,8 @@ BENCHMARKS = {
     "users": Benchmark("costs:users", "160 users against 16", loads="crowd"),
     "neighbour": Benchmark("costs:neighbour", "speed beside a busy process"),
     "adapters": Benchmark("costs:adapters", "the cost of four LoRAs in one batch", loads="crowd"),
+    "load": Benchmark("catalog:load", "the time to load a model into a running server", "default,int8"),
+    "together": Benchmark("catalog:together", "two busy models at once, against in turn", "int8", model=MEDIUM_MODEL),
     "structured": Benchmark("costs:structured", "the cost of a JSON schema"),
 }
 
@@ -99,7 +101,7 @@ def add_flags(parser: argparse.ArgumentParser, benchmark: Benchmark) -> None:
     add("--gguf-dir", type=existing, help="the folder of MODEL-F16.gguf and kin")
     add("--vllm-python", type=existing, help="race, vllm: the interpreter of vLLM's environment")
     add("--openvino-python", type=existing, help="openvino: the interpreter of OpenVINO GenAI's environment")
-    add("--draft-model", default=SMALL_MODEL, help="draft: the model that guesses")
+    add("--draft-model", default=SMALL_MODEL, help="draft: the model that guesses; together: the second model")
     add("--text", type=existing, help="quality: a file of ordinary prose")
     add("--windows", type=positive, default=40, help="quality: each reads 512 tokens and scores 255")
 

@@ -6,6 +6,7 @@ from pathlib import Path, PurePath
 from tools.race import LOADS, Load
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MEDIUM_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DENSE = "HuggingFaceTB/SmolLM3-3B"
 MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"

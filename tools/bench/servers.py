@@ -1,6 +1,7 @@
 """Start our server and the peers on loopback, and leave nothing running."""
 
 import contextlib
+import json
 import os
 import socket
 import subprocess
@@ -51,6 +52,21 @@ def ours(
     if quantize := quantize_of(mode):
         command += ["--quantize", quantize]
     return serve(command, "/readyz", environment or {}, warm_up=warm_up)
+
+
+@contextlib.contextmanager
+def catalog(
+    models: Mapping[str, race.Json], *flags: str, environment: Mapping[str, str] | None = None
+) -> Iterator[Server]:
+    """`openllm serve`, with only these models and none of them loaded. Each has its settings, or None for unset."""
+    lines = []
+    for name, settings in models.items():
+        lines += [f"[models.{name}]", *(f"{key} = {json.dumps(value)}" for key, value in settings.items() if value)]
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "models.toml")).write_text("\n".join(lines), encoding="utf-8")
+        command = [sys.executable, "-m", "openllm", "serve", "--models", str(file), "--no-stored-models", *flags]
+        with serve(command, "/readyz", environment or {}, warm_up=False) as server:
+            yield server
 
 
 def llama(llama_bin: Path, gguf: Path, num_users: int, slot_tokens: int, *flags: str) -> AbstractContextManager[Server]:

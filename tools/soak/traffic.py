@@ -88,7 +88,8 @@ class Caller:
         ticket = f"{self.rng.getrandbits(32):x}"
         fields = {"ticket": {"const": ticket}, "urgent": {"type": "boolean"}}
         schema = {"type": "object", "properties": fields, "required": [*fields], "additionalProperties": False}
-        body = {"prompt": passage(self.rng, 30), "max_tokens": 200, "structured_outputs": {"json": schema}}
+        body: Json = {"prompt": passage(self.rng, 30), "max_tokens": 200, "structured_outputs": {"json": schema}}
+        body["model"] = self.rng.choice(self.cases).body.get("model")
         expect(json.loads(ask(self.http, COMPLETIONS, body))["ticket"], ticket)
 
     def bad_input(self) -> None:

@@ -41,7 +41,8 @@ class AsyncClient(BaseClient):
     async def metadata(self) -> MetadataOutput:
         """What the server serves. It is asked once."""
         if self._known_metadata is None:
-            self._known_metadata = replies.read(await self._call("metadata"), MetadataOutput)
+            body = bodies.without_unset(model=self._options.model) or None
+            self._known_metadata = replies.read(await self._call("metadata", body), MetadataOutput)
         return self._known_metadata
 
     @property
@@ -146,7 +147,9 @@ class AsyncClient(BaseClient):
     async def embed(self, texts: str | Sequence[str]) -> EmbeddingsOutput:
         """One vector for each text."""
         body = [texts] if isinstance(texts, str) else list(texts)
-        return replies.read(await self._call("embed", body), EmbeddingsOutput)
+        if not self._options.model:
+            return replies.read(await self._call("embed", body), EmbeddingsOutput)
+        return replies.read_embeddings(await self._call("embed", {"input": body}))  # Only OpenAI's form names a model.
 
     async def health(self) -> bool:
         """Whether the server is ready now. A server that cannot be reached is not."""

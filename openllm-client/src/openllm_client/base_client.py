@@ -14,12 +14,13 @@ class BaseClient(ABC):
         *,
         api_key: str | None = None,
         max_retries: int = DEFAULT_MAX_RETRIES,
+        model: str | None = None,
     ) -> None:
         """`address` falls back to OPENLLM_ENDPOINT and then to localhost:3000, and `api_key` to OPENLLM_API_KEY.
 
-        `timeout` is the longest silence to bear, in seconds.
+        `timeout` is the longest silence to bear, in seconds. `model` is the one to ask, where the server has several.
         """
-        self._options = read_options(address, timeout, api_key, max_retries)
+        self._options = read_options(address, timeout, api_key, max_retries, model)
         self._transport = self._make_transport()
 
     @abstractmethod

@@ -52,6 +52,10 @@ class _GrpcTransport(ABC):
         url, self.address = options.url, options.address
         if url.path or url.username:
             raise ValidationError(f"A gRPC address has no path and no user: check {self.address}.", param="address")
+        if options.model:
+            raise ValidationError(
+                "A gRPC server has one model, which calls do not name: leave out model.", param="model"
+            )
         has_tls = url.scheme == "https"
         self._target = f"dns:///{url.netloc}" + ("" if url.port else ":443" if has_tls else ":80")
         self._credentials = grpc.ssl_channel_credentials(_trusted_authorities()) if has_tls else None

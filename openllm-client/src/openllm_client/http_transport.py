@@ -27,8 +27,13 @@ _PATHS: Mapping[Operation, str] = {
     "health": "/readyz",
     "models": "/v1/models",
     "tokenize": "/tokenize",
+    "unload": "/v1/models/unload",
 }
-_STREAM_PATHS: Mapping[StreamOperation, str] = {"generate": "/v1/generate_stream", "chat": "/v1/chat/completions"}
+_STREAM_PATHS: Mapping[StreamOperation, str] = {
+    "generate": "/v1/generate_stream",
+    "chat": "/v1/chat/completions",
+    "pull": "/v1/models/pull",
+}
 _TEXT_REPLIES: frozenset[Operation] = frozenset({"render_chat", "health"})
 
 _CONNECT_TIMEOUT = 10.0
@@ -83,6 +88,8 @@ class _HTTPTransport(ABC):
         if self._http.is_closed:
             raise OpenLLMException("This client is closed. Make a new one.")
         api_key = self._options.api_key
+        if self._options.model and isinstance(body, Mapping) and not body.get("model"):
+            body = {**body, "model": self._options.model}
         try:
             return self._http.build_request(
                 "GET" if body is None else "POST",

@@ -23,6 +23,7 @@ class Options:
     timeout: float
     api_key: str | None = attrs.field(repr=False)
     max_retries: int
+    model: str | None = None
 
     @property
     def address(self) -> str:
@@ -30,12 +31,14 @@ class Options:
         return self.url._replace(netloc=self.url.netloc.rpartition("@")[2]).geturl()
 
 
-def read_options(address: str | None, timeout: float, api_key: str | None, max_retries: int) -> Options:
+def read_options(
+    address: str | None, timeout: float, api_key: str | None, max_retries: int, model: str | None = None
+) -> Options:
     if not isinstance(timeout, int | float) or not 0 < timeout < float("inf"):
         raise ValidationError(f"timeout must be a positive number of seconds, not {timeout!r}.", param="timeout")
     if not isinstance(max_retries, int) or max_retries < 0:
         raise ValidationError(f"max_retries must be 0 or more, not {max_retries!r}.", param="max_retries")
-    return Options(_read_url(address), timeout, _read_api_key(api_key), max_retries)
+    return Options(_read_url(address), timeout, _read_api_key(api_key), max_retries, model)
 
 
 def _read_url(address: str | None) -> SplitResult:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from openllm_client.bodies import ResponseFormat
-from openllm_core import ChatOutput, ToolCall, Usage
+from openllm_core import ChatOutput, EmbeddingsOutput, ToolCall, Usage
 from openllm_core.exceptions import GenerationError, OpenLLMException, ValidationError
 from openllm_core.schemas import Schema
 
@@ -18,6 +18,13 @@ _JSON_FORMATS = ("json_schema", "json_object")
 def read(reply: Any, schema: type[SchemaT]) -> SchemaT:
     with _expecting(schema):
         return schema.model_validate(reply)
+
+
+def read_embeddings(reply: Any) -> EmbeddingsOutput:
+    """From OpenAI's shape."""
+    with _expecting(EmbeddingsOutput):
+        vectors = [item["embedding"] for item in reply["data"]]
+        return EmbeddingsOutput(embeddings=vectors, num_tokens=reply["usage"]["prompt_tokens"])
 
 
 def read_chat(reply: Any, response_format: ResponseFormat | None) -> ChatOutput:

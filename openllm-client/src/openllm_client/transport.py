@@ -7,9 +7,9 @@ from typing import Any, Literal, Protocol
 from openllm_client.options import Options
 from openllm_core.exceptions import OpenLLMException
 
-Operation = Literal["generate", "chat", "embed", "metadata", "render_chat", "health", "models", "tokenize"]
-"""The last two serve the framework adapters, and only HTTP has them."""
-StreamOperation = Literal["generate", "chat"]
+Operation = Literal["generate", "chat", "embed", "metadata", "render_chat", "health", "models", "tokenize", "unload"]
+"""The last three, and `pull`, serve the commands and the framework adapters. Only HTTP has them."""
+StreamOperation = Literal["generate", "chat", "pull"]
 
 FIRST_DELAY = 0.5
 LONGEST_DELAY = 8.0

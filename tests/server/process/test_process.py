@@ -263,7 +263,8 @@ def test_bentoml_serve_runs_the_same_service(tiny, tmp_path):
             assert len(client.generate("a", max_tokens=3, ignore_eos=True).outputs[0].token_ids) == 3
         with httpx.Client(base_url=client.address, trust_env=False, timeout=PATIENCE) as http:
             refusal(http.get("/schema.json"), 401)
-            assert "openllm_completion_tokens_total 3.0" in http.get("/metrics", headers={"X-API-Key": KEY}).text
+            metrics = http.get("/metrics", headers={"X-API-Key": KEY}).text
+            assert f'openllm_completion_tokens_total{{model="{tiny}"}} 3.0' in metrics
         if psutil.LINUX:
             check_room_is_made(client.address)
     finally:

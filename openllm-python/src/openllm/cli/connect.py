@@ -15,12 +15,14 @@ from openllm_core.exceptions import NotFoundError, OpenLLMException
 
 class _Client(HTTPClient):
     def target(self, name: str | None) -> Target:
-        """The first model that the server lists, unless one is named."""
+        """The first model that generates, unless one is named."""
         reply: Any = finish(self._twin._call("models"))
+        if reply == {"object": "list", "data": []}:
+            raise NotFoundError(f"{self.address} offers no model yet: get one with `openllm pull`.")
         try:
             lengths = {str(model["id"]): int(model["max_model_len"]) for model in reply["data"]}
-            name = name or next(iter(lengths))
-        except (LookupError, TypeError, ValueError, StopIteration):
+            name = name or min(reply["data"], key=lambda model: model.get("kind", "generates") != "generates")["id"]
+        except (LookupError, TypeError, ValueError):
             raise OpenLLMException(f"{self.address} tells no context length. Is it an OpenLLM server?") from None
         if name not in lengths:
             raise NotFoundError(f"The model {name!r} is not served there: ask for {' or '.join(lengths)}.")

@@ -3,6 +3,7 @@
 import click
 
 from openllm.cli.build import build
+from openllm.cli.catalog import ps, pull, stop
 from openllm.cli.completion import completion
 from openllm.cli.connect import connect
 from openllm.cli.models import import_, models, prune
@@ -13,16 +14,15 @@ from openllm_core.suggestions import did_you_mean
 
 SECTIONS: dict[str, list[click.Command]] = {
     "Use a model": [run, start, serve, start_grpc],
-    "Call a server": [query, embed, connect],
-    "Manage the store": [import_, models, prune],
+    "Call a server": [query, embed, connect, ps, stop],
+    "Manage the store": [pull, import_, models, prune],
     "Deploy": [build],
     "Set up": [completion],
 }
 
 _NAMES_IN_OTHER_TOOLS = {
     "chat": "run",
-    "pull": "import",
-    "download": "import",
+    "download": "pull",
     "list": "models",
     "ls": "models",
     "rm": "prune",

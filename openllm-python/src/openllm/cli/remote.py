@@ -35,6 +35,7 @@ def address_flags(function: Function) -> Function:
 
 def server_flags(function: Function) -> Function:
     for add_flag in [
+        click.option("--model", metavar="NAME", help="The model to ask, where the server has several."),
         click.option(
             "--server-type",
             type=click.Choice(list(CLIENTS)),
@@ -75,6 +76,7 @@ def query(
     api_key: str | None,
     timeout: float,
     server_type: str,
+    model: str | None,
     sampling_params: Sequence[str],
     adapter_name: str | None,
     stream: bool | None,
@@ -97,7 +99,7 @@ def query(
         raise click.UsageError('There is no prompt. Give one, as in `openllm query "Hello"`, or pipe it in.')
     is_streamed = output != "json" if stream is None else stream
     with (
-        CLIENTS[server_type](endpoint, timeout, api_key=api_key) as client,
+        CLIENTS[server_type](endpoint, timeout, api_key=api_key, model=model) as client,
         closing(_ask(client, prompt, fields, is_chat=chat, is_streamed=is_streamed)) as replies,
     ):
         if output == "json":
@@ -147,7 +149,13 @@ def _show_text(replies: Iterable[Reply], output: Output) -> bool:
 @server_flags
 @output_flag
 def embed(
-    texts: Sequence[str], endpoint: str | None, api_key: str | None, timeout: float, server_type: str, output: Output
+    texts: Sequence[str],
+    endpoint: str | None,
+    api_key: str | None,
+    timeout: float,
+    server_type: str,
+    model: str | None,
+    output: Output,
 ) -> None:
     """Get embeddings from a running server.
 
@@ -160,7 +168,7 @@ def embed(
         texts = [line.strip() for line in terminal.read_pipe().split("\n") if line.strip()]
     if not texts:
         raise click.UsageError('There is no text. Give some, as in `openllm embed "a cat"`, or pipe in one a line.')
-    with CLIENTS[server_type](endpoint, timeout, api_key=api_key) as client:
+    with CLIENTS[server_type](endpoint, timeout, api_key=api_key, model=model) as client:
         _show_embeddings(texts, client.embed(texts), output)
 
 

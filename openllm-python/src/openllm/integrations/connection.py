@@ -1,6 +1,7 @@
 """The seam under every adapter: one way to ask a model, wherever it runs, and one shape of answer."""
 
 import asyncio
+import functools
 from collections.abc import AsyncGenerator, Generator, Sequence
 from contextlib import aclosing
 from typing import Any
@@ -30,11 +31,21 @@ class Connection:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
-        self._description = Once[Description]()
-        self._has_chat_template: dict[str | None, bool] = {}
+        self._endpoints: dict[str, Endpoint] = {}
+        self._descriptions: dict[str | None, Once[Description]] = {}
+        self._has_chat_template: dict[tuple[str | None, str | None], bool] = {}
 
-    def describe(self) -> Description:
-        return self._description.get(self.endpoint.describe)
+    def endpoint_for(self, options: Options) -> Endpoint:
+        """That of the `model` among the options."""
+        if not (name := options.get("model")):
+            return self.endpoint
+        return self._endpoints.get(name) or self._endpoints.setdefault(name, self.endpoint.for_model(name))
+
+    def describe(self, options: Options) -> Description:
+        return self._description(options).get(self.endpoint_for(options).describe)
+
+    def _description(self, options: Options) -> Once[Description]:
+        return self._descriptions.setdefault(options.get("model"), Once())
 
     def has_chat_template(self, options: Options) -> bool:
         """Whether the model has a format of its own for conversations, not just the plain transcript."""
@@ -42,38 +53,40 @@ class Connection:
         from openllm.text.templates.conversation import Conversation
 
         probe = [{"role": "user", "content": "Hello"}]
-        if (adapter := self.adapter(options)) not in self._has_chat_template:
+        adapter = self.adapter(options)
+        if (key := (options.get("model"), adapter)) not in self._has_chat_template:
             plain = ChatFormat({}, {}).render(Conversation(messages=probe))
-            self._has_chat_template[adapter] = self.endpoint.render_chat(probe, adapter) != plain
-        return self._has_chat_template[adapter]
+            self._has_chat_template[key] = self.endpoint_for(options).render_chat(probe, adapter) != plain
+        return self._has_chat_template[key]
 
     def adapter(self, options: Options) -> str | None:
         """The adapter that a call with these options would go to. Only `model` needs the model loaded to tell."""
-        return (_with_adapter(options, self.describe()) if options.get("model") else options).get("adapter_name")
+        return (_with_adapter(options, self.describe(options)) if options.get("model") else options).get("adapter_name")
 
     def model_name(self, options: Options) -> str:
-        return str(options.get("model") or self.describe().names[0])
+        return str(options.get("model") or self.describe(options).names[0])
 
     # Each blocking method loads the model first, in the caller's thread, where Ctrl-C can end a download.
 
     def stream(self, prompt: Prompt, options: Options) -> Generator[ChatOutput, None, None]:
-        self.describe()
+        self.describe(options)
         return blocking.iterate(self.astream(prompt, options))
 
     def reply(self, prompt: Prompt, options: Options) -> ChatOutput:
-        self.describe()
+        self.describe(options)
         return blocking.run(self.areply(prompt, options))
 
     def replies(self, prompts: Sequence[Prompt], options: Options) -> list[ChatOutput]:
-        self.describe()
+        self.describe(options)
         return blocking.run(self.areplies(prompts, options))
 
     async def astream(self, prompt: Prompt, options: Options) -> AsyncGenerator[ChatOutput, None]:
-        options = _with_adapter(options, await self._description.without_blocking(self.describe))
+        description = await self._description(options).without_blocking(functools.partial(self.describe, options))
+        endpoint, options = self.endpoint_for(options), _with_adapter(options, description)
         if isinstance(prompt, str):
-            deltas = _from_generation(self.endpoint.generate(prompt, options))
+            deltas = _from_generation(endpoint.generate(prompt, options))
         else:
-            deltas = _from_chat(self.endpoint.chat(prompt, options))
+            deltas = _from_chat(endpoint.chat(prompt, options))
         async with aclosing(deltas):
             async for delta in deltas:
                 yield delta

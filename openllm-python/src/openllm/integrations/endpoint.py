@@ -9,6 +9,7 @@ import attrs
 from openllm.llm.llm import LLM
 from openllm.text.templates.messages import Message
 from openllm.text.templates.tools import Tool
+from openllm_core.exceptions import NotFoundError
 from openllm_core.schemas import ChatOutput, GenerationOutput
 
 Options = Mapping[str, Any]
@@ -29,6 +30,9 @@ class Endpoint(Protocol):
     @property
     def label(self) -> str:
         """What tells it from another, known without loading or asking."""
+
+    def for_model(self, name: str) -> "Endpoint":
+        """The one that asks the model of this name, where there are several."""
 
     def describe(self) -> Description: ...
 
@@ -57,6 +61,9 @@ class InProcess:
     @property
     def label(self) -> str:
         return self._llm.model_id
+
+    def for_model(self, name: str) -> "InProcess":
+        return self
 
     def describe(self) -> Description:
         llm = self._llm
@@ -88,4 +95,7 @@ class InProcess:
         return self._llm.achat_iterator(messages, **options)
 
     async def embed(self, texts: Sequence[str], options: Options) -> list[list[float]]:
+        options = dict(options)
+        if (model := options.pop("model", None)) and model not in (self._llm.model_id, self.embedding_model_id()):
+            raise NotFoundError(f"The model {model!r} is not loaded: leave `model` out.")
         return (await self._llm.aembeddings(texts, **options)).embeddings

@@ -6,7 +6,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, SecretStr, model_validator
 
 from openllm.integrations.connection import Connection
-from openllm.integrations.endpoint import InProcess, Options
+from openllm.integrations.endpoint import Endpoint, InProcess, Options
 from openllm.integrations.remote import Remote
 from openllm.llm import blocking
 from openllm.llm.llm import LLM
@@ -70,7 +70,7 @@ class Connected(BaseModel):
 
 class Generating(Connected):
     model: str | None = None
-    """An adapter's name. Unset, or the model's own name, the base model."""
+    """One of a server's models, or an adapter. Unset, the default model."""
     temperature: float | None = None
     max_tokens: int | None = None
     stop: list[str] | str | None = None
@@ -81,6 +81,10 @@ class Generating(Connected):
     def _check_defaults(self) -> Self:
         self._options_with({})
         return self
+
+    @property
+    def _endpoint(self) -> Endpoint:
+        return self._connection.endpoint_for(self._options_with({}))
 
     def _options_with(self, call: Options) -> dict[str, Any]:
         """A call's keywords over the fields. What neither sets keeps the model's own default."""
@@ -94,6 +98,8 @@ class Generating(Connected):
 
 
 class Embedding(Connected):
+    model: str | None = None
+    """One of a server's embedders. Unset, the default one."""
     truncate: bool = False
     """Cut a text that is too long, where otherwise it is refused."""
     dimensions: int | None = None
@@ -108,6 +114,7 @@ class Embedding(Connected):
         if isinstance(texts, str):
             raise ValidationError("texts must be a list of strings, not one string.", param="texts")
         options = {"prompt_name": prompt_name, "truncate": self.truncate, "dimensions": self.dimensions}
+        options |= {"model": self.model} if self.model else {}
         vectors = []
         for start in range(0, len(texts), _NUM_TEXTS_AT_ONCE):
             vectors += await self._connection.endpoint.embed(texts[start : start + _NUM_TEXTS_AT_ONCE], options)

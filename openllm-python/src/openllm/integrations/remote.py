@@ -10,6 +10,7 @@ from openllm.text.templates.messages import Message
 from openllm.text.templates.tools import Tool
 from openllm_client import AsyncHTTPClient, bodies, replies
 from openllm_client.transport import Operation
+from openllm_core.exceptions import NotFoundError
 from openllm_core.generation import GenerationConfig
 from openllm_core.schemas import ChatOutput, GenerationOutput
 
@@ -37,20 +38,32 @@ class _Client(AsyncHTTPClient):
 class Remote:
     """It keeps no connection open between calls, so there is nothing to close."""
 
-    def __init__(self, address: str | None, timeout: float, api_key: str | None, max_retries: int) -> None:
-        self._client = _Client(address, timeout, api_key=api_key, max_retries=max_retries)
+    def __init__(
+        self, address: str | None, timeout: float, api_key: str | None, max_retries: int, model: str | None = None
+    ) -> None:
+        self._arguments = (address, timeout, api_key, max_retries)
+        self._model = model
+        self._client = _Client(address, timeout, api_key=api_key, max_retries=max_retries, model=model)
 
     @property
     def label(self) -> str:
         return self._client.address
 
+    def for_model(self, name: str) -> "Remote":
+        return Remote(*self._arguments, model=name)
+
     def describe(self) -> Description:
-        defaults = blocking.run(self._configuration())["generation_config"]
         models = self._ask("models")["data"]
+        owners = {model["id"]: model["parent"] or model.get("alias_of") or model["id"] for model in models}
+        if self._model and self._model not in owners:
+            raise NotFoundError(f"The model {self._model!r} is not served there: ask for {' or '.join(owners)}.")
+        defaults = blocking.run(self._configuration())["generation_config"]
+        default = min(models, key=lambda model: model.get("kind", "generates") != "generates")
+        own = [model for model in models if owners[model["id"]] == owners[self._model or default["id"]]]
         return Description(
-            names=[model["id"] for model in models if not model["parent"]],
-            adapters=[model["id"] for model in models if model["parent"]],
-            context_length=models[0]["max_model_len"],
+            names=[model["id"] for model in own if not model["parent"]],
+            adapters=[model["id"] for model in own if model["parent"]],
+            context_length=own[0]["max_model_len"],
             max_new_tokens=defaults["max_new_tokens"],
         )
 

@@ -37,9 +37,8 @@ from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import OpenLLMException, UnsupportedError
 from openllm_core.json_files import read_json
 
-_BYTES_PER_WORD = 1000
-"""What a tokenizer holds for each entry of its vocabulary."""
-_BASE_BYTES = 16 * 2**20
+_BYTES_PER_WORD, _BASE_BYTES = 2300, 48 * 2**20
+"""For each entry of the vocabulary, and in any case. Two thirds go to the process that enforces structured output."""
 _TORCH_ROWS, _TORCH_ROW_WIDTH = 2048, 16
 """The rows of a step in another library, and the hidden states' worth that each of them holds at the peak."""
 _USUAL_CONTEXT = 2048
@@ -56,7 +55,7 @@ class Footprint:
 
     weights: int
     working: int
-    """The tokenizer, and the buffers of a step."""
+    """The tokenizer, structured output, and the buffers of a step."""
     context_length: int
     """The longest that the model takes."""
     is_fused: bool = False

@@ -1,5 +1,6 @@
 """Tell a path from a hub id and from a name of Ollama's, and a revision from a GGUF quantisation."""
 
+import contextlib
 import os
 import re
 from pathlib import Path
@@ -12,6 +13,7 @@ from openllm_core.exceptions import ValidationError
 _HUB_ID = re.compile(r"(?P<repo>(?:\w[\w.-]*/)?\w[\w.-]*)(?::(?P<suffix>\w[\w./-]*))?", re.ASCII)
 _GGML_TYPE = r"(?:UD-)?(?:[IT]?Q\d\w*|B?F16|F32|MXFP4\w*)"
 _QUANT = re.compile(rf"{_GGML_TYPE}|.+\.gguf", re.IGNORECASE)
+_DRESSING = re.compile(r"\A(?:hf|huggingface)\.co/|:latest\Z", re.IGNORECASE)
 _OLLAMA = "ollama:"
 _OLLAMA_NAME = re.compile(
     r"(?:(?:(?P<host>\w[\w.:-]*)/)?(?P<namespace>\w[\w-]*)/)?(?P<name>\w[\w.-]*)(?::(?P<tag>\w[\w.-]*))?", re.ASCII
@@ -62,6 +64,22 @@ def parse_reference(text: str, model_version: str | None = None) -> Path | HubRe
     if suffix and model_version and suffix != model_version:
         raise ValidationError(f"{text} names a revision, and model_version another: give one.", param="model_version")
     return HubReference(match["repo"], suffix or model_version)
+
+
+def plain_name(name: str) -> str:
+    """Without what Ollama's clients and users add to a model's name."""
+    return _DRESSING.sub("", name)
+
+
+def checked_hub_id(text: str) -> str:
+    """For a caller who must not reach this machine's folders, nor Ollama's, by naming them."""
+    model_id = plain_name(text.strip())
+    with contextlib.suppress(ValueError, OSError):
+        if isinstance(reference := parse_reference(model_id), HubReference) and "/" in reference.repo_id:
+            return model_id
+    raise ValidationError(
+        f"{text[:200]!r} is not a Hugging Face id: give ORG/NAME, or ORG/NAME:Q4_K_M for a GGUF file.", param="model"
+    )
 
 
 def gguf_quant(file_name: str) -> str:

@@ -31,5 +31,5 @@ class LanguageModel(Generating):
 
     def get_token_ids(self, text: str) -> list[int]:
         """By the model's own tokenizer, where LangChain would download GPT-2's."""
-        tokenize = getattr(self, "custom_get_token_ids", None) or self._connection.endpoint.tokenize
+        tokenize = getattr(self, "custom_get_token_ids", None) or self._endpoint.tokenize
         return tokenize(text)

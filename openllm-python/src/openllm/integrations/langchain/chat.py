@@ -69,7 +69,7 @@ class ChatOpenLLM(LanguageModel, BaseChatModel):
             return 0
         functions = [convert_to_openai_tool(tool) for tool in tools or ()]
         adapter = self._connection.adapter(self._options_with({}))
-        return len(self._connection.endpoint.tokenize_chat(to_conversation(messages), functions or None, adapter))
+        return len(self._endpoint.tokenize_chat(to_conversation(messages), functions or None, adapter))
 
     def _get_ls_params(self, stop: list[str] | None = None, **kwargs: Any) -> LangSmithParams:
         return self._named(super()._get_ls_params(stop=stop, **kwargs))

@@ -20,7 +20,7 @@ class OpenLLMEmbedding(Embedding, BaseEmbedding):
     def _name_the_model(self) -> Self:
         # It is part of the key under which an ingestion pipeline caches vectors.
         if "model_name" not in self.model_fields_set:
-            self.model_name = self._connection.endpoint.embedding_model_id()
+            self.model_name = self.model or self._connection.endpoint.embedding_model_id()
         return self
 
     @classmethod

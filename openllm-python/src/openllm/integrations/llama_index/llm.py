@@ -44,7 +44,8 @@ class OpenLLM(Generating, ToolCalling, CustomLLM):
     @property
     def metadata(self) -> LLMMetadata:
         """The first look at it loads the model, or asks the server."""
-        description, options = self._connection.describe(), self._options_with({})
+        options = self._options_with({})
+        description = self._connection.describe(options)
         return LLMMetadata(
             context_window=description.context_length,
             num_output=options.get("max_new_tokens") or description.max_new_tokens or _NO_LIMIT,
@@ -55,7 +56,7 @@ class OpenLLM(Generating, ToolCalling, CustomLLM):
 
     def tokenize(self, text: str) -> list[int]:
         """For `Settings.tokenizer`, so that LlamaIndex counts the model's tokens and not OpenAI's."""
-        return self._connection.endpoint.tokenize(text)
+        return self._endpoint.tokenize(text)
 
     @llm_completion_callback()
     def complete(self, prompt: str, formatted: bool = False, **kwargs: Any) -> CompletionResponse:

@@ -25,6 +25,7 @@ from openllm.server.served import ServedModel
 from openllm.settings import CatalogSettings, ServerSettings
 from openllm.store.progress import Progress
 from openllm.store.pruning import plan_pruning
+from openllm.store.references import checked_hub_id
 from openllm_core.exceptions import NotFoundError, OpenLLMException, UnsupportedError, ValidationError
 
 logger = logging.getLogger("openllm.server")
@@ -265,7 +266,7 @@ class Catalog:
     def pull(self, text: str) -> AsyncGenerator[Progress, None]:
         """A refusal is raised by the call, and the hub's errors as it is read."""
         self._check_may_change_store()
-        return self._pull(pulling.checked_hub_id(text))
+        return self._pull(checked_hub_id(text))
 
     async def delete(self, name: str) -> None:
         """Take a model out of the store, once its running requests have finished."""

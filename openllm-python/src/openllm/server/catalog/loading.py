@@ -1,12 +1,12 @@
 """Brings an offered model into memory, and takes it out again. Both block."""
 
 import contextlib
-import ctypes
 import gc
 import sys
 import threading
 
 from openllm.llm.llm import LLM
+from openllm.machine.heap import trim_heap
 from openllm.server.catalog.offers import OfferedModel
 from openllm.server.logs import naming_model
 from openllm.server.process.loading import find_class
@@ -33,7 +33,7 @@ def load(model: OfferedModel) -> LLM:
         with contextlib.nullcontext() if model.is_fused else _transformers_lock:
             llm.load()
         undo.pop_all()
-    _trim_heap()  # Of what packing and parsing needed only for a moment.
+    trim_heap()  # Of what packing and parsing needed only for a moment.
     return llm
 
 
@@ -42,10 +42,6 @@ def give_memory_back() -> None:
     gc.collect()
     if (torch := sys.modules.get("torch")) and (cuda := getattr(torch, "cuda", None)):
         cuda.empty_cache()
-    _trim_heap()
+    trim_heap()
 
 
-def _trim_heap() -> None:
-    """glibc keeps freed memory for later, unless it is asked."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)

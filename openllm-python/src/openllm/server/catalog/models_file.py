@@ -8,8 +8,9 @@ from typing import Any
 
 import attrs
 
-from openllm.server.catalog.offers import name_key, plain_name
+from openllm.server.catalog.offers import name_key
 from openllm.settings import CatalogSettings, ModelSettings, ServerSettings
+from openllm.store.references import plain_name
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import ValidationError
 from openllm_core.generation import GenerationConfig

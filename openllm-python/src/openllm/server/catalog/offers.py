@@ -1,7 +1,6 @@
 """The models that requests may name, and which of them a name means."""
 
 import hashlib
-import re
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,10 +11,10 @@ import attrs
 from openllm.embedding import Kind
 from openllm.llm.llm import LLM
 from openllm.store import StoredModel, layout
+from openllm.store.references import plain_name
 from openllm_core.exceptions import NotFoundError, UnsupportedError, ValidationError
 from openllm_core.suggestions import did_you_mean
 
-_DRESSING = re.compile(r"\A(?:hf|huggingface)\.co/|:latest\Z", re.IGNORECASE)
 _MOST_NAMES_SHOWN = 12
 _VERBS: Mapping[Kind, str] = {"generates": "generate", "embeds": "embed", "reranks": "rerank"}
 
@@ -63,11 +62,6 @@ class Choice(NamedTuple):
     adapter: str | None
     name: str
     """For the reply."""
-
-
-def plain_name(name: str) -> str:
-    """Without what Ollama's clients add to a name."""
-    return _DRESSING.sub("", name)
 
 
 def name_key(name: str) -> str:

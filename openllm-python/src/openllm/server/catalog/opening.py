@@ -4,6 +4,7 @@ import importlib
 import logging
 import os
 
+from openllm.machine.heap import use_one_heap
 from openllm.machine.memory import default_budget
 from openllm.server.catalog.catalog import Catalog
 from openllm.server.catalog.models_file import read_models_file
@@ -23,6 +24,7 @@ def open_catalog(settings: ServeSettings) -> Catalog:
     own = settings.catalog
     budget, shared = own.memory_budget or default_budget(), settings.shared_keywords
     _clear_variables()
+    use_one_heap()
     share_cores()
     share_teams()
     importlib.import_module("openllm.backends.pt.backend")  # Now, so that no request waits for it.

@@ -7,10 +7,7 @@ from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
 
 from openllm import store
-from openllm.server.catalog.offers import plain_name
 from openllm.store.progress import Progress, watching_downloads
-from openllm.store.references import HubReference, parse_reference
-from openllm_core.exceptions import ValidationError
 
 _REPORT_SECONDS = 0.1
 _threads = ThreadPoolExecutor(2, thread_name_prefix="openllm-pull")
@@ -19,17 +16,6 @@ _threads = ThreadPoolExecutor(2, thread_name_prefix="openllm-pull")
 
 class _Abandoned(BaseException):
     """No `Exception`, which the download would take for the network's trouble, and try again."""
-
-
-def checked_hub_id(text: str) -> str:
-    """A client must not reach this machine's folders, nor Ollama's, by naming them."""
-    model_id = plain_name(text.strip())
-    with contextlib.suppress(ValidationError, ValueError, OSError):
-        if isinstance(reference := parse_reference(model_id), HubReference) and "/" in reference.repo_id:
-            return model_id
-    raise ValidationError(
-        f"{text[:200]!r} is not a Hugging Face id: give ORG/NAME, or ORG/NAME:Q4_K_M for a GGUF file.", param="model"
-    )
 
 
 async def pull(hub_id: str) -> AsyncGenerator[Progress, None]:

@@ -13,14 +13,14 @@ from openllm.embedding import kind_of
 from openllm.llm.footprint import Footprint, estimate_footprint
 from openllm.llm.loader import ONLY_FOR_GENERATION
 from openllm.server.catalog.models_file import Declaration
-from openllm.server.catalog.offers import OfferedModel, Offers, file_facts, name_key, plain_name
+from openllm.server.catalog.offers import OfferedModel, Offers, file_facts, name_key
 from openllm.server.catalog.sizing import plan_share
 from openllm.server.process.channel import one_line
 from openllm.settings import CatalogSettings
 from openllm.store import StoredModel, entries, layout
 from openllm.store.folders import is_gguf
 from openllm.store.importing import find_on_disk
-from openllm.store.references import gguf_quant
+from openllm.store.references import gguf_quant, plain_name
 from openllm.store.selection import gguf_stem
 from openllm.store.versions import by_preference
 from openllm.weights.quantized_config import checkpoint_method
