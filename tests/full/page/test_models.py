@@ -7,19 +7,20 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.models import RERANKER, checkpoint
+from tests.full.page.driver import ENDLESS
+from tests.support.models import RERANKER, SMOLLM, checkpoint
 from tests.support.puppet import END, saying
 from tests.support.server import CatalogProcess
 
 
-def serving(folder, models):
+def serving(folder, models, **settings):
     """`models` are the tables of the file."""
     lines = []
     for name, table in models.items():
         lines += [f'[models."{name}"]', *(f"{key} = {json.dumps(value)}" for key, value in table.items())]
     (folder / "models.toml").write_text("\n".join(lines), encoding="utf-8")
     shutil.copy(Path(__file__).with_name("gated_llm.py"), folder)
-    return CatalogProcess(models_file=folder / "models.toml", stored_models=False, cwd=folder)
+    return CatalogProcess(models_file=folder / "models.toml", stored_models=False, cwd=folder, **settings)
 
 
 @pytest.fixture(scope="module")
@@ -66,6 +67,7 @@ def test_a_model_is_shown_loading_and_then_answers(chat, folder):
     hint, state = chat.page.locator(".wait"), chat.page.locator("#model-state")
     expect(hint).to_have_text("Loading slow…")
     expect(state).to_have_text("Loading…")
+    expect(chat.page.get_by_role("status")).to_have_text("Loading slow…")
     (folder / "open").touch()
     expect(chat.answer).to_have_text("Sure")
     expect(chat.facts).to_contain_text("slow")
@@ -95,6 +97,23 @@ def test_a_model_that_cannot_load_says_why_and_another_takes_over(chat):
     chat.button("Retry").click()
     chat.expect_turns(("a", "Sure"))
     expect(chat.page.get_by_role("group", name="Versions")).to_be_hidden()
+
+
+def test_a_wait_for_room_is_explained(visit, tmp_path):
+    models = {name: {"model_id": SMOLLM} for name in ("one", "two")}
+    with serving(tmp_path, models) as server:
+        server.http.post("/v1/models/load", json={"model": "one"}).raise_for_status()
+        memory = server.models()["one"]["memory"]
+    with serving(tmp_path, models, memory_budget=memory * 3 // 2) as server:
+        chat = visit(server.address).connected()
+        chat.send("Story", **ENDLESS)
+        expect(chat.answer).not_to_be_empty()
+        other = chat.another_tab()
+        choice(other).select_option("two")
+        other.send("Hello", max_tokens=2)
+        expect(other.page.locator(".wait")).to_have_text("two will load when other models have finished and made room.")
+        chat.button("Stop").click()
+        expect(other.facts).to_contain_text("2 tokens")
 
 
 def test_a_server_with_no_chat_model_says_so(visit, tmp_path):

@@ -22,6 +22,16 @@ def test_a_draft_and_an_edit_outlast_a_reload(chat):
     expect(chat.box).to_have_value("Second")
 
 
+def test_what_is_typed_before_the_scripts_arrive_is_kept(chat):
+    held = []
+    chat.page.route("**/main.js", lambda route: held.append(route))
+    with chat.page.expect_request("**/main.js"):
+        chat.page.reload(wait_until="commit")
+    chat.box.fill("Early")
+    held.pop().continue_()
+    expect(chat.connected().box).to_have_value("Early")
+
+
 def test_edit_and_retry_make_versions_and_the_chosen_one_is_the_history(chat):
     chat.hear("One", "First")
     chat.box.fill("A draft")

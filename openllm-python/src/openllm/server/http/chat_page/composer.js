@@ -30,6 +30,10 @@ export class Composer {
     window.addEventListener("resize", () => this.#fit());
   }
 
+  get text() {
+    return this.#box.value;
+  }
+
   draw({ text, edit, isBusy }) {
     if (this.#box.value !== text) {
       this.#box.value = text;

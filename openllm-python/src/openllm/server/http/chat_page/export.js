@@ -10,7 +10,8 @@ const WRITERS = {
   md: ({ title, turns }) => `${[`# ${title}`, ...turns.flatMap(sections)].join("\n\n")}\n`,
   json: ({ title, turns, places }) => {
     const versions = places.map((entry) => entry.versions.map((turn) => describe(turn, turn === entry.turn)));
-    return `${JSON.stringify({ version: FORMAT_VERSION, title, messages: historyOf(turns), turns: versions }, null, 2)}\n`;
+    const data = { version: FORMAT_VERSION, title, messages: historyOf(turns), turns: versions };
+    return `${JSON.stringify(data, null, 2)}\n`;
   },
 };
 

@@ -118,5 +118,6 @@ document.addEventListener("keydown", (event) => {
 });
 
 ignoreRepeatedPresses();
-draw();
+// On a slow line, the user may have begun to type before the scripts came. This also draws the page.
+conversations.current.text += composer.text;
 connect();

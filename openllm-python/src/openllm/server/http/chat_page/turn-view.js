@@ -1,13 +1,13 @@
 // One place of a conversation on the page: the turn that is shown there, and the way to its other versions.
 
 import { copyButton } from "./copy.js";
-import { showText } from "./dom.js";
+import { announce, showText } from "./dom.js";
 import { showMarkdown } from "./markdown.js";
 import { shortName } from "./models.js";
 import { hasReply, tokensPerSecond } from "./turn.js";
 
 /** What is shown of a long message. The rest stays out of the page, since laying out megabytes takes seconds. */
-const OPENING = /^(?:[^\n]{0,100}\n?){0,12}/u;
+const OPENING = /^(?:[^\n]{0,80}\n?){0,12}/u;
 
 const ENDINGS = {
   stopped: "Stopped",
@@ -54,7 +54,7 @@ export class TurnView {
     this.#drawThinking();
     this.#drawMarkdown(".answer", turn.answer);
     showText(this.#part(".error"), (replacement ?? turn).error);
-    showText(this.#part(".wait"), isBusy ? attempt.hint : "");
+    this.#drawHint(isBusy ? attempt.hint : "");
     showText(this.#part(".facts"), facts(turn, isBusy).filter(Boolean).join(" · "));
     showText(this.#part(".versions span"), `${versions.indexOf(turn) + 1} of ${versions.length}`);
     this.#part(".versions").hidden = versions.length < 2;
@@ -78,6 +78,12 @@ export class TurnView {
     const isThinking = !details.hidden && !this.#turn.answer.trim();
     if (isThinking !== this.#wasThinking) details.open = this.#wasThinking = isThinking;
     this.#drawMarkdown(".thinking .markdown", this.#turn.thinking);
+  }
+
+  /** A screen reader says nothing of a busy turn by itself. */
+  #drawHint(hint) {
+    showText(this.#part(".wait"), hint);
+    if (this.#isNew(".wait", hint) && hint) announce(hint);
   }
 
   #drawMarkdown(selector, source) {
