@@ -7,23 +7,33 @@ const UNREACHABLE = "The server cannot be reached. Check that it is running, the
 const CUT_OFF = "The connection was lost before the reply ended. Check that the server is running, then try again.";
 const NO_KEY = "This server needs an API key. Try again to enter it.";
 
-export async function describeServer() {
-  const { data: models } = await (await request("v1/models")).json();
-  const { configuration } = await (await request("v1/metadata")).json();
-  return {
-    model: models[0].id,
-    adapters: models.filter((model) => model.parent).map((model) => model.id),
-    defaults: JSON.parse(configuration).generation_config,
-  };
+/** Those that chat, and their adapters. `name` is what a request calls one: a server's only model needs none. */
+export async function listModels(options) {
+  const { data } = await (await request("v1/models", options)).json();
+  const models = data.filter((model) => model.kind === "generates" && !model.alias_of);
+  const isAlone = models.filter((model) => !model.parent).length === 1;
+  return models.map(({ id, parent, state, leaving, requests_waiting, max_model_len }) => ({
+    id,
+    parent,
+    name: isAlone && !parent ? "" : id,
+    state: leaving || state === "stored" ? (requests_waiting ? "waiting" : "stored") : state,
+    contextLength: max_model_len,
+  }));
+}
+
+/** A model's sampling settings. Asking for them loads it. */
+export async function defaultsOf(model) {
+  const response = await request("v1/metadata", { method: "POST", body: JSON.stringify({ model }) });
+  return JSON.parse((await response.json()).configuration).generation_config;
 }
 
 /** Yields the chunks of a chat completion. The last has its usage. */
 export async function* streamChat(fields, signal) {
   const body = JSON.stringify({ ...fields, n: 1, stream: true, stream_options: { include_usage: true } });
-  const response = await request("v1/chat/completions", { method: "POST", body, signal });
+  const response = await request("v1/chat/completions", { method: "POST", body, signal, mayAskForKey: true });
   for await (const data of untilDone(response)) {
     const chunk = JSON.parse(data);
-    if (chunk.error) throw new Error(chunk.error.message);
+    if (chunk.error) throw refusal(chunk.error);
     yield chunk;
   }
 }
@@ -40,21 +50,25 @@ async function* untilDone(response) {
   throw new Error(CUT_OFF);
 }
 
-async function request(path, options = {}) {
+/** A refusal carries the server's `status`, `code` and `param`. */
+async function request(path, options) {
+  const { mayAskForKey, ...init } = options;
   const headers = { "Content-Type": "application/json", ...keyHeaders() };
-  const response = await fetch(path, { ...options, headers }).catch((cause) => {
+  const response = await fetch(path, { ...init, headers }).catch((cause) => {
     throw new Error(UNREACHABLE, { cause });
   });
   if (response.ok) return response;
   // A proxy's error is not JSON.
   const error = (await response.json().catch(() => null))?.error;
-  if (error?.code !== "invalid_api_key") throw new Error(explain(error, response));
-  if (await askForKey()) return request(path, options);
-  throw new Error(NO_KEY);
+  const { status, statusText } = response;
+  if (error?.code === "invalid_api_key") {
+    if (mayAskForKey && (await askForKey())) return request(path, options);
+    throw refusal({ message: NO_KEY }, status);
+  }
+  const message = `The server answered ${`${status} ${statusText}`.trim()}. Check that it is running.`;
+  throw refusal(error?.message ? error : { message }, status);
 }
 
-function explain(error, { status, statusText }) {
-  if (!error?.message) return `The server answered ${`${status} ${statusText}`.trim()}. Check that it is running.`;
-  if (error.code === "context_length_exceeded") return `${error.message} The prompt includes all earlier messages.`;
-  return error.message;
+function refusal({ message, code, param }, status) {
+  return Object.assign(new Error(message), { status, code, param });
 }

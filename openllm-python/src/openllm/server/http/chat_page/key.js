@@ -1,11 +1,11 @@
 // The API key: asking for it, and keeping it for as long as the tab is open.
 
-import { stored } from "./storage.js";
+import { stored, TAB } from "./storage.js";
 
 const dialog = document.querySelector("#key");
 const field = dialog.querySelector("input");
 const forgetButton = document.querySelector("#forget-key");
-const savedKey = stored("sessionStorage", "key");
+const savedKey = stored(TAB, "key");
 
 let key = savedKey.read() ?? "";
 forgetButton.hidden = !key;
@@ -18,6 +18,10 @@ forgetButton.addEventListener("click", () => {
 export function keyHeaders() {
   // A header is a string of bytes, and the server compares the key as UTF-8.
   return key ? { "X-API-Key": String.fromCharCode(...new TextEncoder().encode(key)) } : {};
+}
+
+export function isAskingForKey() {
+  return dialog.open;
 }
 
 /** Resolves to whether the user gave one. */
@@ -34,6 +38,7 @@ export async function askForKey() {
 
 function setKey(value) {
   key = value;
-  savedKey.write(key);
+  if (key) savedKey.write(key);
+  else savedKey.erase();
   forgetButton.hidden = !key;
 }
