@@ -15,6 +15,7 @@ from openllm_core.settings import fields_of
 
 FAILED = 1
 MISUSED = 2
+SOME_FAILED = 3
 INTERRUPTED = 130
 
 

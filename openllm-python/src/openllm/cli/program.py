@@ -2,6 +2,7 @@
 
 import click
 
+from openllm.cli.batch import batch
 from openllm.cli.build import build
 from openllm.cli.completion import completion
 from openllm.cli.connect import connect
@@ -12,7 +13,7 @@ from openllm.cli.start import start, start_grpc
 from openllm_core.suggestions import did_you_mean
 
 SECTIONS: dict[str, list[click.Command]] = {
-    "Use a model": [run, start, start_grpc],
+    "Use a model": [run, start, start_grpc, batch],
     "Call a server": [query, embed, connect],
     "Manage the store": [import_, models, prune],
     "Deploy": [build],

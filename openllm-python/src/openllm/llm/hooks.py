@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 
 import attrs
 
+from openllm.llm.batches import run_batch
 from openllm.llm.blocking import in_thread
-from openllm.llm.pipeline import LimitTooHighError, Pipeline, encode_text, open_chat, run_batch
+from openllm.llm.pipeline import LimitTooHighError, Pipeline, encode_text, open_chat
 from openllm.llm.request import GenerationRequest, Keywords, P, Prompt, cache_scope, salted
 from openllm.llm.streams import ChatStream, GenerationStream, RevisedStream, WholeStream
 from openllm.text.templates.conversation import Conversation
@@ -79,7 +80,17 @@ class HookedPipeline:
         return await _with_keywords(request, self._open_chat)
 
     async def batch(self, requests: Sequence[GenerationRequest[Prompt]]) -> list[GenerationOutput]:
-        return await run_batch(requests, self.generate, window=self._pipeline.engine.max_num_seqs // requests[0].width)
+        async def finish(request: GenerationRequest[Prompt]) -> GenerationOutput:
+            return await (await self.generate(request)).collect()
+
+        return await run_batch(requests, finish, window=self.batch_places // requests[0].width)
+
+    @property
+    def batch_places(self) -> int:
+        return self._pipeline.engine.max_num_seqs
+
+    async def check_chat(self, request: GenerationRequest[Conversation]) -> None:
+        """Nothing can be refused before the hooks have run, since they may mend it."""
 
     async def _open_generation(self, prompt: Prompt, keywords: Keywords) -> GenerationStream:
         for_postprocess: Keywords = {}

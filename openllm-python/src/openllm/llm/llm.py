@@ -5,13 +5,14 @@ import os
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping, Sequence
 from contextlib import aclosing
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Literal, Self, TypeVar, overload
 
 import attrs
 
 from openllm import store
 from openllm.lanes import in_lane, size_of
 from openllm.llm import blocking
+from openllm.llm.batches import naming_position, run_batch, when_there_is_room
 from openllm.llm.hooks import REQUEST_HOOKS, SIZE_FIELDS, HookedPipeline, is_in_hook, marked_as_hook
 from openllm.llm.loader import Loader
 from openllm.llm.pipeline import Pipeline, encode_text, read_token_ids
@@ -23,7 +24,7 @@ from openllm.text.templates.messages import Message
 from openllm.text.templates.tools import Tool
 from openllm_core.backend import BackendStats
 from openllm_core.configuration import LLMConfig
-from openllm_core.exceptions import ForbiddenAttributeError, ValidationError
+from openllm_core.exceptions import ForbiddenAttributeError, OpenLLMException, ValidationError
 from openllm_core.schemas import ChatOutput, EmbeddingsOutput, GenerationOutput, RerankOutput
 
 T = TypeVar("T")
@@ -302,9 +303,67 @@ class LLM:
 
     async def achat(self, messages: Messages, **kwargs: Any) -> ChatOutput:
         pipeline, request = await self._read_chat(messages, kwargs, read_first=["n"])
-        if request.config.n > 1:
-            raise ValidationError("chat gives one choice. For several, use chat_iterator or open_chat.", param="n")
+        _refuse_several_choices(request)
         return (await (await pipeline.chat(request)).collect())[0]
+
+    @overload
+    def chat_batch(
+        self, conversations: Sequence[Messages], *, return_exceptions: Literal[False] = False, **kwargs: Any
+    ) -> list[ChatOutput]: ...
+
+    @overload
+    def chat_batch(
+        self, conversations: Sequence[Messages], *, return_exceptions: bool, **kwargs: Any
+    ) -> list[ChatOutput | OpenLLMException]: ...
+
+    def chat_batch(self, conversations: Sequence[Messages], *, return_exceptions: bool = False, **kwargs: Any) -> Any:
+        """`chat` for any number of conversations, as many at once as the engine takes. The replies are in their order.
+
+        All are checked before any runs. With `return_exceptions`, one that fails has its error in its reply's place.
+        """
+        self._load_here()
+        return blocking.run(self.achat_batch(conversations, return_exceptions=return_exceptions, **kwargs))
+
+    @overload
+    async def achat_batch(
+        self, conversations: Sequence[Messages], *, return_exceptions: Literal[False] = False, **kwargs: Any
+    ) -> list[ChatOutput]: ...
+
+    @overload
+    async def achat_batch(
+        self, conversations: Sequence[Messages], *, return_exceptions: bool, **kwargs: Any
+    ) -> list[ChatOutput | OpenLLMException]: ...
+
+    async def achat_batch(
+        self, conversations: Sequence[Messages], *, return_exceptions: bool = False, **kwargs: Any
+    ) -> Any:
+        if not isinstance(conversations, list | tuple) or any(isinstance(each, Mapping) for each in conversations):
+            message = "conversations must be a list, of which each item is a text or a list of messages."
+            raise ValidationError(message, param="conversations")
+        own = _take_conversation_keywords(kwargs)
+        pipeline = await pipeline_of(self, read_first=SIZE_FIELDS)
+        shared = pipeline.read(Conversation.read("?"), kwargs)
+        _refuse_several_choices(shared)
+
+        async def read(position: int) -> GenerationRequest[Conversation]:
+            conversation = await _read_conversation(conversations[position], own)
+            return attrs.evolve(shared, prompt=conversation, id=shared.id and f"{shared.id}-{position}")
+
+        async def finish(position: int) -> ChatOutput | OpenLLMException:
+            try:
+                with naming_position("conversations", position):
+                    request = await read(position)
+                    return (await (await when_there_is_room(lambda: pipeline.chat(request))).collect())[0]
+            except OpenLLMException as error:
+                if return_exceptions:
+                    return error
+                raise
+
+        positions = range(len(conversations))
+        for position in () if return_exceptions else positions:
+            with naming_position("conversations", position):
+                await pipeline.check_chat(await read(position))
+        return await run_batch(positions, finish, window=pipeline.batch_places // shared.width)
 
     def chat_iterator(self, messages: Messages, **kwargs: Any) -> Generator[ChatOutput, None, None]:
         self._load_here()
@@ -386,8 +445,7 @@ class LLM:
     async def _read_chat(
         self, messages: Messages, keywords: dict[str, Any], read_first: Sequence[str] = ()
     ) -> tuple[Pipeline | HookedPipeline, GenerationRequest[Conversation]]:
-        own = {name: keywords.pop(name) for name in _CONVERSATION_KEYWORDS & keywords.keys()}
-        conversation = await in_lane(size_of(messages, own), lambda: Conversation.read(messages, **own))
+        conversation = await _read_conversation(messages, _take_conversation_keywords(keywords))
         pipeline = await pipeline_of(self, read_first=read_first)
         return pipeline, pipeline.read(conversation, keywords)
 
@@ -401,6 +459,24 @@ async def pipeline_of(
     if not any(hooks) or is_in_hook(llm):
         return pipeline
     return HookedPipeline(pipeline, llm._places_in_hooks, read_first, *hooks)
+
+
+def identity_of(llm: LLM) -> dict[str, str]:
+    """What its answers depend on, by names for people. The files are downloaded if need be, and not loaded."""
+    return {"the model's class": type(llm).__qualname__, **llm._loader.identity()}
+
+
+def _take_conversation_keywords(keywords: dict[str, Any]) -> Keywords:
+    return {name: keywords.pop(name) for name in _CONVERSATION_KEYWORDS & keywords.keys()}
+
+
+async def _read_conversation(messages: Messages, keywords: Keywords) -> Conversation:
+    return await in_lane(size_of(messages, keywords), lambda: Conversation.read(messages, **keywords))
+
+
+def _refuse_several_choices(request: GenerationRequest[Conversation]) -> None:
+    if request.config.n > 1:
+        raise ValidationError("chat gives one choice. For several, use chat_iterator or open_chat.", param="n")
 
 
 def _override(llm: LLM, name: str) -> Callable[..., Any] | None:

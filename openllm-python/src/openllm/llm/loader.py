@@ -140,6 +140,23 @@ class Loader:
             return self.settings.config
         return self._config.get(self._read_config)
 
+    def identity(self) -> dict[str, str]:
+        """All that shapes an answer. Threads, the cache's size and guesses decide only how soon it comes."""
+        model = self.settings.model
+        beside = filter(None, (model.embedding_model, model.rerank_model))
+        return {
+            "the model": self.stored().identity,
+            "the backend": self.backend_name(),
+            "the set of adapters": repr({name: each.get().identity for name, each in sorted(self._adapters.items())}),
+            "the embedding or reranking model": repr([self._version_of(each).get().identity for each in beside]),
+            "the chat template": repr(model.chat_template and read_given_templates(model.chat_template)),
+            "a generation setting": self.config().model_dump_json(),
+            **{
+                name: repr(getattr(self.engine, name))
+                for name in ("dtype", "quantize", "kv_cache_dtype", "max_model_len")
+            },
+        }
+
     def adapter_paths(self) -> Mapping[str, Path]:
         return {name: version.get().path for name, version in self._adapters.items()}
 

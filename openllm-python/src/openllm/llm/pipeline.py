@@ -1,19 +1,19 @@
 """A request's way through a loaded model: to token ids that fit it, to the backend, and back to text."""
 
-import asyncio
 import contextlib
 import copy
 import itertools
 import numbers
 import uuid
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple, cast
 
 import attrs
 
 from openllm.engine.constraints.messages import ConstraintError
 from openllm.forks import Owner, finalize
 from openllm.lanes import in_lane, size_of
+from openllm.llm.batches import batch_places, run_batch, when_there_is_room
 from openllm.llm.request import GenerationRequest, Keywords, P, Prompt, read_request
 from openllm.llm.streams import ChatStream, GenerationStream, LiveStream, RevisedStream
 from openllm.text.chat_plan import ChatPlan, plan_chat
@@ -27,18 +27,15 @@ from openllm.text.tokenizers.tokenizer import Tokenizer
 from openllm_core.backend import Backend, Constraint, Request
 from openllm_core.configuration import LLMConfig
 from openllm_core.engine_config import EngineConfig
-from openllm_core.exceptions import ContextLengthError, OverloadedError, UnsupportedError, ValidationError
+from openllm_core.exceptions import ContextLengthError, UnsupportedError, ValidationError
 from openllm_core.generation import GenerationConfig
 from openllm_core.schemas import GenerationOutput
-
-T = TypeVar("T")
 
 _SHORT_PROMPT_LENGTH = 1024
 """Up to here, tokenizing takes about as long as handing it to a thread would."""
 _SLICE_LENGTH = 65536
 _NUM_TOKENS_AT_A_CUT = 32
 """More than cutting a text in two can add to its count."""
-_RETRY_SECONDS = 0.05
 
 _FIELDS_OF_EVERY_BACKEND = frozenset(
     ["max_new_tokens", "best_of", "stop", "skip_special_tokens", "pad_token_id", "bos_token_id", "eos_token_id"]
@@ -78,6 +75,7 @@ class Pipeline:
         self.backend = backend
         self.tokenizer = tokenizer
         self.engine = engine
+        self.batch_places = batch_places(engine)
         self._config = config
         self._chat_formats = chat_formats
         self._adapters = [name for name in chat_formats if name is not None]
@@ -115,9 +113,18 @@ class Pipeline:
         # Every prompt is checked first, so that a bad one does not waste the work on the others.
         size = size_of([request.prompt for request in requests])
         prepared = await in_lane(size, lambda: [self._prepare(request) for request in requests])
-        # As many wait as run: a place that comes free is then filled in the same step, and other callers have room.
-        num_places = self.engine.max_num_seqs + min(self.engine.max_num_seqs, self.engine.max_queue // 2)
-        return await run_batch(prepared, self._submit_when_there_is_room, window=num_places // requests[0].width)
+
+        async def finish(each: _Prepared) -> GenerationOutput:
+            return await (await when_there_is_room(lambda: self._submit(each))).collect()
+
+        return await run_batch(prepared, finish, window=self.batch_places // requests[0].width)
+
+    async def check_chat(self, request: GenerationRequest[Conversation]) -> None:
+        """Raise what `chat` would before it asks the backend."""
+        plan = await self.plan(request.prompt, request.structure, request.adapter)
+        rendered = cast("GenerationRequest[Prompt]", request)
+        rendered = attrs.evolve(rendered, prompt=plan.prompt, structure=Structure(plan.constraints[-1]))
+        await in_lane(len(plan.prompt), lambda: self._prepare(rendered))
 
     async def plan(self, conversation: Conversation, structure: Structure, adapter: str | None) -> ChatPlan:
         """Render the conversation, and learn what its reply will look like."""
@@ -192,13 +199,6 @@ class Pipeline:
         if request.config.n == asked.n:
             return stream
         return RevisedStream(stream, lambda output: _likeliest(output, asked))
-
-    async def _submit_when_there_is_room(self, prepared: _Prepared) -> GenerationStream:
-        while True:
-            try:
-                return await self._submit(prepared)
-            except OverloadedError:
-                await asyncio.sleep(_RETRY_SECONDS)
 
     def _new_choice(self, prompt: str, request: Request) -> ChoiceText:
         chat = prompt if isinstance(prompt, ChatPrompt) else None
@@ -276,27 +276,6 @@ async def open_chat(
             raise
         raise type(error)(str(error).replace(error.param, plan.demand.name, 1), param=plan.demand.param) from error
     return ChatStream(stream, plan.new_parser, plan.parse, tokenizer.token_bytes)
-
-
-async def run_batch(
-    requests: Sequence[T], submit: Callable[[T], Awaitable[GenerationStream]], *, window: int
-) -> list[GenerationOutput]:
-    """At most `window` are open at once, and at least one. If one fails, the others are aborted."""
-    outputs: dict[int, GenerationOutput] = {}
-    unstarted = enumerate(requests)
-
-    async def work() -> None:
-        for position, request in unstarted:
-            outputs[position] = await (await submit(request)).collect()
-
-    workers = [asyncio.ensure_future(work()) for _ in range(min(max(1, window), len(requests)))]
-    try:
-        await asyncio.gather(*workers)
-    finally:
-        for worker in workers:
-            worker.cancel()
-        await asyncio.gather(*workers, return_exceptions=True)
-    return [outputs[position] for position in range(len(requests))]
 
 
 def encode_text(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool) -> list[int]:
