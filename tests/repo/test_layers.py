@@ -11,7 +11,7 @@ from tests.support.checkout import FOLDERS, ROOT, imported_names, imports_of
 LAYERS = [
     ["openllm.__main__", "openllm.cli", "openllm.integrations"],
     ["openllm"],
-    ["openllm.bundle", "openllm.batch"],
+    ["openllm.bundle", "openllm.batch", "openllm.forecast"],
     ["openllm.server", "openllm.testing"],
     ["openllm.llm"],
     ["openllm.text"],

@@ -9,11 +9,12 @@ from openllm.cli.connect import connect
 from openllm.cli.models import import_, models, prune
 from openllm.cli.remote import embed, query
 from openllm.cli.run import run
+from openllm.cli.show import show
 from openllm.cli.start import start, start_grpc
 from openllm_core.suggestions import did_you_mean
 
 SECTIONS: dict[str, list[click.Command]] = {
-    "Use a model": [run, start, start_grpc, batch],
+    "Use a model": [run, start, start_grpc, batch, show],
     "Call a server": [query, embed, connect],
     "Manage the store": [import_, models, prune],
     "Deploy": [build],

@@ -50,6 +50,10 @@ def is_embedding_model(path: Path) -> bool:
     return is_encoder(read_json(path / "config.json", {}))
 
 
+def is_reranking_model(config: Mapping[str, Any]) -> bool:
+    return any(name.endswith("SequenceClassification") for name in config.get("architectures") or ())
+
+
 def read_recipe(path: Path) -> Recipe:
     modules = read_json(path / "modules.json", []) or [{"type": "sentence_transformers.Transformer", "path": ""}]
     transformer, *stages = (_stage(path, module) for module in modules)

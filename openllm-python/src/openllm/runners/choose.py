@@ -9,6 +9,7 @@ from openllm.runners.step import Runner
 from openllm.store.folders import is_gguf
 from openllm.weights.adapters import Adapter
 from openllm_core.backend import ModelSpec
+from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import UnsupportedError
 
 logger = logging.getLogger("openllm")
@@ -45,7 +46,7 @@ def _load(spec: ModelSpec, adapters: Mapping[str, Adapter]) -> Chosen:
                     f"The pt backend has only the fused runner for {spec.files.path}, which cannot run it: {error}."
                 )
                 raise UnsupportedError(message, param=error.param or "model") from None
-            reason = _unless_forced("fused", wanted, error)
+            reason = unless_forced("fused", wanted, error)
 
     # Imported only now: torch and transformers take seconds and hundreds of megabytes.
     from openllm.runners.paged.runner import load_paged
@@ -59,11 +60,11 @@ def _load(spec: ModelSpec, adapters: Mapping[str, Adapter]) -> Chosen:
             try:
                 return Chosen("paged", load_paged(model, spec, adapters), model, reason)
             except UnsupportedError as error:
-                reason = "; ".join(filter(None, (reason, _unless_forced("paged", wanted, error))))
+                reason = "; ".join(filter(None, (reason, unless_forced("paged", wanted, error))))
         return Chosen("plain", load_plain(model, spec, adapters), model, reason)
 
 
-def _unless_forced(name: str, wanted: str, error: UnsupportedError) -> str:
+def unless_forced(name: str, wanted: str, error: UnsupportedError) -> str:
     reason = str(error).rstrip(".")
     if wanted == name:
         message = f"The {name} runner cannot run this model: {reason}. Leave runner at auto."
@@ -76,9 +77,13 @@ def _load_fused(spec: ModelSpec, adapters: Mapping[str, Adapter]) -> Runner:
         raise UnsupportedError("load_model is overridden")
     if spec.loader_kwargs:
         raise UnsupportedError(f"{min(spec.loader_kwargs)} is an option of transformers")
-    for name in ("tensor_parallel_size", "pipeline_parallel_size"):
-        if getattr(spec.engine, name) not in (None, 1):
-            raise UnsupportedError(f"{name} asks for GPUs")
-    if spec.engine.device not in ((), ("cpu",)):  # The backend has made it `all` if there is a GPU to use.
-        raise UnsupportedError("it is for the CPU, and a GPU is chosen")
+    check_fusable(spec.engine)
     return load_fused(spec.files, spec.engine, adapters, trust_remote_code=spec.trust_remote_code)
+
+
+def check_fusable(engine: EngineConfig) -> None:
+    for name in ("tensor_parallel_size", "pipeline_parallel_size"):
+        if getattr(engine, name) not in (None, 1):
+            raise UnsupportedError(f"{name} asks for GPUs")
+    if engine.device not in ((), ("cpu",)):  # The backend has made it `all` if there is a GPU to use.
+        raise UnsupportedError("it is for the CPU, and a GPU is chosen")

@@ -4,11 +4,14 @@ The hub client fetches the small ones. We fetch the weights, with its waiting an
 within one call: after Ctrl-C it starts a file of many gigabytes again.
 """
 
+import contextlib
 import hashlib
+import io
 import logging
 import re
 import shutil
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +78,60 @@ def download_weights(repo_id: str, commit: str, name: str) -> Path:
         return partial.replace(blob)
 
 
+def file_size(repo_id: str, commit: str, name: str) -> int:
+    url, timeout = huggingface_hub.hf_hub_url(repo_id, name, revision=commit), constants.HF_HUB_DOWNLOAD_TIMEOUT
+    return huggingface_hub.get_hf_file_metadata(url, timeout=timeout, retry_on_errors=True).size or 0
+
+
+class RemoteFile(io.RawIOBase):
+    """A file on the hub, of which only what is read is fetched. Reads that follow each other share one request."""
+
+    def __init__(
+        self, repo_id: str, commit: str, name: str, explained: Callable[[], contextlib.AbstractContextManager[None]]
+    ) -> None:
+        self._url = huggingface_hub.hf_hub_url(repo_id, name, revision=commit)
+        self._explained = explained
+        self._request = contextlib.ExitStack()
+        self._pieces: Iterator[bytes] | None = None
+        self._unread = b""
+        self._position = 0
+        with explained():
+            self._size = file_size(repo_id, commit, name)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._size)[whence]
+        if position != self._position:
+            self._request.close()
+            self._position, self._pieces, self._unread = position, None, b""
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        if not self._unread and self._position < self._size:
+            with self._explained():
+                self._pieces = self._pieces or self._ask()
+                self._unread = next(self._pieces, b"")
+        piece, self._unread = self._unread[: len(buffer)], self._unread[len(buffer) :]
+        buffer[: len(piece)] = piece
+        self._position += len(piece)
+        return len(piece)
+
+    def close(self) -> None:
+        self._request.close()
+        super().close()
+
+    def _ask(self) -> Iterator[bytes]:
+        response = self._request.enter_context(_reading_from(self._url, self._position))
+        if self._position and response.status_code != 206:
+            raise ModelLoadError(f"{constants.ENDPOINT} sends only whole files: run `openllm import` first.")
+        return iter(response.iter_bytes())
+
+
 def _by_client(repo_id: str, commit: str, name: str, **options: Any) -> Path:
     """The client waits out a 408 or a 429 anywhere, but a server's fault only as it asks about the file."""
     waits = iter(_SECONDS_BETWEEN_TRIES)
@@ -117,13 +174,19 @@ def _complete(url: str, partial: Path, size: int, name: str) -> None:
             time.sleep(num_fruitless / 2)
 
 
-def _append_rest(url: str, partial: Path, start: int, bar: tqdm) -> None:
+@contextlib.contextmanager
+def _reading_from(url: str, start: int) -> Iterator[Any]:
     headers = build_hf_headers() | {"Range": f"bytes={start}-", "Accept-Encoding": "identity"}
     timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
     with http_stream_backoff(
         "GET", url, headers=headers, follow_redirects=True, timeout=timeout, retry_on_exceptions=()
     ) as response:
         hf_raise_for_status(response)
+        yield response
+
+
+def _append_rest(url: str, partial: Path, start: int, bar: tqdm) -> None:
+    with _reading_from(url, start) as response:
         is_whole_file = response.status_code != 206  # a mirror may ignore the range
         bar.update(-start if is_whole_file else 0)
         with partial.open("wb" if is_whole_file else "ab") as stream:

@@ -1,9 +1,10 @@
 """Ask the Hugging Face Hub about a model and fetch its files, with errors that say what to do."""
 
 import contextlib
+import io
 import threading
-from collections.abc import Iterator
-from concurrent.futures import Future
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -12,13 +13,14 @@ import attrs
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff, validate_repo_id
 
-from openllm.store.download import download_small_file, download_weights
+from openllm.store.download import RemoteFile, download_small_file, download_weights, file_size
 from openllm.store.references import HubReference
 from openllm.store.selection import Listing, Selection, Wanted
 from openllm_core.exceptions import ModelLoadError, NotFoundError, OpenLLMException
 
 _HURRIED_SECONDS = 2.0
 _PATIENT_SECONDS = 20.0
+_MOST_ASKED_AT_ONCE = 4
 _SAID_OF_A_MISSING_MODEL = ("invalid username or password", "repository not found", "")
 """The hub answers 401 to whoever asks for a model that does not exist, as it does to a bad token."""
 
@@ -43,6 +45,38 @@ class Commit:
             with _explained(self.reference, name):
                 files[name] = download_weights(self.reference.repo_id, self.sha, name)
         return files
+
+
+@attrs.frozen
+class Repository:
+    """A look into one commit, which downloads no weights."""
+
+    repo_id: str
+    sha: str
+
+    @property
+    def _reference(self) -> HubReference:
+        return HubReference(self.repo_id, self.sha)
+
+    def listing(self) -> Listing:
+        with _explained(self._reference):
+            info = _ask(self._reference, timeout=_PATIENT_SECONDS)
+            return Listing(self.repo_id, {file["rfilename"] for file in info.get("siblings") or []}, self.fetch)
+
+    def fetch(self, name: str) -> Path:
+        return _fetch(self._reference, self.sha, name)
+
+    def sizes(self, names: Sequence[str]) -> dict[str, int]:
+        def size(name: str) -> int:
+            with _explained(self._reference, name):
+                return file_size(self.repo_id, self.sha, name)
+
+        with ThreadPoolExecutor(_MOST_ASKED_AT_ONCE) as pool:
+            return dict(zip(names, pool.map(size, names), strict=True))
+
+    def open(self, file: Path) -> io.BufferedReader:
+        name = file.as_posix()
+        return io.BufferedReader(RemoteFile(self.repo_id, self.sha, name, lambda: _explained(self._reference, name)))
 
 
 def look_up(reference: HubReference, wanted: Wanted, *, is_hurried: bool) -> Commit:

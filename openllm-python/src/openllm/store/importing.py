@@ -102,6 +102,18 @@ def resolve(
         return _resolve(request, vet, tag)
 
 
+def locate(
+    model_id: ModelId | None, *, model_version: str | None, serialisation: str | None, trust_remote_code: bool
+) -> Entry | Folder | Version:
+    """What `resolve` would open, or else the version that it would store. No weights are read."""
+    request = _Request.of(model_id, model_version, serialisation, trust_remote_code)
+    with _explained(request.model_id):
+        if not isinstance(source := request.locate(), HubReference):
+            return source
+        version = request.version_of(source)
+        return entry if (entry := entries.find(version.tag)) and entry.is_intact else version
+
+
 def names_gguf(model_id: str) -> bool:
     """Whether the id itself says GGUF: a file, `repo:quant`, such a tag or a model of Ollama's."""
     if tags.is_tag(model_id):

@@ -134,12 +134,16 @@ class Listing:
             if "/" not in name and _matches(name, patterns) and not _matches(name, _NOT_SUPPORT)
         )
 
-    def _gguf_files(self, quant: str | None) -> list[str]:
+    def gguf_models(self) -> dict[str, list[str]]:
+        """The files of each, by its stem."""
         models: dict[str, list[str]] = {}
         for name in sorted(self.names):
             if name.endswith(".gguf") and "mmproj" not in name.lower():  # a vision projector is no model
                 models.setdefault(gguf_stem(name), []).append(name)
-        if not models:
+        return models
+
+    def _gguf_files(self, quant: str | None) -> list[str]:
+        if not (models := self.gguf_models()):
             raise NotFoundError(f"{self.source} has no .gguf model: name a GGUF repository, or leave out the quant.")
         fitting = [stem for stem, parts in models.items() if is_quant(parts[0], quant or _DEFAULT_QUANT)]
         if not fitting and not quant and len(models) == 1:

@@ -16,9 +16,11 @@ from openllm.kernels.memory import FLOAT16, FLOAT32
 from openllm.kernels.mixers import convolution, recurrence
 from openllm.kernels.mixers.attention import page_bytes
 from openllm.kernels.mixers.indexer import index_bytes
+from openllm.kernels.tiles import LANES
 from openllm.models.description import Architecture, Attention, Block, Convolution, Recurrence, Vector
 from openllm.runners.fused.packing import input_gain, lengths_name
 from openllm.runners.fused.products import biases_of, columns_of
+from openllm.runners.step import CacheNeeds
 from openllm.weights.adapters import Adapter, LoraPair
 from openllm.weights.cache_precision import AttentionWeights, Projection, product_row_lengths
 from openllm.weights.packed_file import PackedFile
@@ -73,7 +75,33 @@ class StateLayout:
 def plan_cache(
     architecture: Architecture, file: PackedFile, adapters: Iterable[Adapter], config: EngineConfig
 ) -> CachePlan:
-    mixers, formats = architecture.find(Attention), _formats(architecture, file, adapters, config)
+    return _lay_out(architecture, _formats(architecture, file, adapters, config), config)
+
+
+def foresee_cache(architecture: Architecture, config: EngineConfig) -> tuple[int, CacheNeeds]:
+    """A block's bytes and a sequence's needs, with no weights at hand. These may yet ask for float32 in some layers."""
+    formats = dict.fromkeys(_sources(architecture.find(Attention)), FLOAT32 if _is_float32(config) else FLOAT16)
+    plan = _lay_out(architecture, formats, config)
+    layouts = StateLayout(plan.block_bytes), StateLayout(plan.block_bytes)
+    pieces = [
+        (convolution.piece_bytes(each.size, each.dilation), [-(-each.num_channels // convolution.STRIP)] * 2)
+        for each in architecture.find(Convolution)
+    ]
+    for each in architecture.find(Recurrence):
+        counts = [each.num_heads * -(-each.value_size // LANES), each.num_heads]
+        pieces.append((recurrence.piece_bytes(each.key_size, each.value_size), counts))
+    for sizes, counts in pieces:
+        for layout, size, count in zip(layouts, sizes, counts, strict=True):
+            layout.place(size, count)
+    return plan.block_bytes, CacheNeeds(plan.windows, None, *(layout.num_blocks for layout in layouts))
+
+
+def _is_float32(config: EngineConfig) -> bool:
+    return config.kv_cache_dtype == "float32" or (config.kv_cache_dtype, config.dtype) == ("auto", "float32")
+
+
+def _lay_out(architecture: Architecture, formats: Mapping[int, int], config: EngineConfig) -> CachePlan:
+    mixers = architecture.find(Attention)
     pages = {layer: page_bytes(mixers[layer].head_size, format) for layer, format in formats.items()}
     sizes = {layer: mixers[layer].num_kv_heads * page + _index_bytes(mixers[layer]) for layer, page in pages.items()}
     longest = min(architecture.context_length, config.max_model_len or architecture.context_length)
@@ -121,7 +149,7 @@ def _formats(
 ) -> dict[int, int]:
     """For each layer that has a cache: float16, unless its weights, or an adapter's, make that too coarse."""
     sources = _sources(architecture.find(Attention))
-    if config.kv_cache_dtype == "float32" or (config.kv_cache_dtype, config.dtype) == ("auto", "float32"):
+    if _is_float32(config):
         return dict.fromkeys(sources, FLOAT32)
     blocks = [(block.norm, block.body) for block in architecture.find(Block) if isinstance(block.body, Attention)]
     loras = [{}, *(adapter.lora or {} for adapter in adapters)]

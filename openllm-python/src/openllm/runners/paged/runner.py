@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from openllm.runners.layout import Layout
 from openllm.runners.paged.attention import IMPLEMENTATION, KVCache, PagedStep
@@ -30,15 +30,16 @@ _KV_DTYPES = {"auto": None, "float16": torch.float16, "float32": torch.float32}
 
 def load_paged(model: PreTrainedModel, spec: ModelSpec, adapters: Mapping[str, Adapter]) -> Runner:
     """Raises UnsupportedError with the reason if the model cannot be paged. `model` itself is never altered."""
-    _check_config(model.config, context_length(model.config, spec.engine.max_model_len))
+    check_pageable(model, spec.engine)
     packed = {name: adapter for name, adapter in adapters.items() if can_pack(model, adapter)}
     others = {name: adapter for name, adapter in adapters.items() if name not in packed}
     paged = PagedRunner(model, spec.engine, packed)
     return SplitRunner(paged, load_plain(model, spec, others), frozenset(others)) if others else paged
 
 
-def _check_config(config: PreTrainedConfig, length: int) -> None:
-    """Refuse what is known not to fit, and above all what a short trial would not show."""
+def check_pageable(model: PreTrainedModel, engine: EngineConfig) -> None:
+    """Refuse what is known not to fit, and above all what a short trial would not show. It needs no weights."""
+    config, length = model.config, context_length(model.config, engine.max_model_len)
     text, switch = config.get_text_config(), rope_switch(config)
     if config.is_encoder_decoder:
         raise UnsupportedError("it is an encoder-decoder")
@@ -48,14 +49,14 @@ def _check_config(config: PreTrainedConfig, length: int) -> None:
         raise UnsupportedError(f"its RoPE changes past {switch} tokens, which --max-model-len {switch} would avoid")
     if getattr(text, "attn_temperature_tuning", False) and length >= (scale := text.floor_scale):
         raise UnsupportedError(f"its attention temperature changes at {scale} tokens, which --max-model-len can avoid")
+    if not {"position_ids", "logits_to_keep"} <= inspect.signature(model.forward).parameters.keys():
+        raise UnsupportedError("its forward pass takes no position_ids or no logits_to_keep")
 
 
 class PagedRunner:
     cache_needs = CacheNeeds()
 
     def __init__(self, model: PreTrainedModel, config: EngineConfig, adapters: Mapping[str, Adapter]) -> None:
-        if not {"position_ids", "logits_to_keep"} <= inspect.signature(model.forward).parameters.keys():
-            raise UnsupportedError("its forward pass takes no position_ids or no logits_to_keep")
         self.context_length = context_length(model.config, config.max_model_len)
         self._kv_dtype = _KV_DTYPES[config.kv_cache_dtype]
         self._model: Any = clone_sharing_weights(model)

@@ -62,6 +62,16 @@ def check_config(path: Path, engine: EngineConfig, trust_remote_code: bool, *, m
                     stored_quantization(config, may_use_hub_kernels=trust_remote_code)
 
 
+def empty_model(path: Path, trust_remote_code: bool, auto_class: Any = None) -> PreTrainedModel:
+    """The model that would be loaded, without its weights. With no class given, it is one that generates."""
+    with loading(path), hub_kernels_allowed(trust_remote_code), _quietly():
+        config = read_config(path, trust_remote_code)
+        auto_class = auto_class or _auto_class(config, trust_remote_code)
+        model: PreTrainedModel = _skeleton(auto_class, config, path, trust_remote_code)
+        model.config.dtype = config.dtype
+        return model
+
+
 def _load(spec: ModelSpec, gpus: list[int]) -> PreTrainedModel:
     path = spec.files.path
     config = read_config(path, spec.trust_remote_code)
@@ -75,7 +85,7 @@ def _load(spec: ModelSpec, gpus: list[int]) -> PreTrainedModel:
     if getattr(stored, "dequantize", False):
         options.setdefault("quantization_config", stored)
     if "device_map" not in spec.loader_kwargs:
-        _check_memory(spec, gpus, _skeleton(auto_class, config, spec), options["dtype"], stored)
+        _check_memory(spec, gpus, _skeleton(auto_class, config, path, spec.trust_remote_code), options["dtype"], stored)
     # Offloaded weights, and a quantiser's scales, are kept where `unmap` does not find them.
     if spec.files.may_change and ("device_map" in spec.loader_kwargs or (stays_quantized(stored) and not gpus)):
         options.setdefault("disable_mmap", not _is_one_gpu(options.get("device_map")))
@@ -129,7 +139,7 @@ def _load_quantized(
     path = spec.files.path
     if hasattr(config, "quantization_config"):
         del config.quantization_config  # Or transformers and PEFT would look for another library's layers.
-    skeleton = _skeleton(auto_class, config, spec)
+    skeleton = _skeleton(auto_class, config, path, spec.trust_remote_code)
     options = options | {"config": config, "dtype": torch.float32, "device_map": None}
     if (path / "generation_config.json").is_file():
         options["generation_config"] = transformers.GenerationConfig.from_pretrained(path)
@@ -310,10 +320,10 @@ def _bitsandbytes_config(quantize: str, dtype: torch.dtype) -> Any:
     return transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
 
 
-def _skeleton(auto_class: Any, config: PreTrainedConfig, spec: ModelSpec) -> Any:
+def _skeleton(auto_class: Any, config: PreTrainedConfig, path: Path, trust_remote_code: bool) -> Any:
     """The model without its weights."""
-    is_trusted = bool(spec.trust_remote_code)
-    options = {} if is_trusted else built_in_implementations(spec.files.path)
+    is_trusted = bool(trust_remote_code)
+    options = {} if is_trusted else built_in_implementations(path)
     with torch.device("meta"):
         return auto_class.from_config(copy.deepcopy(config), trust_remote_code=is_trusted, **options)
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from openllm.store.selection import gguf_parts
-from openllm.weights.gguf.header import MOST_TENSORS, Header, Strings, Tensor, damaged, quoted, read_header
+from openllm.weights.gguf.header import MOST_TENSORS, Header, Opener, Strings, Tensor, damaged, open_on_disk, quoted, read_header
 from openllm_core.exceptions import ModelLoadError
 
 T = TypeVar("T", int, float, bool, str, Strings)
@@ -23,10 +23,11 @@ _WORDINGS = {
 
 
 class GgufFile:
-    def __init__(self, path: Path) -> None:
-        """`path` is the first part."""
+    def __init__(self, path: Path, opener: Opener = open_on_disk) -> None:
+        """`path` is the first part. With another `opener`, it may name a file that is not on this machine."""
         self.path = path
-        first = read_header(path)
+        self._opener = opener
+        first = read_header(path, opener)
         self.metadata = first.metadata
         self.tensors: dict[str, Tensor] = {}
         self._add(first)
@@ -62,7 +63,7 @@ class GgufFile:
                 f"{self.path} is one of {num_parts} parts: get them all, and give the one named *{ending}."
             )
         for number, name in enumerate(names[1:], 1):
-            part = read_header(file := self.path.with_name(name))
+            part = read_header(file := self.path.with_name(name), self._opener)
             place = [part.metadata.get(key) for key in ("split.no", "split.count")]
             if not all(isinstance(each, int) for each in place) or place != [number, num_parts]:
                 raise damaged(file, f"it is not part {number + 1} of {num_parts}")
@@ -80,7 +81,7 @@ def read_bytes(tensor: Tensor, start: int, stop: int) -> NDArray[np.uint8]:
     """Counted from the tensor's first byte."""
     data = np.empty(stop - start, np.uint8)
     try:
-        with tensor.file.open("rb") as stream:
+        with tensor.opener(tensor.file) as stream:
             stream.seek(tensor.offset + start)
             if stream.readinto(data.data) != len(data):
                 raise damaged(tensor.file, f"it ends within its tensor {quoted(tensor.name)}")

@@ -5,7 +5,7 @@ import itertools
 import math
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -53,6 +53,11 @@ class Strings:
 
 
 Value: TypeAlias = int | float | bool | str | NDArray[Any] | Strings
+Opener: TypeAlias = Callable[[Path], io.BufferedReader]
+
+
+def open_on_disk(file: Path) -> io.BufferedReader:
+    return file.open("rb")
 
 
 class Tensor(NamedTuple):
@@ -64,6 +69,7 @@ class Tensor(NamedTuple):
     offset: int
     num_bytes: int | None
     """None for a type that is newer than the `gguf` package."""
+    opener: Opener = open_on_disk
 
 
 class Header(NamedTuple):
@@ -71,10 +77,11 @@ class Header(NamedTuple):
     tensors: list[Tensor]
 
 
-def read_header(file: Path) -> Header:
+def read_header(file: Path, opener: Opener = open_on_disk) -> Header:
     try:
-        with file.open("rb") as stream:
-            return _Parser(file, stream).header()
+        with opener(file) as stream:
+            metadata, tensors = _Parser(file, stream).header()
+        return Header(metadata, [tensor._replace(opener=opener) for tensor in tensors])
     except OSError as error:
         raise ModelLoadError(f"Cannot read {file}: {error.strerror}.") from error
 
@@ -91,7 +98,8 @@ def quoted(text: str) -> str:
 class _Parser:
     def __init__(self, file: Path, stream: io.BufferedReader) -> None:
         self._file, self._stream = file, stream
-        self._size = os.fstat(stream.fileno()).st_size
+        self._size = stream.seek(0, os.SEEK_END)
+        stream.seek(0)
         self._data = bytearray()
         self._at = 0
         self._num_strings = 0

@@ -1,0 +1,177 @@
+"""Surveys a folder of which only the configs need be there. torch is imported only if the model would need it."""
+
+import contextlib
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from openllm.backends.gpu_support import for_torch
+from openllm.embedding.recipe import is_embedding_model, is_reranking_model, read_recipe
+from openllm.forecast.survey import Survey, Variant
+from openllm.llm.settings import LLMSettings
+from openllm.models.config_values import asked_length
+from openllm.models.description import Architecture
+from openllm.runners.choose import check_fusable, unless_forced
+from openllm.runners.fused.cache import foresee_cache
+from openllm.runners.fused.load import read_fusable
+from openllm.runners.fused.sizes import folder_weight_bytes, num_weights
+from openllm.runners.step import BLOCK_SIZE
+from openllm.store.preview import Preview
+from openllm.weights.quantized_config import AT_LOAD, METHODS, checkpoint_method
+from openllm_core.engine_config import EngineConfig
+from openllm_core.exceptions import UnsupportedError
+from openllm_core.json_files import read_json
+
+_EXPERTS_CHOSEN = ("num_experts_per_tok", "top_k_experts", "moe_topk")
+
+
+def survey_checkpoint(files: Preview, settings: LLMSettings, backend: str) -> Survey:
+    folder, is_trusted = files.model.path, settings.model.trust_remote_code
+    if is_reranking_model(read_json(folder / "config.json")) or is_embedding_model(folder):
+        return _survey_encoder(folder, settings)
+    engines, wanted, reason = _engines(folder, settings, backend), settings.engine.runner, None
+    if backend == "pt" and wanted in ("auto", "fused"):
+        try:
+            check_fusable(engine := next(iter(engines.values())))
+            return _survey_fused(files, read_fusable(folder, engine, trust_remote_code=is_trusted), engines)
+        except UnsupportedError as error:
+            reason = unless_forced("fused", wanted, error)
+    return _survey_on_torch(files, engines, is_trusted, reason, is_on_pt=backend == "pt")
+
+
+def _engines(folder: Path, settings: LLMSettings, backend: str) -> dict[str, EngineConfig]:
+    """By the variant's name: the settings as they are, and with each value of --quantize that the backend takes."""
+    given = settings.engine
+    engines = {given.quantize or checkpoint_method(folder) or "default": given}
+    for quantize in () if given.quantize else AT_LOAD:
+        engine, model = given.updated(quantize=quantize), settings.model.updated(backend=backend)
+        with contextlib.suppress(UnsupportedError):
+            attrs.evolve(settings, engine=engine, model=model).check_backend(folder)
+            engines[quantize] = engine
+    device = "cpu" if given.runner == "fused" and not given.device else for_torch(given).device
+    return {name: engine.updated(device=device) for name, engine in engines.items()}
+
+
+def _survey_fused(files: Preview, architecture: Architecture, engines: Mapping[str, EngineConfig]) -> Survey:
+    folder = files.model.path
+    variants = [
+        Variant(name, *folder_weight_bytes(folder, architecture, engine, files.weight_bytes))
+        for name, engine in engines.items()
+    ]
+    model_type = read_json(folder / "config.json")["model_type"]
+    return survey_architecture(architecture, model_type, next(iter(engines.values())), variants)
+
+
+def survey_architecture(
+    architecture: Architecture, model_type: str, engine: EngineConfig, variants: list[Variant]
+) -> Survey:
+    (block_bytes, needs), (total, active) = foresee_cache(architecture, engine), num_weights(architecture)
+    table = 0 if architecture.is_tied else architecture.vocab_size * architecture.hidden_size
+    return Survey(
+        model_type=model_type,
+        runner="fused",
+        num_weights=total + table + architecture.vocab_size * len(architecture.layers) * architecture.layer_embedding_size,
+        num_active_weights=active,
+        context_length=asked_length(engine.max_model_len, architecture.context_length),
+        variants=variants,
+        block_bytes=block_bytes,
+        cache_needs=needs,
+    )
+
+
+def _survey_on_torch(
+    files: Preview, engines: Mapping[str, EngineConfig], is_trusted: bool, reason: str | None, *, is_on_pt: bool
+) -> Survey:
+    from openllm.runners.paged.runner import check_pageable
+    from openllm.runners.pytorch.devices import choose_dtype, gpu_allowance, select_gpus, visible_gpus
+    from openllm.runners.pytorch.limits import context_length
+    from openllm.runners.pytorch.model import empty_model, loading
+    from openllm.runners.pytorch.weights import held_bytes, stays_quantized, stored_quantization
+
+    folder, engine = files.model.path, next(iter(engines.values()))
+    model, gpus = empty_model(folder, is_trusted), select_gpus(engine.device, visible_gpus())
+    stored_dtype: Any = model.config.dtype
+    runner, notes = "plain" if is_on_pt else None, []
+    if is_on_pt and engine.runner != "plain":
+        try:
+            check_pageable(model, engine)
+            runner = "paged"
+            notes.append("It goes to the plain runner if it fails the paged runner's trial, which needs the weights.")
+        except UnsupportedError as error:
+            reason = "; ".join(filter(None, (reason, unless_forced("paged", engine.runner, error))))
+    with loading(folder):
+        is_as_stored = checkpoint_method(folder) in METHODS or (
+            checkpoint_method(folder) is not None
+            and (not is_on_pt or stays_quantized(stored_quantization(model.config, may_use_hub_kernels=is_trusted)))
+        )
+    num_active = _num_active_weights(model)
+
+    def variant(name: str, quantize: str | None) -> Variant:
+        dtype = choose_dtype(engine.dtype, stored_dtype, as_stored=bool(gpus or quantize))
+        size = files.weight_bytes if is_as_stored else held_bytes(model, dtype, quantize, on_gpu=bool(gpus))
+        return Variant(name, int(size), int(size * num_active / model.num_parameters()))
+
+    cached = choose_dtype(engine.dtype, stored_dtype, as_stored=bool(gpus))
+    cached = cached if engine.kv_cache_dtype == "auto" else choose_dtype(engine.kv_cache_dtype, None, as_stored=False)
+    return Survey(
+        model_type=model.config.model_type,
+        runner=runner,
+        reason=reason,
+        num_weights=model.num_parameters(),
+        num_active_weights=num_active,
+        context_length=context_length(model.config, engine.max_model_len),
+        variants=[variant(name, name if name in AT_LOAD else None) for name in engines],
+        block_bytes=BLOCK_SIZE * _num_cached_values(model.config.get_text_config()) * cached.itemsize,
+        gpu_bytes=sum(gpu_allowance(gpus, engine).values()) if gpus else None,
+        notes=notes,
+    )
+
+
+def _survey_encoder(folder: Path, settings: LLMSettings) -> Survey:
+    import transformers
+
+    from openllm.runners.pytorch.devices import choose_dtype, gpu_allowance, select_gpus, visible_gpus
+    from openllm.runners.pytorch.limits import context_length
+    from openllm.runners.pytorch.model import empty_model
+
+    recipe, gpus = read_recipe(folder), select_gpus(for_torch(settings.engine).device, visible_gpus())
+    model = empty_model(recipe.transformer_path, settings.model.trust_remote_code, transformers.AutoModel)
+    stored_dtype: Any = model.config.dtype
+    encoder = model.get_encoder() if model.config.is_encoder_decoder else model
+    total = sum(weight.numel() for weight in encoder.parameters())
+    num_bytes = total * choose_dtype("auto", stored_dtype, as_stored=bool(gpus)).itemsize
+    by_tokenizer = read_json(recipe.transformer_path / "tokenizer_config.json").get("model_max_length") or math.inf
+    return Survey(
+        model_type=model.config.model_type,
+        task="reranking" if is_reranking_model(read_json(folder / "config.json")) else "embedding",
+        runner=None,
+        num_weights=total,
+        num_active_weights=total - sum(each.numel() for each in model.get_input_embeddings().parameters()),
+        context_length=recipe.max_length or int(min(by_tokenizer, context_length(model.config, None))),
+        variants=[Variant("default", num_bytes, num_bytes)],
+        gpu_bytes=sum(gpu_allowance(gpus, settings.engine).values()) if gpus else None,
+    )
+
+
+def _num_active_weights(model: Any) -> int:
+    """Without a table of embeddings that is not the head too, and without the experts that a token passes by."""
+    text, table, head = model.config.get_text_config(), model.get_input_embeddings(), model.get_output_embeddings()
+    num_chosen = next((count for name in _EXPERTS_CHOSEN if isinstance(count := getattr(text, name, None), int)), None)
+    stacks = [weight for name, weight in model.named_parameters() if ".experts." in name and weight.ndim == 3]
+    idle = sum(weight.numel() * (1 - num_chosen / len(weight)) for weight in stacks) if num_chosen else 0
+    is_tied = head is not None and head.weight is table.weight
+    return int(model.num_parameters() - idle - (0 if is_tied else table.weight.numel()))
+
+
+def _num_cached_values(config: Any) -> int:
+    """For one token, if every layer with attention keeps plain keys and values for all tokens."""
+    if not (num_heads := getattr(config, "num_attention_heads", None)):
+        return 0
+    kinds = getattr(config, "layer_types", None) or ["attention"] * config.num_hidden_layers
+    num_layers = sum("attention" in kind and "linear" not in kind for kind in kinds)
+    num_kv_heads = 1 if getattr(config, "multi_query", False) else getattr(config, "num_key_value_heads", None)
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // num_heads
+    return int(2 * num_layers * (num_kv_heads or num_heads) * head_size)
