@@ -16,11 +16,12 @@ from starlette.responses import Response, StreamingResponse
 from openllm.batch.job import Outcome, Row
 from openllm.batch.json_lines import json_line, read_json_lines
 from openllm.llm.llm import LLM
+from openllm.server.access import Record
+from openllm.server.catalog.catalog import Catalog
 from openllm.server.errors import describe
 from openllm.server.exchange import Exchange
 from openllm.server.http.body import validate
 from openllm.server.http.dialects import ROUTES
-from openllm.server.served import ServedModel
 from openllm.settings import ServerSettings
 from openllm_core.exceptions import UnsupportedError
 
@@ -47,7 +48,7 @@ class Requests:
                 yield row._replace(problem=problem)
 
     async def begin(self, llm: LLM) -> str:
-        self._served = ServedModel(llm, self._settings)
+        self._catalog = Catalog.of_one(llm, self._settings)
         return ""
 
     async def answer(self, row: Row) -> Outcome:
@@ -55,7 +56,7 @@ class Requests:
         body = validate(_body_type(route.path), row.data["body"])
         if getattr(body, "stream", False):
             raise UnsupportedError("A batch cannot stream: leave out stream.", param="stream")
-        async with Exchange(self._served, request_id, "batch", getattr(body, "cache_salt", None)) as exchange:
+        async with Exchange(self._catalog, Record(request_id), getattr(body, "cache_salt", None)) as exchange:
             reply = json.loads(await _encoded(await route.handler(exchange, body)))
         response = {"status_code": 200, "request_id": request_id, "body": reply}
         return Outcome(_record(row, request_id, response, None), num_tokens=exchange.usage.completion_tokens)

@@ -10,11 +10,11 @@ from openllm.cli.models import import_, models, prune
 from openllm.cli.remote import embed, query
 from openllm.cli.run import run
 from openllm.cli.show import show
-from openllm.cli.start import start, start_grpc
+from openllm.cli.start import serve, start, start_grpc
 from openllm_core.suggestions import did_you_mean
 
 SECTIONS: dict[str, list[click.Command]] = {
-    "Use a model": [run, start, start_grpc, batch, show],
+    "Use a model": [run, start, serve, start_grpc, batch, show],
     "Call a server": [query, embed, connect],
     "Manage the store": [import_, models, prune],
     "Deploy": [build],
@@ -22,7 +22,6 @@ SECTIONS: dict[str, list[click.Command]] = {
 }
 
 _NAMES_IN_OTHER_TOOLS = {
-    "serve": "start",
     "chat": "run",
     "pull": "import",
     "download": "import",

@@ -53,17 +53,17 @@ def show(model: str | None, model_id: str | None, output: Output, **settings: An
 def _show_facts(found: "Forecast") -> None:
     where = f"{readable_size(found.download_bytes)} to download" if found.download_bytes else "on this machine"
     weights = f"{_count(found.num_weights)} weights"
-    if found.task == "generation" and found.num_active_weights < 0.7 * found.num_weights:
+    if found.kind == "generates" and found.num_active_weights < 0.7 * found.num_weights:
         weights += f" ({_count(found.num_active_weights)} for each token)"
     runner = f"the {found.runner} runner" if found.runner else f"the {found.backend} backend"
-    runner = runner if found.task == "generation" else "transformers"
+    runner = runner if found.kind == "generates" else "transformers"
     machine = f"{readable_size(found.free_bytes)} of {'GPU memory' if found.device == 'gpu' else 'memory'} free"
     if found.bytes_per_s:
         threads = "1 thread reads" if found.num_threads == 1 else f"{found.num_threads} threads read"
         machine += f", and {threads} {_rough(found.bytes_per_s / 1e9)} GB/s"
     facts = {
         "Model": f"{found.model_id}, {where}",
-        "Type": f"{found.model_type} for {found.task}, {weights}, up to {found.context_length:,} tokens",
+        "Type": f"{found.model_type}, which {found.kind} text, with {weights}, up to {found.context_length:,} tokens",
         "Runs on": f"{runner} ({found.reason})" if found.reason else runner,
         "Machine": machine,
     }
@@ -82,10 +82,10 @@ def _show_choices(found: "Forecast") -> None:
         for each in found.choices
     ]
     show_table(["WEIGHTS", "SIZE", *lengths, "FITS", "TOKENS/S"], rows)
-    notes = ["AT is all the memory for one request of so many tokens."]
+    notes = ["AT is the weights, the buffers and the KV cache for one request of so many tokens."]
     if found.bytes_per_s:
         notes.append("Speeds are estimates, from a quick measurement of this machine as busy as it is now.")
-    if found.bytes_per_s and found.task == "generation":
+    if found.bytes_per_s and found.kind == "generates":
         bound = "" if found.runner == "fused" else ", at best"
         prompt = f"A prompt is read at about {_rough(found.prompt_tokens_per_s)} tokens/s in floats."
         notes.append(f"TOKENS/S is for one short reply{bound}. {prompt}")

@@ -9,16 +9,16 @@ from typing import Any
 import attrs
 
 from openllm.backends.gpu_support import for_torch
-from openllm.embedding.recipe import is_embedding_model, is_reranking_model, read_recipe
+from openllm.embedding.recipe import kind_of, read_recipe
 from openllm.forecast.survey import Survey, Variant
+from openllm.llm.footprint import estimate_footprint, fused_footprint
+from openllm.llm.loader import ONLY_FOR_GENERATION
 from openllm.llm.settings import LLMSettings
 from openllm.models.config_values import asked_length
 from openllm.models.description import Architecture
 from openllm.runners.choose import check_fusable, unless_forced
-from openllm.runners.fused.cache import foresee_cache
 from openllm.runners.fused.load import read_fusable
-from openllm.runners.fused.sizes import folder_weight_bytes, num_weights
-from openllm.runners.step import BLOCK_SIZE
+from openllm.runners.fused.sizes import WeightBytes, folder_weight_bytes, num_weights
 from openllm.store.preview import Preview
 from openllm.weights.quantized_config import AT_LOAD, METHODS, checkpoint_method
 from openllm_core.engine_config import EngineConfig
@@ -30,8 +30,8 @@ _EXPERTS_CHOSEN = ("num_experts_per_tok", "top_k_experts", "moe_topk")
 
 def survey_checkpoint(files: Preview, settings: LLMSettings, backend: str) -> Survey:
     folder, is_trusted = files.model.path, settings.model.trust_remote_code
-    if is_reranking_model(read_json(folder / "config.json")) or is_embedding_model(folder):
-        return _survey_encoder(folder, settings)
+    if kind_of(folder) != "generates":
+        return _survey_encoder(files, settings)
     engines, wanted, reason = _engines(folder, settings, backend), settings.engine.runner, None
     if backend == "pt" and wanted in ("auto", "fused"):
         try:
@@ -57,28 +57,28 @@ def _engines(folder: Path, settings: LLMSettings, backend: str) -> dict[str, Eng
 
 def _survey_fused(files: Preview, architecture: Architecture, engines: Mapping[str, EngineConfig]) -> Survey:
     folder = files.model.path
-    variants = [
-        Variant(name, *folder_weight_bytes(folder, architecture, engine, files.weight_bytes))
-        for name, engine in engines.items()
-    ]
+    sizes = {
+        name: folder_weight_bytes(folder, architecture, each, files.weight_bytes) for name, each in engines.items()
+    }
     model_type = read_json(folder / "config.json")["model_type"]
-    return survey_architecture(architecture, model_type, next(iter(engines.values())), variants)
+    return survey_architecture(architecture, model_type, next(iter(engines.values())), sizes)
 
 
 def survey_architecture(
-    architecture: Architecture, model_type: str, engine: EngineConfig, variants: list[Variant]
+    architecture: Architecture, model_type: str, engine: EngineConfig, sizes: Mapping[str, WeightBytes]
 ) -> Survey:
-    (block_bytes, needs), (total, active) = foresee_cache(architecture, engine), num_weights(architecture)
-    table = 0 if architecture.is_tied else architecture.vocab_size * architecture.hidden_size
+    counts = num_weights(architecture)
     return Survey(
         model_type=model_type,
         runner="fused",
-        num_weights=total + table + architecture.vocab_size * len(architecture.layers) * architecture.layer_embedding_size,
-        num_active_weights=active,
+        num_weights=counts.total,
+        num_active_weights=counts.active,
+        num_head_weights=architecture.vocab_size * architecture.hidden_size,
         context_length=asked_length(engine.max_model_len, architecture.context_length),
-        variants=variants,
-        block_bytes=block_bytes,
-        cache_needs=needs,
+        variants=[
+            Variant(name, fused_footprint(architecture, each.total, engine), each.matrices, each.active)
+            for name, each in sizes.items()
+        ],
     )
 
 
@@ -112,31 +112,32 @@ def _survey_on_torch(
     def variant(name: str, quantize: str | None) -> Variant:
         dtype = choose_dtype(engine.dtype, stored_dtype, as_stored=bool(gpus or quantize))
         size = files.weight_bytes if is_as_stored else held_bytes(model, dtype, quantize, on_gpu=bool(gpus))
-        return Variant(name, int(size), int(size * num_active / model.num_parameters()))
+        return _variant(name, files, engine, int(size), num_active / model.num_parameters())
 
-    cached = choose_dtype(engine.dtype, stored_dtype, as_stored=bool(gpus))
-    cached = cached if engine.kv_cache_dtype == "auto" else choose_dtype(engine.kv_cache_dtype, None, as_stored=False)
     return Survey(
         model_type=model.config.model_type,
         runner=runner,
         reason=reason,
         num_weights=model.num_parameters(),
         num_active_weights=num_active,
+        num_head_weights=model.get_input_embeddings().weight.numel(),
         context_length=context_length(model.config, engine.max_model_len),
         variants=[variant(name, name if name in AT_LOAD else None) for name in engines],
-        block_bytes=BLOCK_SIZE * _num_cached_values(model.config.get_text_config()) * cached.itemsize,
         gpu_bytes=sum(gpu_allowance(gpus, engine).values()) if gpus else None,
         notes=notes,
     )
 
 
-def _survey_encoder(folder: Path, settings: LLMSettings) -> Survey:
+def _survey_encoder(files: Preview, settings: LLMSettings) -> Survey:
     import transformers
 
     from openllm.runners.pytorch.devices import choose_dtype, gpu_allowance, select_gpus, visible_gpus
     from openllm.runners.pytorch.limits import context_length
     from openllm.runners.pytorch.model import empty_model
 
+    folder = files.model.path
+    for name in sorted(ONLY_FOR_GENERATION & settings.engine.changed_fields()):
+        raise UnsupportedError(f"It embeds or ranks text, and {name} applies only to generation: leave it out.")
     recipe, gpus = read_recipe(folder), select_gpus(for_torch(settings.engine).device, visible_gpus())
     model = empty_model(recipe.transformer_path, settings.model.trust_remote_code, transformers.AutoModel)
     stored_dtype: Any = model.config.dtype
@@ -146,14 +147,20 @@ def _survey_encoder(folder: Path, settings: LLMSettings) -> Survey:
     by_tokenizer = read_json(recipe.transformer_path / "tokenizer_config.json").get("model_max_length") or math.inf
     return Survey(
         model_type=model.config.model_type,
-        task="reranking" if is_reranking_model(read_json(folder / "config.json")) else "embedding",
+        kind=kind_of(folder),
         runner=None,
         num_weights=total,
         num_active_weights=total - sum(each.numel() for each in model.get_input_embeddings().parameters()),
         context_length=recipe.max_length or int(min(by_tokenizer, context_length(model.config, None))),
-        variants=[Variant("default", num_bytes, num_bytes)],
+        variants=[_variant("default", files, settings.engine, num_bytes, 1)],
         gpu_bytes=sum(gpu_allowance(gpus, settings.engine).values()) if gpus else None,
     )
+
+
+def _variant(name: str, files: Preview, engine: EngineConfig, num_bytes: int, active_share: float) -> Variant:
+    """With the model's own classes at hand, the weights are counted as the loader counts them."""
+    footprint = estimate_footprint(files.model.path, engine.updated(runner="plain"), files.weight_bytes)
+    return Variant(name, attrs.evolve(footprint, weights=num_bytes), num_bytes, int(num_bytes * active_share))
 
 
 def _num_active_weights(model: Any) -> int:
@@ -164,14 +171,3 @@ def _num_active_weights(model: Any) -> int:
     idle = sum(weight.numel() * (1 - num_chosen / len(weight)) for weight in stacks) if num_chosen else 0
     is_tied = head is not None and head.weight is table.weight
     return int(model.num_parameters() - idle - (0 if is_tied else table.weight.numel()))
-
-
-def _num_cached_values(config: Any) -> int:
-    """For one token, if every layer with attention keeps plain keys and values for all tokens."""
-    if not (num_heads := getattr(config, "num_attention_heads", None)):
-        return 0
-    kinds = getattr(config, "layer_types", None) or ["attention"] * config.num_hidden_layers
-    num_layers = sum("attention" in kind and "linear" not in kind for kind in kinds)
-    num_kv_heads = 1 if getattr(config, "multi_query", False) else getattr(config, "num_key_value_heads", None)
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // num_heads
-    return int(2 * num_layers * (num_kv_heads or num_heads) * head_size)

@@ -1,5 +1,6 @@
 """Holds what a model needs against what this machine has."""
 
+import bisect
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
@@ -8,28 +9,26 @@ import attrs
 from openllm import store
 from openllm.backends import require_backend
 from openllm.backends.gpu_support import usable_machine
-from openllm.engine.cache.budget import plan_pool
-from openllm.engine.cache.needs import blocks_for, blocks_needed, tokens_that_fit
+from openllm.embedding import Kind
+from openllm.engine.cache.budget import cache_budget
 from openllm.forecast.checkpoints import survey_checkpoint
 from openllm.forecast.gguf_files import survey_gguf
-from openllm.forecast.survey import Survey, Task, Variant
+from openllm.forecast.survey import Survey, Variant
 from openllm.llm.ollama import require_template
 from openllm.llm.settings import LLMSettings
 from openllm.machine.cpus import usable_cpus
 from openllm.machine.devices import detect_machine
-from openllm.machine.memory import available_memory
+from openllm.machine.memory import available_memory, default_budget
 from openllm.machine.speed import arithmetic_speed, memory_bandwidth
 from openllm.store.folders import is_gguf
 from openllm.store.preview import Preview, preview
 from openllm_core.engine_config import EngineConfig
-from openllm_core.exceptions import MissingDependencyError, ModelLoadError, UnsupportedError
+from openllm_core.exceptions import MissingDependencyError, UnsupportedError
 from openllm_core.json_files import clean_folder
 
 Fit = Literal["yes", "shorter context", "barely", "experts on disk", "no"]
 
 _USUAL_CONTEXTS = (2048, 8192, 32768)
-_PROCESS_BYTES = 350 * 10**6
-"""A server's own, beside the weights and the KV cache. torch and transformers take as much again."""
 _SHARE_REACHED = 0.8
 """Of the memory's and the processor's speed, by a step of the fused runner. `tools.bench limits` measures it."""
 
@@ -45,7 +44,7 @@ class Choice:
     """All the memory for one request, by its length in tokens."""
     fits: Fit
     longest_context: int
-    """What the server would take, with the KV cache that it would get."""
+    """What `start` would take, with the KV cache that it would get."""
     tokens_per_s: float | None
     """For one short request: made or, by a model that does not generate, read."""
 
@@ -54,7 +53,7 @@ class Choice:
 class Forecast:
     model_id: str
     model_type: str
-    task: Task
+    kind: Kind
     download_bytes: int
     num_weights: int
     num_active_weights: int
@@ -88,16 +87,17 @@ def forecast(model_id: str | None, **keywords: Any) -> Forecast:
     bandwidth = reading = None
     if is_on_cpu:
         bandwidth = memory_bandwidth(num_threads)
-        reading = _SHARE_REACHED * arithmetic_speed(num_threads) / (2 * max(1, survey.num_active_weights))
+        num_operations = 2 * max(1, survey.num_active_weights - survey.num_head_weights)
+        reading = _SHARE_REACHED * arithmetic_speed(num_threads) / num_operations
 
     def choice(variant: Variant) -> Choice:
         writing = bandwidth and _SHARE_REACHED * bandwidth / max(1, variant.active_bytes)
-        return _choice(variant, survey, engine, free, writing if survey.task == "generation" else reading)
+        return _choice(variant, survey, engine, free, writing if survey.kind == "generates" else reading)
 
     return Forecast(
         model_id=files.model.model_id,
         model_type=survey.model_type,
-        task=survey.task,
+        kind=survey.kind,
         download_bytes=files.download_bytes,
         num_weights=survey.num_weights,
         num_active_weights=survey.num_active_weights,
@@ -125,7 +125,7 @@ def _survey(files: Preview, settings: LLMSettings) -> tuple[str, Survey]:
     backend = settings.backend_name(path)
     if not is_gguf(path):
         survey = survey_checkpoint(files, settings, backend)
-        return backend if survey.task == "generation" else "pt", survey
+        return backend if survey.kind == "generates" else "pt", survey
     survey = survey_gguf(files, settings.engine, backend)
     if survey.reason and settings.model.backend == "pt":
         raise UnsupportedError(f"The pt backend cannot run {path} ({survey.reason}): use --backend ggml.")
@@ -151,46 +151,24 @@ def _obstacles(files: Preview, settings: LLMSettings, backend: str) -> Iterator[
 
 
 def _choice(variant: Variant, survey: Survey, engine: EngineConfig, free: int, speed: float | None) -> Choice:
-    own = 0 if survey.gpu_bytes is not None else _PROCESS_BYTES * (1 if survey.runner == "fused" else 2)
-
-    def needed(length: int) -> int:
-        return own + variant.num_bytes + survey.block_bytes * blocks_needed(survey.cache_needs, blocks_for(length))
-
-    longest = _longest_context(variant, survey, engine, free)
-    fits: Fit = "yes"
+    footprint, most = variant.footprint, survey.context_length
+    room = cache_budget(engine, variant.held_bytes, None if survey.gpu_bytes is None else free - variant.held_bytes)
+    longest = bisect.bisect(range(1, most + 1), room, key=footprint.cache_bytes)
+    fits: Fit = "yes" if longest == most else "shorter context"
     # Only mapped weights may be larger than the memory, and then only by the experts that a token does not read.
-    if not longest or (variant.active_bytes if survey.runner == "fused" else variant.num_bytes) > free:
-        longest, fits = 0, "no"
-    elif variant.num_bytes > free:
-        fits = "experts on disk"
-    elif needed(longest) > free:
+    if not longest or (variant.active_bytes if survey.runner == "fused" else variant.held_bytes) > free:
+        fits, longest, speed = "no", 0, None
+    elif variant.held_bytes > free:
+        fits, speed = "experts on disk", None
+    elif survey.gpu_bytes is None and footprint.total(min(longest, _USUAL_CONTEXTS[0])) > default_budget():
         fits = "barely"
-    elif longest < survey.context_length:
-        fits = "shorter context"
-    lengths = [length for length in _USUAL_CONTEXTS if length < survey.context_length and survey.block_bytes]
+    lengths = [length for length in _USUAL_CONTEXTS if length < most and survey.kind == "generates"]
     return Choice(
         name=variant.name,
-        weight_bytes=variant.num_bytes,
+        weight_bytes=footprint.weights,
         active_bytes=variant.active_bytes,
-        needed_bytes={length: needed(length) for length in (*lengths, survey.context_length)},
+        needed_bytes={length: footprint.total(length) for length in (*lengths, most)},
         fits=fits,
         longest_context=longest,
-        tokens_per_s=None if fits in ("no", "experts on disk") else speed,
+        tokens_per_s=speed,
     )
-
-
-def _longest_context(variant: Variant, survey: Survey, engine: EngineConfig, free: int) -> int:
-    if not survey.block_bytes:
-        return survey.context_length
-    try:
-        pool = plan_pool(
-            engine,
-            survey.block_bytes,
-            survey.context_length,
-            num_weight_bytes=variant.num_bytes,
-            gpu_bytes=None if survey.gpu_bytes is None else free - variant.num_bytes,
-            needs=survey.cache_needs,
-        )
-    except ModelLoadError:
-        return 0
-    return tokens_that_fit(survey.cache_needs, pool.num_blocks, survey.context_length)

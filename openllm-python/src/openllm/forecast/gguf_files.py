@@ -5,15 +5,14 @@ import re
 from collections.abc import Iterable
 
 import attrs
-import numpy as np
 
 from openllm.forecast.checkpoints import survey_architecture
 from openllm.forecast.survey import Survey, Variant
+from openllm.llm.footprint import gguf_footprint
 from openllm.llm.ollama import modelfile_of, with_context
 from openllm.models.config_values import asked_length
 from openllm.models.gguf.reading import read_gguf
 from openllm.runners.fused.sizes import gguf_weight_bytes
-from openllm.runners.step import BLOCK_SIZE
 from openllm.store.preview import Preview
 from openllm.store.selection import gguf_stem
 from openllm.weights.gguf.file import GgufFile
@@ -38,19 +37,16 @@ def survey_gguf(files: Preview, engine: EngineConfig, backend: str) -> Survey:
     except UnsupportedError as error:
         survey = attrs.evolve(_survey_for_ggml(file, name, files.weight_bytes, engine), reason=f"not fused: {error}")
     else:
-        variant = Variant(name, *gguf_weight_bytes(checkpoint, architecture))
-        survey = survey_architecture(architecture, checkpoint.config["model_type"], engine, [variant])
+        sizes = {name: gguf_weight_bytes(checkpoint, architecture)}
+        survey = survey_architecture(architecture, checkpoint.config["model_type"], engine, sizes)
         survey = survey if backend == "pt" else attrs.evolve(survey, runner=None)
     return _with_other_files(survey, files) if files.other_files else survey
 
 
 def _survey_for_ggml(file: GgufFile, name: str, file_bytes: int, engine: EngineConfig) -> Survey:
     model_type = file.get("general.architecture", str) or ""
-
-    def number(key: str) -> float:
-        """A key that has a value for each layer gives their mean."""
-        value = file.metadata.get(f"{model_type}.{key}")
-        return float(np.mean(value)) if isinstance(value, int | np.ndarray) and np.size(value) else 0
+    footprint = gguf_footprint(file, file_bytes, engine, may_fuse=False)
+    num_experts, num_chosen = (file.get(f"{model_type}.{key}", int) for key in ("expert_count", "expert_used_count"))
 
     def count(tensors: Iterable[Tensor]) -> int:
         return sum(math.prod(tensor.shape) for tensor in tensors)
@@ -58,20 +54,16 @@ def _survey_for_ggml(file: GgufFile, name: str, file_bytes: int, engine: EngineC
     tensors, is_tied = file.tensors.values(), "output.weight" not in file.tensors
     total = max(1, count(tensors))
     tables = count(each for each in tensors if each.name.startswith(_NOT_MULTIPLIED[is_tied:]))
-    idle_share = 1 - (number("expert_used_count") / number("expert_count") if number("expert_count") else 1)
+    idle_share = 1 - num_chosen / num_experts if num_experts and num_chosen else 0
     num_active = int(total - tables - idle_share * count(each for each in tensors if "_exps." in each.name))
-    num_heads = number("attention.head_count")
-    key_size = number("attention.key_length") or (number("embedding_length") / num_heads if num_heads else 0)
-    per_head = key_size + (number("attention.value_length") or key_size)
-    num_values = number("block_count") * (number("attention.head_count_kv") or num_heads) * per_head
     return Survey(
         model_type=model_type,
         runner=None,
         num_weights=total,
         num_active_weights=num_active,
-        context_length=asked_length(engine.max_model_len, int(number("context_length")) or 2048),
-        variants=[Variant(name, file_bytes, file_bytes * num_active // total)],
-        block_bytes=int(BLOCK_SIZE * num_values * (4 if engine.kv_cache_dtype == "float32" else 2)),
+        num_head_weights=count(each for each in tensors if each.name == "token_embd.weight"),
+        context_length=asked_length(engine.max_model_len, footprint.context_length),
+        variants=[Variant(name, footprint, file_bytes, file_bytes * num_active // total)],
     )
 
 
@@ -82,7 +74,8 @@ def _with_other_files(survey: Survey, files: Preview) -> Survey:
     for stem, size in sorted(files.other_files.items(), key=lambda item: item[1]):
         name, ratio = _quant_of(stem), size / files.weight_bytes
         name = name if name and quants.count(name) == 1 else f"{stem}.gguf"
-        others.append(Variant(name, int(own.num_bytes * ratio), int(own.active_bytes * ratio)))
+        footprint = attrs.evolve(own.footprint, weights=int(own.footprint.weights * ratio))
+        others.append(Variant(name, footprint, int(own.held_bytes * ratio), int(own.active_bytes * ratio)))
     note = (
         f"Only the header of {own.name} was read, and the others go by their sizes. For the runner of one, show "
         f"{files.model.model_id}:{others[0].name}."

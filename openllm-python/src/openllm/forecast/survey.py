@@ -1,12 +1,11 @@
 """What a model asks of any machine, as the runner that would take it sees it."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import attrs
 
-from openllm.runners.step import CacheNeeds
-
-Task = Literal["generation", "embedding", "reranking"]
+from openllm.embedding import Kind
+from openllm.llm.footprint import Footprint
 
 
 class Variant(NamedTuple):
@@ -14,7 +13,9 @@ class Variant(NamedTuple):
 
     name: str
     """A value of --quantize, `default`, or a GGUF file's quantisation."""
-    num_bytes: int
+    footprint: Footprint
+    held_bytes: int
+    """The weights that the loader wants room for."""
     active_bytes: int
     """What one token reads."""
 
@@ -22,17 +23,17 @@ class Variant(NamedTuple):
 @attrs.frozen(kw_only=True)
 class Survey:
     model_type: str
-    task: Task = "generation"
+    kind: Kind = "generates"
     runner: str | None
     reason: str | None = None
     """Why no faster one would do."""
     num_weights: int
     num_active_weights: int
     """Those that one token is multiplied by."""
+    num_head_weights: int = 0
+    """Of those, the ones that a prompt's tokens pass by."""
     context_length: int
     variants: list[Variant]
-    block_bytes: int = 0
-    cache_needs: CacheNeeds = attrs.Factory(CacheNeeds)
     gpu_bytes: int | None = None
     """The room on the GPUs, if it would run there."""
     notes: list[str] = attrs.Factory(list)

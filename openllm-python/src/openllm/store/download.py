@@ -23,6 +23,7 @@ from huggingface_hub.utils import are_progress_bars_disabled, build_hf_headers, 
 from tqdm import tqdm
 
 from openllm.store import hub_cache, layout
+from openllm.store.progress import report_progress
 from openllm_core.exceptions import ModelLoadError
 
 logger = logging.getLogger("openllm")
@@ -65,11 +66,13 @@ def download_weights(repo_id: str, commit: str, name: str) -> Path:
         partial.touch()
         _check_room(partial, size or 0, f"{name} of {repo_id}")
         logger.info("Downloading %s of %s (%s)", name, repo_id, _in_units(size or 0))
+        report_progress(name, partial.stat().st_size, size or 0)
         if size and size <= constants.MAX_HTTP_DOWNLOAD_SIZE:
             _complete(url, partial, size, name)
         else:  # The hub serves a larger file only through the client's Xet protocol.
             _by_client(repo_id, commit, name, local_dir=blob.with_suffix(".client")).replace(partial)
             shutil.rmtree(blob.with_suffix(".client"))
+        report_progress(name, partial.stat().st_size, partial.stat().st_size)
         with partial.open("rb") as stream:
             is_sound = digest in (None, hashlib.file_digest(stream, "sha256").hexdigest())
         if not is_sound:
@@ -161,7 +164,7 @@ def _complete(url: str, partial: Path, size: int, name: str) -> None:
     with tqdm(desc=name, total=size, initial=partial.stat().st_size, unit="B", unit_scale=True, disable=hidden) as bar:
         while (start := partial.stat().st_size) < size:
             try:
-                _append_rest(url, partial, start, bar)
+                _append_rest(url, partial, start, bar, lambda completed: report_progress(name, completed, size))
                 failure: Exception = ConnectionError("the reply ended early")
             except (HfHubHTTPError, OSError):  # the hub's last word, or the disk's trouble
                 raise
@@ -185,13 +188,14 @@ def _reading_from(url: str, start: int) -> Iterator[Any]:
         yield response
 
 
-def _append_rest(url: str, partial: Path, start: int, bar: tqdm) -> None:
+def _append_rest(url: str, partial: Path, start: int, bar: tqdm, report: Callable[[int], None]) -> None:
     with _reading_from(url, start) as response:
         is_whole_file = response.status_code != 206  # a mirror may ignore the range
         bar.update(-start if is_whole_file else 0)
         with partial.open("wb" if is_whole_file else "ab") as stream:
             for piece in response.iter_bytes():
                 bar.update(stream.write(piece))
+                report(stream.tell())
 
 
 def _in_units(num_bytes: int) -> str:

@@ -32,7 +32,7 @@ def plan_pool(
     `gpu_bytes` is the room on the GPU, if the cache is there.
     """
     block_bytes, needs = max(block_bytes, 1), needs or CacheNeeds()
-    budget, all_states = _budget(config, num_weight_bytes, gpu_bytes), config.max_num_seqs * state_bytes
+    budget, all_states = cache_budget(config, num_weight_bytes, gpu_bytes), config.max_num_seqs * state_bytes
     if budget < (least := all_states + blocks_needed(needs, 2) * block_bytes):
         raise ModelLoadError(
             f"The KV cache has {max(budget, 0)} bytes and needs at least {least}: "
@@ -51,11 +51,11 @@ def plan_pool(
 
 def num_states(config: EngineConfig, state_bytes: int, num_weight_bytes: int = 0) -> int:
     """How many sequences may run at once, if their recurrent states are to leave half of the budget to the blocks."""
-    room = _budget(config, num_weight_bytes, None) // 2
+    room = cache_budget(config, num_weight_bytes, None) // 2
     return min(config.max_num_seqs, max(1, room // state_bytes)) if state_bytes else config.max_num_seqs
 
 
-def _budget(config: EngineConfig, num_weight_bytes: int, gpu_bytes: int | None) -> int:
+def cache_budget(config: EngineConfig, num_weight_bytes: int, gpu_bytes: int | None) -> int:
     if config.kv_cache_size is not None:
         return int(config.kv_cache_size)
     if gpu_bytes is not None:

@@ -1,25 +1,26 @@
 """From a checkpoint's folder or a GGUF file to a fused runner, or to the reason why there can be none."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 import attrs
 
-from openllm.kernels.quantize import BITS, HEAD_BITS
+from openllm.kernels.quantize import BITS
 from openllm.machine.cpus import usable_cpus
 from openllm.machine.memory import available_memory, check_room_for_weights
-from openllm.models.description import EMBEDDING, HEAD, Architecture, Product
+from openllm.models.description import Architecture
 from openllm.models.gguf.reading import open_gguf
 from openllm.models.reading import notes_in, read_architecture
 from openllm.runners.fused.cache import plan_cache
 from openllm.runners.fused.packing import Packer
 from openllm.runners.fused.runner import FusedRunner
+from openllm.runners.fused.sizes import WeightBytes, folder_weight_bytes, gguf_weight_bytes
 from openllm.store.folders import is_gguf
 from openllm.weights.adapters import Adapter
 from openllm.weights.folder import FolderCheckpoint
-from openllm.weights.gguf.checkpoint import GgufCheckpoint
 from openllm.weights.packed_file import Entry, PackedFile
-from openllm.weights.quantized_config import AT_LOAD, check_quantize, read_small_floats
+from openllm.weights.quantized_config import AT_LOAD, check_quantize, read_quantization, read_small_floats
 from openllm_core.backend import ModelFiles
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import UnsupportedError
@@ -35,18 +36,15 @@ def load_fused(
 ) -> FusedRunner:
     if is_gguf(files.path):
         return _load_gguf(files, config, adapters)
-    floats = read_small_floats(files.path)
-    quantization = None if floats and config.quantize in AT_LOAD else check_quantize(files.path, config.quantize)
-    if config.dtype not in _ROUNDINGS:
-        raise UnsupportedError(f"it has no dtype {config.dtype}", param="dtype")
-    stored = FolderCheckpoint(files.path).config
-    architecture = read_architecture(stored, files.path / "config.json")
-    if trust_remote_code and stored.get("auto_map") and (notes := notes_in(stored)):
-        raise UnsupportedError(f"with --trust-remote-code, the checkpoint's own code may read its field {notes[0]}")
+    architecture = read_fusable(files.path, config, trust_remote_code=trust_remote_code)
     loras = [_fitted(adapter, architecture) for adapter in adapters.values()]
-    bits, rounding = BITS.get(config.quantize or ""), _ROUNDINGS[config.dtype]
-    held_bits = quantization.bits if quantization else bits or (8 if floats and floats.format == "fp8" else None)
-    _check_memory(architecture, held_bits, 4 if floats and floats.format == "mxfp4" else held_bits)
+    quantization, bits, rounding = (
+        read_quantization(files.path),
+        BITS.get(config.quantize or ""),
+        _ROUNDINGS[config.dtype],
+    )
+    sizes = folder_weight_bytes(files.path, architecture, config, FolderCheckpoint(files.path).num_bytes)
+    _check_room(sizes, "a smaller model" if bits == 4 or quantization else "--quantize int4 or a smaller model")
 
     def pack() -> Iterator[Entry]:
         checkpoint = FolderCheckpoint(files.path, architecture.naming, may_change=files.may_change)
@@ -59,6 +57,19 @@ def load_fused(
     return _runner(architecture, file, loras, config)
 
 
+def read_fusable(folder: Path, config: EngineConfig, *, trust_remote_code: bool) -> Architecture:
+    """From the configs alone. An `UnsupportedError` says why the model is not for this runner."""
+    if not (read_small_floats(folder) and config.quantize in AT_LOAD):
+        check_quantize(folder, config.quantize)
+    if config.dtype not in _ROUNDINGS:
+        raise UnsupportedError(f"it has no dtype {config.dtype}", param="dtype")
+    stored = FolderCheckpoint(folder).config
+    architecture = read_architecture(stored, folder / "config.json")
+    if trust_remote_code and stored.get("auto_map") and (notes := notes_in(stored)):
+        raise UnsupportedError(f"with --trust-remote-code, the checkpoint's own code may read its field {notes[0]}")
+    return architecture
+
+
 def _load_gguf(files: ModelFiles, config: EngineConfig, adapters: Mapping[str, Adapter]) -> FusedRunner:
     if config.quantize or config.dtype != "auto":
         raise UnsupportedError("its weights have their type already", param="quantize" if config.quantize else "dtype")
@@ -66,7 +77,7 @@ def _load_gguf(files: ModelFiles, config: EngineConfig, adapters: Mapping[str, A
     for warning in warnings:
         logger.warning("In %s, %s.", files.path.name, warning)
     loras = [_fitted(adapter, architecture) for adapter in adapters.values()]
-    _check_gguf_memory(checkpoint, architecture)
+    _check_room(gguf_weight_bytes(checkpoint, architecture), "a smaller GGUF file")
 
     def pack() -> Iterator[Entry]:
         if checkpoint.num_bytes > 2**30:
@@ -98,34 +109,9 @@ def _fitted(adapter: Adapter, architecture: Architecture) -> Adapter:
     return adapter
 
 
-def _check_memory(architecture: Architecture, bits: int | None, expert_bits: int | None) -> None:
-    products = architecture.find(Product)
-    num_dense = sum(product.num_weights for product in products if not product.num_experts)
-    head_bits = architecture.vocab_size * architecture.hidden_size * (HEAD_BITS if bits else 16)
-    dense_bytes, expert_size = (num_dense * (bits or 16) + head_bits) / 8, (expert_bits or 16) / 8
-    cure = "a smaller model" if bits == 4 else "--quantize int4 or a smaller model"
-    _check_room(architecture, dense_bytes, expert_size, cure)
-
-
-def _check_gguf_memory(checkpoint: GgufCheckpoint, architecture: Architecture) -> None:
-    def num_bytes(products: Iterable[Product]) -> int:
-        modules = {part.module for product in products for copy in product.copies() for part in copy.parts}
-        return sum(checkpoint.views[f"{module}.weight"].num_bytes for module in modules)
-
-    products = architecture.find(Product)
-    head_bytes = checkpoint.views[f"{EMBEDDING if architecture.is_tied else HEAD}.weight"].num_bytes
-    dense_bytes = head_bytes + num_bytes(product for product in products if not product.num_experts)
-    expert_bytes = num_bytes(product for product in products if product.num_experts)
-    num_expert_weights = sum(product.num_weights * product.num_experts for product in products)
-    _check_room(architecture, dense_bytes, expert_bytes / max(num_expert_weights, 1), "a smaller GGUF file")
-
-
-def _check_room(architecture: Architecture, dense_bytes: float, expert_size: float, cure: str) -> None:
+def _check_room(sizes: WeightBytes, cure: str) -> None:
     """Mapped weights that do not fit would load, and then be read from disk for every token."""
-    products = architecture.find(Product)
-    num_dense = sum(product.num_weights for product in products if not product.num_experts)
-    check_room_for_weights(dense_bytes + (architecture.num_active_weights() - num_dense) * expert_size, cure)
-    num_bytes = dense_bytes + sum(product.num_weights * product.num_experts for product in products) * expert_size
-    if num_bytes > (free := available_memory()):
+    check_room_for_weights(sizes.active, cure)
+    if sizes.matrices > (free := available_memory()):
         message = "The weights take %.1f GiB and %.1f GiB is free, so experts are read from disk, slowly. Use %s."
-        logger.warning(message, num_bytes / 2**30, free / 2**30, cure)
+        logger.warning(message, sizes.matrices / 2**30, free / 2**30, cure)

@@ -1,17 +1,25 @@
-"""How much memory a model's packed matrices take, told from its config before any weights are read.
-
-Tables of embeddings do not count: they are mapped, and only the rows in use are ever read.
-"""
+"""How much memory a model's packed weights take, told from its config before any of them is read."""
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import attrs
 
 from openllm.kernels.formats import LAYOUTS, SPAN, WITH_ZERO_POINTS
 from openllm.kernels.memory import MXFP4
 from openllm.kernels.quantize import BITS, bytes_per_weight
 from openllm.kernels.tiles import LANES
-from openllm.models.description import EMBEDDING, HEAD, Architecture, Experts, Part, Product
+from openllm.models.description import (
+    EMBEDDING,
+    HEAD,
+    LAYER_EMBEDDING,
+    Architecture,
+    Experts,
+    NgramEmbedding,
+    Part,
+    Product,
+)
 from openllm.models.families import text_config
 from openllm.runners.fused.widths import head_bits, widths_of
 from openllm.weights.gguf.checkpoint import GgufCheckpoint
@@ -21,15 +29,21 @@ from openllm_core.json_files import read_json
 
 
 class WeightBytes(NamedTuple):
-    total: int
+    matrices: int
     active: int
-    """What one token reads. Of a mixture's experts, that is only the chosen ones."""
+    """Those of the matrices that one token reads. Of a mixture's experts, that is only the chosen ones."""
+    tables: int = 0
+    """Embeddings. They are mapped and only the rows in use are read, so they need not fit."""
+
+    @property
+    def total(self) -> int:
+        return self.matrices + self.tables
 
 
 def folder_weight_bytes(folder: Path, architecture: Architecture, config: EngineConfig, file_bytes: int) -> WeightBytes:
     """The folder need hold only its configs. `file_bytes` is the size of its files of weights."""
     quantization, floats, bits = read_quantization(folder), read_small_floats(folder), BITS.get(config.quantize or "")
-    widths = widths_of(architecture, bits) if bits else {}
+    widths = widths_of(attrs.evolve(architecture, layers=_first_experts(architecture.layers)), bits) if bits else {}
     is_rounded = config.dtype in ("float16", "bfloat16")
     float_bytes = 4 if not is_rounded and _is_float32(folder, architecture, file_bytes) else 2
 
@@ -47,7 +61,9 @@ def folder_weight_bytes(folder: Path, architecture: Architecture, config: Engine
         return sum(product.depth * len(part.rows) * bytes_of_one(product, part) for part in _first_copy(product).parts)
 
     of_head = bytes_per_weight(head_bits(bits), architecture.hidden_size) if bits else float_bytes
-    return _summed(architecture, bytes_of, architecture.vocab_size * architecture.hidden_size * of_head)
+    head = architecture.vocab_size * architecture.hidden_size
+    tables = _num_in_layer_tables(architecture) + (0 if architecture.is_tied and bits == 4 else head)
+    return _summed(architecture, bytes_of, head * of_head, tables * float_bytes)
 
 
 def gguf_weight_bytes(checkpoint: GgufCheckpoint, architecture: Architecture) -> WeightBytes:
@@ -55,22 +71,39 @@ def gguf_weight_bytes(checkpoint: GgufCheckpoint, architecture: Architecture) ->
         views = [(part, checkpoint.views[f"{part.module}.weight"]) for part in _first_copy(product).parts]
         return sum(view.num_bytes * len(part.rows) / view.shape[0] for part, view in views)
 
-    head = checkpoint.views[f"{EMBEDDING if architecture.is_tied else HEAD}.weight"]
-    return _summed(architecture, bytes_of, head.num_bytes)
+    head = checkpoint.views[f"{EMBEDDING if architecture.is_tied else HEAD}.weight"].num_bytes
+    is_the_head = architecture.is_tied and EMBEDDING in checkpoint.quantized
+    names = [LAYER_EMBEDDING] if is_the_head else [LAYER_EMBEDDING, EMBEDDING]
+    names += [each.table for each in architecture.find(NgramEmbedding)]
+    tables = sum(view.num_bytes for name in names if (view := checkpoint.views.get(f"{name}.weight")))
+    return _summed(architecture, bytes_of, head, tables)
 
 
 def num_weights(architecture: Architecture) -> WeightBytes:
-    """As if each took a byte."""
-    return _summed(architecture, lambda each: each.num_weights, architecture.vocab_size * architecture.hidden_size)
+    """As if each took a byte, and none were held twice."""
+    head = architecture.vocab_size * architecture.hidden_size
+    tables = _num_in_layer_tables(architecture) + (0 if architecture.is_tied else head)
+    return _summed(architecture, lambda product: product.num_weights, head, tables)
 
 
-def _summed(architecture: Architecture, bytes_of: Callable[[Product], float], head_bytes: float) -> WeightBytes:
+def _summed(architecture: Architecture, bytes_of: Callable[[Product], float], head: float, tables: int) -> WeightBytes:
     """`bytes_of` gives one expert's."""
-    products = architecture.find(Product)
-    dense = head_bytes + sum(bytes_of(product) for product in products if not product.num_experts)
+    products, mixtures = architecture.find(Product), architecture.find(Experts)
+    dense = head + sum(bytes_of(product) for product in products if not product.num_experts)
     experts = sum(bytes_of(product) * product.num_experts for product in products if product.num_experts)
-    chosen = sum(mix.top_k * (bytes_of(mix.each.gate_up) + bytes_of(mix.each.down)) for mix in architecture.find(Experts))
-    return WeightBytes(int(dense + experts), int(dense + chosen))
+    chosen = sum(mix.top_k * (bytes_of(mix.each.gate_up) + bytes_of(mix.each.down)) for mix in mixtures)
+    return WeightBytes(int(dense + experts), int(dense + chosen), tables)
+
+
+def _num_in_layer_tables(architecture: Architecture) -> int:
+    return architecture.vocab_size * len(architecture.layers) * architecture.layer_embedding_size
+
+
+def _first_experts(node: Any) -> Any:
+    """The description with one expert in each mixture. They are all alike, and a config may ask for millions."""
+    if isinstance(node, Product):
+        return node._replace(num_experts=min(node.num_experts, 1))
+    return getattr(node, "_make", tuple)(map(_first_experts, node)) if isinstance(node, tuple) else node
 
 
 def _first_copy(product: Product) -> Product:

@@ -68,7 +68,6 @@ def empty_model(path: Path, trust_remote_code: bool, auto_class: Any = None) -> 
         config = read_config(path, trust_remote_code)
         auto_class = auto_class or _auto_class(config, trust_remote_code)
         model: PreTrainedModel = _skeleton(auto_class, config, path, trust_remote_code)
-        model.config.dtype = config.dtype
         return model
 
 

@@ -8,7 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from openllm.store.selection import gguf_parts
-from openllm.weights.gguf.header import MOST_TENSORS, Header, Opener, Strings, Tensor, damaged, open_on_disk, quoted, read_header
+from openllm.weights.gguf.header import (
+    MOST_TENSORS,
+    Header,
+    Opener,
+    Strings,
+    Tensor,
+    damaged,
+    open_on_disk,
+    quoted,
+    read_header,
+)
 from openllm_core.exceptions import ModelLoadError
 
 T = TypeVar("T", int, float, bool, str, Strings)
