@@ -52,6 +52,7 @@ BENCHMARKS = {
     "users": Benchmark("costs:users", "160 users against 16", loads="crowd"),
     "neighbour": Benchmark("costs:neighbour", "speed beside a busy process"),
     "adapters": Benchmark("costs:adapters", "the cost of four LoRAs in one batch", loads="crowd"),
+    "show": Benchmark("forecasts:show", "the speed that `openllm show` estimates, against the server's", ALL_MODES),
     "batch": Benchmark("batches:batch", "`openllm batch` against the server", loads="crowd"),
     "structured": Benchmark("costs:structured", "the cost of a JSON schema"),
 }
