@@ -5,11 +5,12 @@ import json
 from pathlib import Path
 
 import httpx
+import numpy as np
 import pytest
 from openai.types.chat import ChatCompletion
 
 from openllm import LLM
-from tests.support.models import SMOLLM, checkpoint
+from tests.support.models import MINILM, SMOLLM, checkpoint
 
 GREEDY = ["--temperature", 0, "--max-tokens", 4]
 
@@ -164,3 +165,14 @@ def test_a_schema_that_cannot_be_enforced_fails_once(batch, model):
     Path("schema.json").write_text('{"type": "strang"}')
     assert "strang" in batch(model, "in.csv", "out.csv", "--prompt", "{text}", "--schema", "schema.json").error
     assert sorted(path.name for path in Path().iterdir()) == ["in.csv", "schema.json"]
+
+
+def test_an_embedder_answers_what_it_can(batch):
+    texts = ["a cat", "a kitten", "taxes"]
+    requests = [request(text, "/v1/embeddings", input=text) for text in texts]
+    write_lines("in.jsonl", [*requests, request("chat", messages=[{"role": "user", "content": "Hi"}])])
+    assert batch(checkpoint(MINILM), "in.jsonl", "out.jsonl").status == 3
+    *embedded, chat = (record["response"] for record in read_lines("out.jsonl"))
+    cat, kitten, taxes = (np.array(response["body"]["data"][0]["embedding"]) for response in embedded)
+    assert cat @ kitten > cat @ taxes + 0.3
+    assert chat["status_code"] == 400

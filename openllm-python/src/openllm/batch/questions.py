@@ -100,8 +100,8 @@ class Questions:
         if self._schema is None:
             answer = reply.text
         elif is_cut or reply.stop_reason:
-            answer = None
-            error = f"The answer was cut at the length limit, before its JSON ended: {reply.text[:200]}"
+            answer, cause = None, "the length limit" if is_cut else "a stop string"
+            error = f"The answer was cut at {cause}, before its JSON ended: {reply.text[:200]}"
         else:
             answer = reply.parsed
         text = self._record(row, answer, reply.finish_reason, error)

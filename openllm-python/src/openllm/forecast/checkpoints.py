@@ -120,7 +120,7 @@ def _survey_on_torch(
         reason=reason,
         num_weights=model.num_parameters(),
         num_active_weights=num_active,
-        num_head_weights=model.get_input_embeddings().weight.numel(),
+        num_head_weights=sum(each.numel() for each in model.get_input_embeddings().parameters()),
         context_length=context_length(model.config, engine.max_model_len),
         variants=[variant(name, name if name in AT_LOAD else None) for name in engines],
         gpu_bytes=sum(gpu_allowance(gpus, engine).values()) if gpus else None,

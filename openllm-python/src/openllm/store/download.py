@@ -132,7 +132,7 @@ class RemoteFile(io.RawIOBase):
         response = self._request.enter_context(_reading_from(self._url, self._position))
         if self._position and response.status_code != 206:
             raise ModelLoadError(f"{constants.ENDPOINT} sends only whole files: run `openllm import` first.")
-        return iter(response.iter_bytes())
+        yield from response.iter_bytes()
 
 
 def _by_client(repo_id: str, commit: str, name: str, **options: Any) -> Path:
