@@ -56,10 +56,10 @@ def test_it_goes_on_after_a_kill_in_the_middle_of_a_line(batch, model, table):
 def test_a_dead_engine_fails_no_row_and_nothing_else_is_mixed_in(batch, model, table, monkeypatch, tmp_path):
     own, step = shutil.copytree(model, tmp_path / "model"), Engine.step
 
-    def failing_step(engine):
+    def failing_step(engine, **options):
         if PARTIAL.exists() and PARTIAL.stat().st_size:
             raise RuntimeError("worn out")
-        return step(engine)
+        return step(engine, **options)
 
     with monkeypatch.context() as patch:
         patch.setattr(Engine, "step", failing_step)

@@ -11,7 +11,7 @@ import attrs
 from openllm.backends.gpu_support import for_torch
 from openllm.embedding.recipe import kind_of, read_recipe
 from openllm.forecast.survey import Survey, Variant
-from openllm.llm.footprint import estimate_footprint, fused_footprint
+from openllm.llm.footprint import Footprint, estimate_footprint, fused_footprint
 from openllm.llm.loader import ONLY_FOR_GENERATION
 from openllm.llm.settings import LLMSettings
 from openllm.models.config_values import asked_length
@@ -107,12 +107,18 @@ def _survey_on_torch(
             checkpoint_method(folder) is not None
             and (not is_on_pt or stays_quantized(stored_quantization(model.config, may_use_hub_kernels=is_trusted)))
         )
-    num_active = _num_active_weights(model)
+    num_in_table, is_tied = _table_of(model)
+    num_in_products = model.num_parameters() - (0 if is_tied else num_in_table)
+    num_active = num_in_products - _num_idle_weights(model)
 
     def variant(name: str, quantize: str | None) -> Variant:
         dtype = choose_dtype(engine.dtype, stored_dtype, as_stored=bool(gpus or quantize))
-        size = files.weight_bytes if is_as_stored else held_bytes(model, dtype, quantize, on_gpu=bool(gpus))
-        return _variant(name, files, engine, int(size), num_active / model.num_parameters())
+        peak = kept = files.weight_bytes if is_as_stored else held_bytes(model, dtype, quantize, on_gpu=bool(gpus))
+        read = kept * num_in_products / model.num_parameters()
+        if quantize and not gpus:  # The floats may all be held at first. In the end only the table is.
+            kept = held_bytes(model, stored_dtype, quantize, on_gpu=False)
+            read = kept - 4 * num_in_table
+        return Variant(name, _footprint(files, engine, kept), int(peak), int(read * num_active / num_in_products))
 
     return Survey(
         model_type=model.config.model_type,
@@ -120,7 +126,7 @@ def _survey_on_torch(
         reason=reason,
         num_weights=model.num_parameters(),
         num_active_weights=num_active,
-        num_head_weights=sum(each.numel() for each in model.get_input_embeddings().parameters()),
+        num_head_weights=num_in_table,
         context_length=context_length(model.config, engine.max_model_len),
         variants=[variant(name, name if name in AT_LOAD else None) for name in engines],
         gpu_bytes=sum(gpu_allowance(gpus, engine).values()) if gpus else None,
@@ -150,24 +156,28 @@ def _survey_encoder(files: Preview, settings: LLMSettings) -> Survey:
         kind=kind_of(folder),
         runner=None,
         num_weights=total,
-        num_active_weights=total - sum(each.numel() for each in model.get_input_embeddings().parameters()),
+        num_active_weights=total - _table_of(model)[0],
         context_length=recipe.max_length or int(min(by_tokenizer, context_length(model.config, None))),
-        variants=[_variant("default", files, settings.engine, num_bytes, 1)],
+        variants=[Variant("default", _footprint(files, settings.engine, num_bytes), num_bytes, num_bytes)],
         gpu_bytes=sum(gpu_allowance(gpus, settings.engine).values()) if gpus else None,
     )
 
 
-def _variant(name: str, files: Preview, engine: EngineConfig, num_bytes: int, active_share: float) -> Variant:
+def _footprint(files: Preview, engine: EngineConfig, num_bytes: float) -> Footprint:
     """With the model's own classes at hand, the weights are counted as the loader counts them."""
     footprint = estimate_footprint(files.model.path, engine.updated(runner="plain"), files.weight_bytes)
-    return Variant(name, attrs.evolve(footprint, weights=num_bytes), num_bytes, int(num_bytes * active_share))
+    return attrs.evolve(footprint, weights=int(num_bytes))
 
 
-def _num_active_weights(model: Any) -> int:
-    """Without a table of embeddings that is not the head too, and without the experts that a token passes by."""
-    text, table, head = model.config.get_text_config(), model.get_input_embeddings(), model.get_output_embeddings()
+def _table_of(model: Any) -> tuple[int, bool]:
+    """The weights in its table of embeddings, and whether that is its head too."""
+    table, head = model.get_input_embeddings(), model.get_output_embeddings()
+    return table.weight.numel(), head is not None and head.weight is table.weight
+
+
+def _num_idle_weights(model: Any) -> int:
+    """Those of the experts that a token passes by."""
+    text = model.config.get_text_config()
     num_chosen = next((count for name in _EXPERTS_CHOSEN if isinstance(count := getattr(text, name, None), int)), None)
     stacks = [weight for name, weight in model.named_parameters() if ".experts." in name and weight.ndim == 3]
-    idle = sum(weight.numel() * (1 - num_chosen / len(weight)) for weight in stacks) if num_chosen else 0
-    is_tied = head is not None and head.weight is table.weight
-    return int(model.num_parameters() - idle - (0 if is_tied else table.weight.numel()))
+    return int(sum(weight.numel() * (1 - num_chosen / len(weight)) for weight in stacks)) if num_chosen else 0
