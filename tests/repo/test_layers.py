@@ -24,7 +24,7 @@ LAYERS = [
     ["openllm.kernels"],
     ["openllm.store", "openllm.machine"],
     ["openllm.settings", "openllm.extras", "openllm.usage_reports", "openllm.forks", "openllm.lanes", "openllm.turns"],
-    ["openllm.patches", "openllm.environment"],
+    ["openllm.patches", "openllm.environment", "openllm.log_names"],
     ["openllm.client", "openllm_client"],
     ["openllm_core"],
 ]

@@ -1,7 +1,6 @@
 """What to serve, and how. The flags and variables of `openllm start` are made from these fields."""
 
 import json
-import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -25,13 +24,14 @@ _A_DURATION = "seconds, or a duration such as 30s, 5m or 1h30m"
 
 def read_duration(value: object) -> float:
     """Seconds, from a number or from text in Go's form, as Ollama takes it. Anything else is a `ValueError`."""
-    if not isinstance(value, str) or not _DURATION.fullmatch(text := value.strip()):
+    if isinstance(value, str) and _DURATION.fullmatch(text := value.strip()):
+        length = sum(float(number) * _UNIT_SECONDS[unit] for number, unit in _DURATION_PART.findall(text))
+        value = -length if text.startswith("-") else length
+    try:
         seconds: float = structure(value, float)
-        return seconds
-    seconds = sum(float(number) * _UNIT_SECONDS[unit] for number, unit in _DURATION_PART.findall(text))
-    if not math.isfinite(seconds):
-        raise ValueError(value)
-    return -seconds if text.startswith("-") else seconds
+    except OverflowError:
+        raise ValueError(value) from None
+    return seconds
 
 
 def _adapter_map(adapters: Any) -> dict[str, str]:

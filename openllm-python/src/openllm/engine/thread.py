@@ -1,6 +1,5 @@
 """The thread that runs the engine, and the bounded queue in front of it."""
 
-import contextvars
 import logging
 import queue
 import threading
@@ -10,6 +9,7 @@ from functools import partial
 from openllm.engine.engine import Engine, Outcome
 from openllm.engine.job import Job
 from openllm.engine.stream import Mailbox, Stream, wake_readers
+from openllm.log_names import logged_model, naming_model
 from openllm.turns import Turn
 from openllm_core.backend import BackendStats
 from openllm_core.exceptions import GenerationError, OverloadedError, ValidationError
@@ -45,8 +45,8 @@ class EngineThread:
         self._num_arriving = 0
         self._end_reason: str | None = None
         self._turn = Turn()
-        run = contextvars.copy_context().run  # so that its log names its model
-        self._thread = threading.Thread(target=run, args=[self._serve], name="openllm-engine", daemon=True)
+        serve = naming_model(logged_model())(self._serve)
+        self._thread = threading.Thread(target=serve, name="openllm-engine", daemon=True)
         self._thread.start()
 
     def check_room(self, width: int) -> None:

@@ -1,11 +1,8 @@
 """The server's log, on standard error."""
 
-import contextlib
-import contextvars
 import logging
-from collections.abc import Iterator
 
-_model = contextvars.ContextVar("model", default="")
+from openllm.log_names import logged_model
 
 
 def configure_logging(*, debug: bool) -> None:
@@ -19,16 +16,6 @@ def configure_logging(*, debug: bool) -> None:
         logger.propagate = False
 
 
-@contextlib.contextmanager
-def naming_model(name: str) -> Iterator[None]:
-    """What is logged within begins with the name, as does what an engine that starts within logs later."""
-    token = _model.set(f"[{name}] ")
-    try:
-        yield
-    finally:
-        _model.reset(token)
-
-
 def _add_model(record: logging.LogRecord) -> bool:
-    record.model = _model.get()
+    record.model = f"[{name}] " if (name := logged_model()) else ""
     return True

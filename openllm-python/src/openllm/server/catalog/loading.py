@@ -2,15 +2,19 @@
 
 import contextlib
 import gc
+import logging
 import sys
 import threading
 
 from openllm.llm.llm import LLM
+from openllm.log_names import naming_model
 from openllm.machine.heap import trim_heap
 from openllm.server.catalog.offers import OfferedModel
-from openllm.server.logs import naming_model
 from openllm.server.process.loading import find_class
+from openllm.store import entries
 from openllm_core.exceptions import ModelLoadError
+
+logger = logging.getLogger("openllm.server")
 
 _transformers_lock = threading.Lock()
 """transformers changes the defaults of all torch while it loads a model, so it loads one at a time."""
@@ -19,13 +23,28 @@ _transformers_lock = threading.Lock()
 def new_llm(model: OfferedModel) -> LLM:
     if model.problem:
         raise ModelLoadError(model.problem)
-    if not model.path.exists():  # The `LLM` would download it again.
+    # The `LLM` would download again what is gone or damaged.
+    if not model.path.exists():
         raise ModelLoadError(f"{model.path} has been deleted.")
+    if "model_version" in model.keywords and (entry := entries.find(model.tag)):
+        entry.check()
     return find_class(model.llm_class)(**model.keywords)
 
 
 def load(model: OfferedModel) -> LLM:
-    with naming_model(model.name), contextlib.ExitStack() as undo:
+    try:
+        with naming_model(model.name):
+            return _load(model)
+    except Exception:
+        raise
+    except BaseException as error:  # A panic in a Rust library, or a `sys.exit` in a model's own code.
+        raise RuntimeError(repr(error)) from error
+    finally:
+        trim_heap()  # Of what packing and parsing needed only for a moment.
+
+
+def _load(model: OfferedModel) -> LLM:
+    with contextlib.ExitStack() as undo:
         llm = undo.enter_context(new_llm(model))
         # A subclass's import hook makes a tag of its own.
         if not model.llm_class and llm.ensure_pretrained_exists().tag != model.tag:
@@ -33,7 +52,8 @@ def load(model: OfferedModel) -> LLM:
         with contextlib.nullcontext() if model.is_fused else _transformers_lock:
             llm.load()
         undo.pop_all()
-    trim_heap()  # Of what packing and parsing needed only for a moment.
+    if model.is_fused and llm.runner_name != "fused":
+        logger.warning("Its share of the budget was worked out for the fused runner, and it may take more.")
     return llm
 
 
@@ -43,5 +63,3 @@ def give_memory_back() -> None:
     if (torch := sys.modules.get("torch")) and (cuda := getattr(torch, "cuda", None)):
         cuda.empty_cache()
     trim_heap()
-
-

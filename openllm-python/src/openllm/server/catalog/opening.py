@@ -4,11 +4,15 @@ import importlib
 import logging
 import os
 
+import numba
+
+from openllm.kernels.team import share_teams
 from openllm.machine.heap import use_one_heap
 from openllm.machine.memory import default_budget
 from openllm.server.catalog.catalog import Catalog
 from openllm.server.catalog.models_file import read_models_file
 from openllm.server.catalog.settings import ServeSettings
+from openllm.server.catalog.survey import Survey
 from openllm.settings import ModelSettings
 from openllm.turns import share_cores
 from openllm_core.engine_config import EngineConfig
@@ -18,20 +22,23 @@ logger = logging.getLogger("openllm.server")
 
 
 def open_catalog(settings: ServeSettings) -> Catalog:
-    from openllm.kernels.team import share_teams
-    from openllm.server.catalog.survey import Survey
-
     own = settings.catalog
     budget, shared = own.memory_budget or default_budget(), settings.shared_keywords
     _clear_variables()
     use_one_heap()
     share_cores()
     share_teams()
-    importlib.import_module("openllm.backends.pt.backend")  # Now, so that no request waits for it.
+    _warm_up()
     survey = Survey(read_models_file(own.models_file), shared, own, budget)
     survey.download()
     logger.info("Loaded models may take %.1f GiB of memory together.", budget / 2**30)
     return Catalog(survey.offers(), settings.server, own.updated(memory_budget=budget), survey.offers)
+
+
+def _warm_up() -> None:
+    """Spare the first load its imports, most of which Numba makes only when it first runs something."""
+    importlib.import_module("openllm.backends.pt.backend")
+    numba.njit(lambda: 0)()
 
 
 def _clear_variables() -> None:

@@ -11,11 +11,13 @@ import attrs
 from openllm import store
 from openllm.embedding import kind_of
 from openllm.llm.footprint import Footprint, estimate_footprint
+from openllm.llm.llm import LLM
 from openllm.llm.loader import ONLY_FOR_GENERATION
 from openllm.server.catalog.models_file import Declaration
 from openllm.server.catalog.offers import OfferedModel, Offers, file_facts, name_key
 from openllm.server.catalog.sizing import plan_share
 from openllm.server.process.channel import one_line
+from openllm.server.process.loading import find_class
 from openllm.settings import CatalogSettings
 from openllm.store import StoredModel, entries, layout
 from openllm.store.folders import is_gguf
@@ -25,7 +27,6 @@ from openllm.store.selection import gguf_stem
 from openllm.store.versions import by_preference
 from openllm.weights.quantized_config import checkpoint_method
 from openllm_core.engine_config import EngineConfig
-from openllm_core.exceptions import OpenLLMException
 
 logger = logging.getLogger("openllm.server")
 
@@ -56,8 +57,8 @@ class Survey:
                     store.resolve(draft, trust_remote_code=trust)
                 for source in keywords.get("adapter_map", ()):
                     store.resolve_adapter(source)
-            except OpenLLMException as error:
-                logger.warning("%s is not available: %s", each.name, error)
+            except Exception as error:
+                logger.warning("%s is not available: %s", each.name, one_line(error))
 
     def offers(self) -> Offers:
         """A model whose files and names are as they were last time is the same object."""
@@ -72,9 +73,15 @@ class Survey:
         model_id = each.keywords["model_id"]
         try:
             stored = find_on_disk(model_id, **_which_files(each.keywords))
-        except OpenLLMException as error:
-            names = {"name": each.name, "aliases": each.aliases, "adapters": each.adapters}
-            return OfferedModel(model_id=model_id, path=Path(model_id), problem=str(error), **names)  # type: ignore[arg-type]
+        except Exception as error:
+            return OfferedModel(
+                name=each.name,
+                aliases=each.aliases,
+                adapters=each.adapters,
+                model_id=model_id,
+                path=Path(model_id),
+                problem=one_line(error),
+            )
         return self._offer(each, stored, known, is_declared=True)
 
     def _offer(
@@ -107,14 +114,21 @@ class Survey:
     def _sized(self, model: OfferedModel, own: Mapping[str, Any]) -> OfferedModel:
         keywords = {**self._shared_for(model), **own}
         engine = EngineConfig(**{name: value for name, value in keywords.items() if name in EngineConfig.keywords()})
+        if find_class(model.llm_class).load_model is not LLM.load_model:
+            engine = engine.updated(runner="paged")
         footprint = estimate_footprint(model.path, engine, backend=keywords.get("backend"))
         if "max_model_len" not in own and footprint.context_length < keywords.get("max_model_len", 0):
             del keywords["max_model_len"]
         share = plan_share(footprint, engine, self._budget, _extra_bytes(keywords, engine))
         if share.cache_bytes and model.kind == "generates" and keywords.get("backend") != "ctranslate":
             keywords["kv_cache_size"] = share.cache_bytes
-        sizes = {"memory": share.memory, "context_length": share.context_length}
-        return attrs.evolve(model, keywords=keywords, is_fused=footprint.is_fused, **sizes)  # type: ignore[arg-type]
+        return attrs.evolve(
+            model,
+            keywords=keywords,
+            is_fused=footprint.is_fused,
+            memory=share.memory,
+            context_length=share.context_length,
+        )
 
     def _shared_for(self, model: OfferedModel) -> dict[str, Any]:
         if model.kind != "generates":

@@ -24,7 +24,8 @@ def find_class(name: str | None) -> type[LLM]:
     if name is None:
         return LLM
     # Last, so that a file in the working folder cannot stand in for an installed package.
-    sys.path.append(str(Path.cwd()))
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
     try:
         found = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:

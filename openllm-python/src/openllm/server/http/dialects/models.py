@@ -22,7 +22,7 @@ from openllm_core.exceptions import ValidationError
 def _keep_alive(value: object) -> float:
     try:
         return read_duration(value)
-    except (ValueError, OverflowError):
+    except ValueError:
         raise ValidationError("keep_alive must be seconds, or a duration such as 5m.", param="keep_alive") from None
 
 
@@ -89,10 +89,8 @@ async def show_model(exchange: Exchange, body: ModelPath) -> Model:
 
 async def load_model(exchange: Exchange, body: LoadRequest) -> Model:
     """Load a model now, so that its first request need not wait."""
-    model = (await exchange.catalog.find(body.model)).model
-    async with exchange.catalog.hold(model, body.keep_alive):
-        pass
-    return _describe(exchange.catalog, model, model.name)
+    await exchange.use(body.model, None, keep_alive=body.keep_alive)
+    return await show_model(exchange, ModelPath(model=body.model))
 
 
 async def unload_model(exchange: Exchange, body: NamedModel) -> Model:
