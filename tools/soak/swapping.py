@@ -35,7 +35,7 @@ NUM_THAT_FIT = 2
 SAMPLE_S = 0.05
 NOISE = 0.02
 SETTLE_S = 3
-MOST_KEPT = 0.5
+MOST_KEPT = 0.2
 """Of one model's share, what a server may still hold once all have left: compiled code, and threads' stacks."""
 
 
