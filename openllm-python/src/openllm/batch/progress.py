@@ -68,7 +68,7 @@ class Progress:
                 self._database.execute("REPLACE INTO identity VALUES (?, ?)", (name, digest))
             elif self._one("SELECT digest FROM identity WHERE name = ?", name) != (digest,):
                 raise ValidationError(
-                    f"{self._folder} holds {self.tally().num_done} answers, but {name} has changed since. Change it "
+                    f"{self._folder} holds earlier answers, but {name} has changed since. Change it "
                     "back to go on, name another output, or pass --restart to discard them."
                 )
 

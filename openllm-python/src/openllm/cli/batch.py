@@ -142,8 +142,8 @@ def _run(job: "Job", llm: "LLM", engine: EngineConfig, state: "Progress", output
             with bar:
                 await answer_all(job, llm, state.pending(), record, batch_places(engine))
             tally, failure = state.tally(), state.first_failure()
-        cut = f" {tally.num_cut} of the answers were cut at the length limit." if tally.num_cut else ""
-        terminal.show_note(f"Wrote {tally.num_rows} rows to {output}.{cut}")
+        cut = f" The length limit cut {tally.num_cut} of the answers." if tally.num_cut else ""
+        terminal.show_note(f"Wrote {output}.{cut}")
         if failure:
             count = f"{tally.num_failed} of {tally.num_rows} rows failed, and {output} has their errors"
             terminal.show_error(f"{count}. {failure}")
@@ -153,5 +153,5 @@ def _run(job: "Job", llm: "LLM", engine: EngineConfig, state: "Progress", output
         return asyncio.run(answer())
     except BaseException:
         if num_kept := state.tally().num_done:
-            terminal.show_note(f"{num_kept} answers are kept. The same command goes on from there.")
+            terminal.show_note(f"It stopped with {num_kept} of the rows done. The same command goes on from there.")
         raise

@@ -41,7 +41,7 @@ class WeightBytes(NamedTuple):
 
 
 def folder_weight_bytes(folder: Path, architecture: Architecture, config: EngineConfig, file_bytes: int) -> WeightBytes:
-    """The folder need hold only its configs. `file_bytes` is the size of its files of weights."""
+    """The folder need hold only its configs. `file_bytes` is the size of its weights, or 0 if that is unknown."""
     quantization, floats, bits = read_quantization(folder), read_small_floats(folder), BITS.get(config.quantize or "")
     widths = widths_of(attrs.evolve(architecture, layers=_first_experts(architecture.layers)), bits) if bits else {}
     is_rounded = config.dtype in ("float16", "bfloat16")
@@ -118,4 +118,6 @@ def _is_float32(folder: Path, architecture: Architecture, file_bytes: int) -> bo
     """Many a config says so of 16-bit weights, so the files must be large enough too."""
     stored = read_json(folder / "config.json")
     named = {str(each.get(key)) for each in (stored, text_config(stored)) for key in ("dtype", "torch_dtype")}
+    if not file_bytes:
+        return "float32" in named
     return not named & {"float16", "bfloat16"} and file_bytes >= 4 * num_weights(architecture).total
