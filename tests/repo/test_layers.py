@@ -11,7 +11,7 @@ from tests.support.checkout import FOLDERS, ROOT, imported_names, imports_of
 LAYERS = [
     ["openllm.__main__", "openllm.cli", "openllm.integrations"],
     ["openllm"],
-    ["openllm.bundle"],
+    ["openllm.bundle", "openllm.batch", "openllm.forecast"],
     ["openllm.server", "openllm.testing"],
     ["openllm.llm"],
     ["openllm.text"],
@@ -24,7 +24,7 @@ LAYERS = [
     ["openllm.kernels"],
     ["openllm.store", "openllm.machine"],
     ["openllm.settings", "openllm.extras", "openllm.usage_reports", "openllm.forks", "openllm.lanes", "openllm.turns"],
-    ["openllm.patches", "openllm.environment"],
+    ["openllm.patches", "openllm.environment", "openllm.log_names"],
     ["openllm.client", "openllm_client"],
     ["openllm_core"],
 ]

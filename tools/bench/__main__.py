@@ -54,6 +54,8 @@ BENCHMARKS = {
     "adapters": Benchmark("costs:adapters", "the cost of four LoRAs in one batch", loads="crowd"),
     "load": Benchmark("catalog:load", "the time to load a model into a running server", "default,int8"),
     "together": Benchmark("catalog:together", "two busy models at once, against in turn", "int8", model=MEDIUM_MODEL),
+    "show": Benchmark("forecasts:show", "the speed that `openllm show` estimates, against the server's", ALL_MODES),
+    "batch": Benchmark("batches:batch", "`openllm batch` against the server", loads="crowd"),
     "structured": Benchmark("costs:structured", "the cost of a JSON schema"),
 }
 

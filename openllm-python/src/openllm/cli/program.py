@@ -2,6 +2,7 @@
 
 import click
 
+from openllm.cli.batch import batch
 from openllm.cli.build import build
 from openllm.cli.catalog import ps, pull, stop
 from openllm.cli.completion import completion
@@ -9,11 +10,12 @@ from openllm.cli.connect import connect
 from openllm.cli.models import import_, models, prune
 from openllm.cli.remote import embed, query
 from openllm.cli.run import run
+from openllm.cli.show import show
 from openllm.cli.start import serve, start, start_grpc
 from openllm_core.suggestions import did_you_mean
 
 SECTIONS: dict[str, list[click.Command]] = {
-    "Use a model": [run, start, serve, start_grpc],
+    "Use a model": [run, start, serve, start_grpc, batch, show],
     "Call a server": [query, embed, connect, ps, stop],
     "Manage the store": [pull, import_, models, prune],
     "Deploy": [build],

@@ -9,13 +9,13 @@ import attrs
 import numpy as np
 
 from openllm.embedding import kind_of
+from openllm.kernels.formats import SPAN
 from openllm.kernels.memory import FLOAT16, FLOAT32
 from openllm.kernels.mixers import convolution, recurrence
 from openllm.kernels.mixers.attention import page_bytes
-from openllm.kernels.quantize import BITS, HEAD_BITS, bytes_per_weight
+from openllm.kernels.quantize import BITS, bytes_per_weight
 from openllm.kernels.tiles import LANES
 from openllm.models.description import (
-    EMBEDDING,
     Architecture,
     Attention,
     Convolution,
@@ -26,13 +26,13 @@ from openllm.models.description import (
 from openllm.models.gguf.reading import read_gguf
 from openllm.models.reading import read_architecture
 from openllm.runners.fused.builder import MOST_ROWS
+from openllm.runners.fused.sizes import folder_weight_bytes, gguf_weight_bytes
 from openllm.runners.step import BLOCK_SIZE
 from openllm.store.folders import is_gguf
 from openllm.store.selection import gguf_parts
 from openllm.weights import tensor_files
 from openllm.weights.folder import FolderCheckpoint
 from openllm.weights.gguf.file import GgufFile
-from openllm.weights.quantized_config import read_quantization, read_small_floats
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import OpenLLMException, UnsupportedError
 from openllm_core.json_files import read_json
@@ -81,13 +81,15 @@ def estimate_footprint(
     """`path` is a GGUF file, or a folder. If that has only `config.json`, `stored_bytes` is its weights' size."""
     may_fuse = backend in (None, "pt") and engine.runner in ("auto", "fused")
     if is_gguf(path):
-        return _of_gguf(GgufFile(path), engine, may_fuse=may_fuse)
+        file, file_bytes = GgufFile(path), sum((path.parent / name).stat().st_size for name in gguf_parts(path.name))
+        return gguf_footprint(file, file_bytes, engine, may_fuse=may_fuse)
     if stored_bytes is None:
         stored_bytes = _stored_bytes(path)
     if may_fuse and kind_of(path) == "generates":
         with contextlib.suppress(UnsupportedError):
             architecture = read_architecture(FolderCheckpoint(path).config, path / "config.json")
-            return fused_footprint(architecture, _packed_bytes(architecture, path, engine, stored_bytes), engine)
+            sizes = folder_weight_bytes(path, architecture, engine, stored_bytes)
+            return fused_footprint(architecture, sizes.total, engine)
     return _of_transformers(path, engine, stored_bytes)
 
 
@@ -105,27 +107,6 @@ def fused_footprint(architecture: Architecture, weight_bytes: int, engine: Engin
         ),
         state=_state_bytes(architecture),
     )
-
-
-def _packed_bytes(architecture: Architecture, folder: Path, engine: EngineConfig, stored_bytes: int) -> int:
-    products, table = architecture.find(Product), architecture.vocab_size * architecture.hidden_size
-    counts = {product: product.num_weights * max(product.num_experts, 1) for product in products}
-    quantization, floats = read_quantization(folder), read_small_floats(folder)
-    if quantization or floats or not stored_bytes:
-        stored_width = 2 if quantization or floats else _declared_width(read_json(folder / "config.json"))
-    else:  # A config may name another type than its weights have.
-        stored_width = 4 if stored_bytes >= 4 * (sum(counts.values()) + table) else 2
-    width = 2 if engine.dtype in ("float16", "bfloat16") else stored_width
-    bits = BITS.get(engine.quantize or "")
-
-    def size_of(product: Product) -> float:
-        if floats and floats.format == "mxfp4" and product.num_experts:
-            return bytes_per_weight(4)
-        own_bits = quantization.bits if quantization else bits or (8 if floats and floats.format == "fp8" else None)
-        return bytes_per_weight(own_bits) if own_bits and product.may_quantize else width
-
-    head_size = bytes_per_weight(HEAD_BITS) if bits else width
-    return int(sum(count * size_of(product) for product, count in counts.items()) + table * (width + head_size))
 
 
 def _row_bytes(architecture: Architecture) -> int:
@@ -149,14 +130,11 @@ def _state_bytes(architecture: Architecture) -> int:
     return total
 
 
-def _of_gguf(file: GgufFile, engine: EngineConfig, *, may_fuse: bool) -> Footprint:
-    file_bytes = sum((file.path.parent / name).stat().st_size for name in gguf_parts(file.path.name))
+def gguf_footprint(file: GgufFile, file_bytes: int, engine: EngineConfig, *, may_fuse: bool) -> Footprint:
     if may_fuse:
         with contextlib.suppress(UnsupportedError):
             checkpoint, architecture, _ = read_gguf(file)
-            is_held_twice = architecture.is_tied and EMBEDDING not in checkpoint.quantized
-            table_bytes = checkpoint.views[f"{EMBEDDING}.weight"].num_bytes if is_held_twice else 0
-            return fused_footprint(architecture, file_bytes + table_bytes, engine)
+            return fused_footprint(architecture, gguf_weight_bytes(checkpoint, architecture).total, engine)
     name = file.get("general.architecture", str)
     keys = {
         "num_hidden_layers": "block_count",
@@ -183,7 +161,7 @@ def _of_transformers(folder: Path, engine: EngineConfig, stored_bytes: int) -> F
     if stored.get("quantization_config"):
         weight_bytes: float = stored_bytes + table * width
     else:
-        weight_bytes = num_weights * bytes_per_weight(bits) + 2 * table * width if bits else num_weights * width
+        weight_bytes = num_weights * bytes_per_weight(bits, SPAN) + 2 * table * width if bits else num_weights * width
     if kind_of(folder) == "generates":
         return _of_config(config, int(weight_bytes), width)
     footprint = _of_config(config, int(weight_bytes), 0)
