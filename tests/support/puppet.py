@@ -22,12 +22,15 @@ BROKEN_CALL = ['<tool_call>{"name":"clock","arguments":[7]}</tool_call>']
 PATCH_CALL = ['<tool_call>{"name":"patch","arguments":{"input":"a\\n', '\\"b\\""}}</tool_call>']
 SEARCH_CALL = ['<tool_call>{"name":"tool_search","arguments":{"city":"Oslo"}}</tool_call>']
 END = "</s>"
+INFILL = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|fim_pad|>", "<|file_sep|>"]
+LINES = ["one\n", "  two\n", " three\n"]
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Lima"]}}, "required": ["city"]}
 
 
 def _tokenizer():
     tokenizer = sentencepiece_bpe()
     words = [*THOUGHT, *WEATHER_CALL, *CLOCK_CALL, *BROKEN_CALL, "Sure", "!?", *PATCH_CALL, *SEARCH_CALL]
+    words += [*INFILL, *LINES]
     tokenizer.add_tokens([tokenizers.AddedToken(word, normalized=False) for word in words])
     return tokenizer
 

@@ -24,7 +24,7 @@ from openllm_core.settings import fields_of
 T = TypeVar("T")
 
 REQUEST_HOOKS = ("sanitize_parameters", "generate", "postprocess_generate")
-_KEPT_KEYWORDS = ("request_id", "adapter_name", "response_format")
+_KEPT_KEYWORDS = ("request_id", "adapter_name", "response_format", "suffix", "other_files")
 """These hold even if `sanitize_parameters`, which need not know them, leaves them out."""
 SIZE_FIELDS = ("max_new_tokens", "min_new_tokens", "n", "best_of", "num_beams", "logprobs", "prompt_logprobs")
 """How large a reply may be, which the caps on servers and batches must know before any hook runs."""

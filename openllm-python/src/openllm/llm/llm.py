@@ -19,6 +19,7 @@ from openllm.llm.request import GenerationRequest, Keywords, Prompt
 from openllm.llm.settings import LLMSettings
 from openllm.llm.streams import ChatStream, GenerationStream
 from openllm.text.templates.conversation import Conversation
+from openllm.text.templates.literal_text import control_tokens, cut_markers
 from openllm.text.templates.messages import Message
 from openllm.text.templates.tools import Tool
 from openllm_core.backend import BackendStats
@@ -52,7 +53,8 @@ class LLM:
 
     `model_id` is a hub id, `id:revision`, a folder or a family's name. `settings` are the model and engine flags of
     `openllm start`, and defaults for any generation field. The `kwargs` of a call are generation fields,
-    `response_format`, `adapter_name` and `request_id`. An unknown keyword is an error in both places.
+    `response_format`, `adapter_name` and `request_id`, and for a completion `suffix` and `other_files`. An unknown
+    keyword is an error in both places.
     """
 
     config_class: ClassVar[type[LLMConfig] | None] = None
@@ -188,9 +190,11 @@ class LLM:
         """The model's entry in the store, downloaded if need be."""
         return self._loader.stored()
 
-    def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """The ids that `generate` would give the model."""
-        return encode_text(self._loader.tokenizer(), text, add_special_tokens=add_special_tokens)
+    def tokenize(self, text: str, add_special_tokens: bool = True, *, parse_special: bool = True) -> list[int]:
+        """The ids that `generate` would give the model. Without `parse_special`, control tokens' names stay text."""
+        tokenizer = self._loader.tokenizer()
+        text = text if parse_special else cut_markers(text, control_tokens(tokenizer))
+        return encode_text(tokenizer, text, add_special_tokens=add_special_tokens)
 
     def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         token_ids = read_token_ids(token_ids, self._loader.vocab_size(), param="tokens")
@@ -245,7 +249,7 @@ class LLM:
         return (await stream.collect()).outputs[0].text
 
     def generate(self, prompt: Prompt, **kwargs: Any) -> GenerationOutput:
-        """Continue a text or a list of token ids. It is also a hook."""
+        """Continue a text or a list of token ids, or fill the gap between a text and a `suffix`. It is also a hook."""
         self._load_here()
         return blocking.run(self.agenerate(prompt, **kwargs))
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import copy
+import functools
 import itertools
 import numbers
 import uuid
@@ -17,6 +18,7 @@ from openllm.lanes import in_lane, size_of
 from openllm.llm.request import GenerationRequest, Keywords, P, Prompt, read_request
 from openllm.llm.streams import ChatStream, GenerationStream, LiveStream, RevisedStream
 from openllm.text.chat_plan import ChatPlan, plan_chat
+from openllm.text.infill import InfillFormat, Surroundings
 from openllm.text.replies.choice import ChoiceText, Detokenizer
 from openllm.text.response_format import Structure
 from openllm.text.templates import literal_text
@@ -97,9 +99,10 @@ class Pipeline:
 
     async def generate(self, request: GenerationRequest[Prompt]) -> GenerationStream:
         """Queue it. Any refusal is raised here, before the first delta."""
-        prompt = request.prompt
-        if isinstance(prompt, Sequence) and len(prompt) > _SHORT_PROMPT_LENGTH:
-            return await self._submit(await in_lane(len(prompt), lambda: self._prepare(request)))
+        size = len(request.prompt) if isinstance(request.prompt, Sequence) else 0
+        if request.around or size > _SHORT_PROMPT_LENGTH:
+            size += len(request.around.text) if request.around else 0
+            return await self._submit(await in_lane(size, lambda: self._prepare(request)))
         return await self._submit(self._prepare(request))
 
     async def chat(self, request: GenerationRequest[Conversation]) -> ChatStream:
@@ -154,13 +157,18 @@ class Pipeline:
             if "stop" not in request.given and not (isinstance(prompt, ChatPrompt) and prompt.has_free_answer):
                 final["stop"] = ()
         # Clients send a whole config back.
-        if asked.eos_token_id in ((), self._config.generation_config.eos_token_id):
-            final["eos_token_id"] = self._end_ids[request.adapter]
+        has_usual_ends = asked.eos_token_id in ((), self._config.generation_config.eos_token_id)
+        end_ids = self._end_ids[request.adapter] if has_usual_ends else asked.eos_token_id
         if (asked.best_of or 0) > asked.n:
             final |= {"n": asked.best_of, "logprobs": asked.logprobs or 0}
 
         param = "messages" if isinstance(prompt, ChatPrompt) else "prompt"
-        token_ids = self._encode(prompt, asked, param=param)
+        if request.around:
+            token_ids = self._encode_gap(prompt, request.around)
+            end_ids += tuple(id_ for id_ in self._infill_format.end_ids if id_ < self.backend.vocab_size)
+        else:
+            token_ids = self._encode(prompt, asked, param=param)
+        final["eos_token_id"] = end_ids
         config = asked.updated(**final, max_new_tokens=self._room(len(token_ids), request, param=param))
         token_ids = read_token_ids(token_ids, self.backend.vocab_size, param=param)
         self._check_token_ids(config)
@@ -234,6 +242,17 @@ class Pipeline:
         if not prompt:
             raise ValidationError("The prompt is empty: give at least one token.", param=param)
         return prompt
+
+    def _encode_gap(self, prefix: Prompt, around: Surroundings) -> Sequence[int]:
+        if not isinstance(prefix, str) or isinstance(prefix, ChatPrompt):
+            raise ValidationError("suffix needs a prompt that is text, not token ids or messages.", param="suffix")
+        _check_text(whole := prefix + around.text)
+        _refuse_huge_text(self.tokenizer, whole, self.backend.context_length, param="prompt")
+        return self._infill_format.encode(prefix, around)
+
+    @functools.cached_property
+    def _infill_format(self) -> InfillFormat:
+        return InfillFormat.require(self.tokenizer)
 
     def _room(self, num_prompt_tokens: int, request: GenerationRequest[Prompt], *, param: str) -> int:
         """The most tokens to generate. A default limit shrinks to the room left; a request's own must fit."""

@@ -8,6 +8,7 @@ from typing import Any, Generic, Self, TypeVar
 
 import attrs
 
+from openllm.text.infill import Surroundings
 from openllm.text.response_format import Structure, read_response_format
 from openllm.text.templates.conversation import Conversation
 from openllm_core.configuration import LLMConfig
@@ -29,6 +30,8 @@ class GenerationRequest(Generic[P]):
     """What a caller asks for. `Pipeline` makes a backend's `Request` of it, which has token ids and final values."""
 
     prompt: P
+    around: Surroundings | None = None
+    """If the reply is to fill a gap, of which the prompt is the prefix."""
     config: GenerationConfig
     """The caller's settings, over the model's defaults."""
     given: frozenset[str]
@@ -62,6 +65,7 @@ def read_request(
         check_adapter(adapter, adapters)
     cache_salt = salted(*salts, fields.pop("cache_salt", None))
     structure = read_response_format(fields.pop("response_format", None))
+    around = Surroundings.read(fields.pop("suffix", None), fields.pop("other_files", None))
     given, defaults = GenerationConfig.checked(fields), model.generation_config
     if fields.get("do_sample") is True and not defaults.temperature:
         given.setdefault("temperature", 1.0)
@@ -69,6 +73,7 @@ def read_request(
     _refuse_sampled_beams(config, defaults)
     return GenerationRequest(
         prompt=prompt,
+        around=around,
         config=config,
         given=frozenset(given),
         structure=structure,

@@ -11,6 +11,7 @@ from openllm.backends.ggml.model import Model, read_bytes
 from openllm.engine.constraints.processes import VocabularyLoader
 from openllm.engine.constraints.vocabulary import Vocabulary
 from openllm.weights.gguf.sampling import recommended_sampling
+from openllm.weights.gguf.vocabulary import INFILL_KEYS
 from openllm_core.exceptions import UnsupportedError
 
 _TEMPLATE_KEY = "tokenizer.chat_template"
@@ -33,6 +34,8 @@ class GgmlTokenizer:
         self.special_ids = frozenset(id_ for id_, kind in enumerate(kinds) if kind & _SPECIAL)
         self.added_tokens = {self._text_of([id_]): id_ for id_, kind in enumerate(kinds) if kind & _ADDED}
         self.response_template = None
+        declared = ((role, model.metadata.get(f"tokenizer.ggml.{key}", "")) for key, role in INFILL_KEYS.items())
+        self.infill_tokens = {role: self._text_of([int(id_)]) for role, id_ in declared if id_.isdecimal()}
         named = {
             "bos_token": llama_cpp.llama_vocab_bos(vocabulary),
             "eos_token": llama_cpp.llama_vocab_eos(vocabulary),

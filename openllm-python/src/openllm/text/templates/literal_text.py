@@ -20,6 +20,8 @@ _GUARD = "\U000e01ef\U000e01ee"
 """Two variation selectors, which no text has in a row. Neither `repr` nor `trim` changes them."""
 _ESCAPED_GUARD = json.dumps(_GUARD)[1:-1]
 _BRACKETS = "<[]|｜"
+_CONTROL = re.compile(r"<[|｜].+[|｜]>|</?(think|tool_call|tool_response)>")
+"""Qwen and DeepSeek do not mark all their control tokens as special."""
 _CONTEXT = 24
 """The characters on each side by which a cut is found again in a prompt that a hook has rewritten."""
 
@@ -63,6 +65,19 @@ class Guards:
             if following < len(places) and places[following] < marker.end(1):
                 cuts.add(places[following])
         return text, tuple(sorted(cuts))
+
+
+def control_tokens(tokenizer: Tokenizer) -> list[str]:
+    added = tokenizer.added_tokens.items()
+    return [text for text, token_id in added if token_id in tokenizer.special_ids or _CONTROL.fullmatch(text)]
+
+
+def cut_markers(text: str, markers: Collection[str]) -> CutText:
+    """For a text that is all a user's, and meets no template."""
+    cut = CutText(text)
+    if pattern := "|".join(re.escape(marker) for marker in markers if len(marker) > 1):
+        cut.cuts = tuple(found.start() + 1 for found in re.finditer(f"(?={pattern})", text))
+    return cut
 
 
 def encode(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool) -> list[int]:

@@ -21,6 +21,7 @@ class TransformersTokenizer:
         self.special_ids = frozenset([*tokenizer.all_special_ids, *added])
         self.added_tokens = {token.content: id_ for id_, token in tokenizer.added_tokens_decoder.items()}
         self.response_template = getattr(tokenizer, "response_template", None)
+        self.infill_tokens: Mapping[str, str] = {}
         templates = tokenizer.chat_template or {}
         templates = {"default": templates} if isinstance(templates, str) else templates
         # A subclass's own loader may have read a file with a byte order mark.

@@ -23,6 +23,7 @@ class GgufTokenizer:
         self.special_tokens = {name: self._texts[id_] for name, id_ in vocabulary.named_ids.items()}
         self.chat_templates = vocabulary.chat_templates()
         self.response_template = None
+        self.infill_tokens = {role: self._texts[id_] for role, id_ in vocabulary.infill_ids().items()}
         self.drops_first_space = vocabulary.adds_space
         splitting = vocabulary.pre_tokenizer
         self._is_byte_level = splitting is not None and splitting.is_byte_level

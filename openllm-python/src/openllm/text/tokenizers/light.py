@@ -51,6 +51,7 @@ class LightTokenizer:
         self.special_tokens = special_tokens
         self.chat_templates = chat_templates
         self.response_template = response_template
+        self.infill_tokens: Mapping[str, str] = {}
         added = backend.get_added_tokens_decoder()
         self.added_tokens = {token.content: id_ for id_, token in added.items()}
         self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)

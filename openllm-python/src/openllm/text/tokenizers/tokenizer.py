@@ -23,6 +23,10 @@ class Tokenizer(Protocol):
         """The tokens that `encode` finds before it splits a text, special or not."""
 
     @property
+    def infill_tokens(self) -> Mapping[str, str]:
+        """Those that a GGUF file names for fill-in-the-middle, by their roles, such as `prefix`."""
+
+    @property
     def response_template(self) -> Mapping[str, Any] | None:
         """The checkpoint's own description of its replies."""
 

@@ -14,6 +14,13 @@ from openllm_core.exceptions import UnsupportedError
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 """The types of token."""
 
+INFILL_KEYS = {
+    **{f"{role}_token_id": role for role in ("prefix", "suffix", "middle")},
+    **{"fim_pre_token_id": "prefix", "fim_suf_token_id": "suffix", "fim_mid_token_id": "middle"},
+    **{"fim_rep_token_id": "repository", "fim_sep_token_id": "separator"},
+}
+"""Under `tokenizer.ggml`, each with its token's role in fill-in-the-middle. The older spellings come first."""
+
 _TEMPLATE = "tokenizer.chat_template"
 _NAMES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _SENTENCEPIECE_IDS = {"unk_token": 0, "bos_token": 1, "eos_token": 2}
@@ -89,6 +96,9 @@ class GgufVocabulary:
         keys = [key for key in self._file.metadata if f"{key}.".startswith(f"{_TEMPLATE}.")]
         sources = {key[len(_TEMPLATE) + 1 :] or "default": self._file.get(key, str) for key in keys}
         return {name: source.removeprefix("\ufeff") for name, source in sources.items() if source}
+
+    def infill_ids(self) -> dict[str, int]:
+        return {role: id_ for key, role in INFILL_KEYS.items() if (id_ := self._id(key)) is not None}
 
     def strips_after(self, token: str) -> bool:
         """Whether an added token takes the whitespace after it. The format has no key for that, so the name tells."""
