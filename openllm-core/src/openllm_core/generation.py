@@ -77,6 +77,7 @@ class GenerationConfig(Settings):
     repetition_penalty: float = setting(
         1.0, "Above 1, make the tokens of the prompt and the output less likely.", above=0
     )
+    repetition_window: int = setting(0, "repetition_penalty counts only this many last tokens. 0 is all.", minimum=0)
     presence_penalty: float = setting(
         0.0, "Subtract this from the logit of each token that is in the output.", minimum=-2, maximum=2
     )

@@ -136,6 +136,16 @@ def test_penalties_equal_transformers(names):
         np.testing.assert_allclose(adjusted, expected.numpy(), rtol=1e-6)
 
 
+@pytest.mark.parametrize("window", [1, 7, 10**9])
+def test_a_repetition_window_hides_the_earlier_tokens(window):
+    config = GenerationConfig(repetition_penalty=1.5, repetition_window=window)
+    for history, logits, adjusted in adjusted_along_a_history(config, random.Random(0).choices(range(3, 30), k=40)):
+        expected = hf.RepetitionPenaltyLogitsProcessor(1.5)(
+            torch.tensor([history[-window:]]), torch.tensor(logits[None])
+        )
+        np.testing.assert_allclose(adjusted, expected[0].numpy(), rtol=1e-6)
+
+
 @pytest.mark.parametrize("size", [1, 2, 7, 10**9])
 def test_any_ngram_size_equals_transformers(size):
     tokens = random.Random(0).choices([1, 3], k=60)

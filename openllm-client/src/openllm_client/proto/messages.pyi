@@ -10,7 +10,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class GenerationConfig(_message.Message):
-    __slots__ = ("max_new_tokens", "min_new_tokens", "min_length", "max_time", "temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff", "repetition_penalty", "presence_penalty", "frequency_penalty", "no_repeat_ngram_size", "bad_words_ids", "suppress_tokens", "logit_bias", "seed", "n", "best_of", "num_beams", "length_penalty", "early_stopping", "stop", "stop_token_ids", "ignore_eos", "skip_special_tokens", "logprobs", "prompt_logprobs", "pad_token_id", "bos_token_id", "eos_token_id", "response_format_json", "extra_json")
+    __slots__ = ("max_new_tokens", "min_new_tokens", "min_length", "max_time", "temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff", "repetition_penalty", "repetition_window", "presence_penalty", "frequency_penalty", "no_repeat_ngram_size", "bad_words_ids", "suppress_tokens", "logit_bias", "seed", "n", "best_of", "num_beams", "length_penalty", "early_stopping", "stop", "stop_token_ids", "ignore_eos", "skip_special_tokens", "logprobs", "prompt_logprobs", "pad_token_id", "bos_token_id", "eos_token_id", "response_format_json", "extra_json")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -30,6 +30,7 @@ class GenerationConfig(_message.Message):
     EPSILON_CUTOFF_FIELD_NUMBER: _ClassVar[int]
     ETA_CUTOFF_FIELD_NUMBER: _ClassVar[int]
     REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    REPETITION_WINDOW_FIELD_NUMBER: _ClassVar[int]
     PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
     FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
     NO_REPEAT_NGRAM_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -65,6 +66,7 @@ class GenerationConfig(_message.Message):
     epsilon_cutoff: float
     eta_cutoff: float
     repetition_penalty: float
+    repetition_window: int
     presence_penalty: float
     frequency_penalty: float
     no_repeat_ngram_size: int
@@ -88,7 +90,7 @@ class GenerationConfig(_message.Message):
     eos_token_id: _containers.RepeatedScalarFieldContainer[int]
     response_format_json: str
     extra_json: str
-    def __init__(self, max_new_tokens: _Optional[int] = ..., min_new_tokens: _Optional[int] = ..., min_length: _Optional[int] = ..., max_time: _Optional[float] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., epsilon_cutoff: _Optional[float] = ..., eta_cutoff: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., no_repeat_ngram_size: _Optional[int] = ..., bad_words_ids: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., suppress_tokens: _Optional[_Iterable[int]] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., seed: _Optional[int] = ..., n: _Optional[int] = ..., best_of: _Optional[int] = ..., num_beams: _Optional[int] = ..., length_penalty: _Optional[float] = ..., early_stopping: _Optional[bool] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., ignore_eos: _Optional[bool] = ..., skip_special_tokens: _Optional[bool] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., pad_token_id: _Optional[int] = ..., bos_token_id: _Optional[int] = ..., eos_token_id: _Optional[_Iterable[int]] = ..., response_format_json: _Optional[str] = ..., extra_json: _Optional[str] = ...) -> None: ...
+    def __init__(self, max_new_tokens: _Optional[int] = ..., min_new_tokens: _Optional[int] = ..., min_length: _Optional[int] = ..., max_time: _Optional[float] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., epsilon_cutoff: _Optional[float] = ..., eta_cutoff: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., repetition_window: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., no_repeat_ngram_size: _Optional[int] = ..., bad_words_ids: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., suppress_tokens: _Optional[_Iterable[int]] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., seed: _Optional[int] = ..., n: _Optional[int] = ..., best_of: _Optional[int] = ..., num_beams: _Optional[int] = ..., length_penalty: _Optional[float] = ..., early_stopping: _Optional[bool] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., ignore_eos: _Optional[bool] = ..., skip_special_tokens: _Optional[bool] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., pad_token_id: _Optional[int] = ..., bos_token_id: _Optional[int] = ..., eos_token_id: _Optional[_Iterable[int]] = ..., response_format_json: _Optional[str] = ..., extra_json: _Optional[str] = ...) -> None: ...
 
 class TokenIds(_message.Message):
     __slots__ = ("ids",)

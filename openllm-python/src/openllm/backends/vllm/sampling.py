@@ -12,7 +12,8 @@ from openllm_core.exceptions import UnsupportedError
 from openllm_core.generation import GenerationConfig
 
 _BEAMS = {"num_beams", "length_penalty", "early_stopping"}
-_LACKING = {"typical_p", "epsilon_cutoff", "eta_cutoff", "no_repeat_ngram_size", "bad_words_ids", *_BEAMS}
+_CUTOFFS = {"typical_p", "epsilon_cutoff", "eta_cutoff"}
+_LACKING = {"repetition_window", "no_repeat_ngram_size", "bad_words_ids", *_CUTOFFS, *_BEAMS}
 _LACKING_WITH_SPECULATION = {"min_p", "logit_bias", "suppress_tokens"}
 
 _GREEDY_BELOW, _COLDEST = 1e-5, 0.01

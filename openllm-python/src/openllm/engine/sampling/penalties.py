@@ -19,7 +19,7 @@ def penalties_for(config: GenerationConfig, num_given: int, end_ids: Collection[
     if config.logit_bias:
         penalties.append(_Bias(config.logit_bias))
     if config.repetition_penalty != 1:
-        penalties.append(_Repetition(config.repetition_penalty))
+        penalties.append(_Repetition(config.repetition_penalty, config.repetition_window))
     if config.presence_penalty or config.frequency_penalty:
         penalties.append(_Frequency(config.presence_penalty, config.frequency_penalty, num_given))
     if config.no_repeat_ngram_size:
@@ -64,12 +64,13 @@ class _Bias:
 
 
 class _Repetition:
-    def __init__(self, penalty: float) -> None:
+    def __init__(self, penalty: float, window: int) -> None:
         self._penalty = min(max(penalty, 1e-20), 1e20)  # beyond these, float32 overflows and no choice changes
+        self._window = window
         self._tally = _Tally(0)
 
     def __call__(self, logits: Floats, history: list[int]) -> None:
-        token_ids = self._tally.read(history)[0]
+        token_ids = np.array(history[-self._window :]) if self._window else self._tally.read(history)[0]
         scores = logits[token_ids]
         logits[token_ids] = np.where(scores < 0, scores * self._penalty, scores / self._penalty)
 
