@@ -38,6 +38,22 @@ def refusal(response, status=400):
     return strictly(ErrorObject, error)
 
 
+def json_lines(response):
+    """The values of a stream of Ollama's. Its clients fail at any line that is not JSON."""
+    assert response.status_code == 200, response.text
+    assert response.headers["content-type"] == "application/x-ndjson"
+    assert response.text.endswith("\n")
+    return [json.loads(line) for line in response.text.splitlines()]
+
+
+def ollama_refusal(response, status=400):
+    """The message of a reply that must have this status and Ollama's shape."""
+    assert response.status_code == status, response.text
+    [(key, message)] = response.json().items()
+    assert (key, type(message)) == ("error", str)
+    return message
+
+
 def connect(server):
     address = urlsplit(server.address)
     return socket.create_connection((address.hostname, address.port), timeout=PATIENCE)

@@ -30,7 +30,7 @@ def stranger(guarded):
 
 def load_page(client, path):
     """Every response that a browser would fetch, by its path."""
-    responses, pending = {}, [client.get(path, follow_redirects=True)]
+    responses, pending = {}, [client.get(path, headers={"Accept": "text/html"}, follow_redirects=True)]
     while pending:
         response = pending.pop().raise_for_status()
         if responses.setdefault(response.url.path, response) is response:

@@ -12,9 +12,9 @@ from openllm.server.http.dialects import ROUTES
 from openllm.server.process.launch import exposure_warning
 from openllm.settings import ServerSettings
 from tests.support.server import ServerProcess
-from tests.support.wire import HELLO, KEY, connect, read_until, refusal
+from tests.support.wire import HELLO, KEY, connect, ollama_refusal, read_until, refusal
 
-PUBLIC = {"/", "/chat", "/livez", "/healthz", "/readyz"}
+PUBLIC = {"/", "/chat", "/livez", "/healthz", "/health", "/v1/health", "/readyz"}
 BENTOML_PATHS = ["/schema.json", "/static_content/index.css", "/assets/index.js"]
 PREFLIGHT = {
     "Origin": "https://app.example.com",
@@ -39,6 +39,8 @@ def test_with_a_key_every_route_is_closed_but_for_health(stranger):
             assert response.status_code == 200
         elif path.startswith("/v1/messages"):
             assert (response.status_code, response.json()["error"]["type"]) == (401, "authentication_error")
+        elif path.startswith("/api/"):
+            assert "key" in ollama_refusal(response, 401)
         else:
             assert refusal(response, 401).code == "invalid_api_key"
             assert response.headers["www-authenticate"] == "Bearer"
@@ -131,6 +133,8 @@ def test_a_pickle_is_only_ever_bad_json(server):
         response = server.http.post(path, content=pickle.dumps(SHORT), headers=headers)
         if path.startswith("/v1/messages"):  # Anthropic's errors have no code.
             assert (response.status_code, "JSON" in response.json()["error"]["message"]) == (400, True)
+        elif path.startswith("/api/"):
+            assert "JSON" in ollama_refusal(response)
         else:
             assert refusal(response).code == "invalid_json"
 

@@ -18,6 +18,7 @@ from openllm.llm.pipeline import Pipeline, encode_text, read_token_ids
 from openllm.llm.request import GenerationRequest, Keywords, Prompt
 from openllm.llm.settings import LLMSettings
 from openllm.llm.streams import ChatStream, GenerationStream
+from openllm.llm.traits import Traits
 from openllm.text.templates.conversation import Conversation
 from openllm.text.templates.literal_text import control_tokens, cut_markers
 from openllm.text.templates.messages import Message
@@ -405,6 +406,10 @@ async def pipeline_of(
     if not any(hooks) or is_in_hook(llm):
         return pipeline
     return HookedPipeline(pipeline, llm._places_in_hooks, read_first, *hooks)
+
+
+def traits_of(llm: LLM, adapter: str | None = None) -> Traits:
+    return Traits(llm._loader, adapter)
 
 
 def _override(llm: LLM, name: str) -> Callable[..., Any] | None:

@@ -19,14 +19,24 @@ from openllm_core.exceptions import ModelLoadError, UnsupportedError, Validation
 
 logger = logging.getLogger("openllm")
 
-_FIELDS = {
+OPTION_FIELDS = {
     **{name: name for name in ("temperature", "top_k", "top_p", "min_p", "typical_p", "seed", "stop")},
     **{name: name for name in ("presence_penalty", "frequency_penalty")},
     "repeat_penalty": "repetition_penalty",
+    "repeat_last_n": "repetition_window",
     "num_predict": "max_new_tokens",
 }
-_OFF_IF_NEGATIVE = ("seed", "num_predict", "top_k")
-_ELSEWHERE = ("num_ctx", "num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "use_mmap", "draft_num_predict")
+_OFF_IF_NEGATIVE = {"seed": None, "num_predict": None, "top_k": 0, "repeat_last_n": 0}
+OPTIONS_ELSEWHERE = (
+    "num_ctx",
+    "num_keep",
+    "num_batch",
+    "num_gpu",
+    "main_gpu",
+    "num_thread",
+    "use_mmap",
+    "draft_num_predict",
+)
 """The first is the engine's. The others only tell Ollama how to use its machine."""
 
 
@@ -69,18 +79,32 @@ def require_template(model: StoredModel) -> None:
         )
 
 
+def generation_fields(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A Modelfile's parameters or a request's options, unchecked, under our names."""
+    given = dict(options)
+    if given.get("repeat_last_n") == 0:
+        given["repeat_penalty"] = 1.0
+    if given.get("num_predict") == 0:
+        del given["num_predict"]
+    for name, off in _OFF_IF_NEGATIVE.items():
+        if isinstance(given.get(name), int) and given[name] < 0:
+            given[name] = off
+    return {field: given[name] for name, field in OPTION_FIELDS.items() if given.get(name) is not None}
+
+
+def special_stops(stops: Sequence[object], tokenizer: Tokenizer) -> dict[str, int]:
+    """Those stop strings that are special tokens, with their ids."""
+    ids = {stop: tokenizer.added_tokens.get(stop) for stop in stops if isinstance(stop, str)}
+    return {stop: id_ for stop, id_ in ids.items() if id_ is not None and id_ in tokenizer.special_ids}
+
+
 def with_parameters(defaults: Mapping[str, Any], modelfile: Modelfile, tokenizer: Tokenizer) -> dict[str, Any]:
     """Unchecked generation defaults. A stop string that is a special token never shows, so its id ends a reply."""
-    given = dict(modelfile.parameters)
-    if others := sorted(given.keys() - {*_FIELDS, *_ELSEWHERE}):
+    if others := sorted(modelfile.parameters.keys() - {*OPTION_FIELDS, *OPTIONS_ELSEWHERE}):
         logger.warning("Ignoring the Ollama model's %.200a, which the sampler lacks.", ", ".join(others))
-    for name in _OFF_IF_NEGATIVE:
-        if isinstance(given.get(name), int) and given[name] < 0:
-            given[name] = 0 if name == "top_k" else None
-    values = {**defaults, **{field: given[name] for name, field in _FIELDS.items() if given.get(name) is not None}}
+    values = {**defaults, **generation_fields(modelfile.parameters)}
     if isinstance(stops := values.get("stop"), list):
-        special = {text: id_ for text, id_ in tokenizer.added_tokens.items() if id_ in tokenizer.special_ids}
-        ends = {stop: special[stop] for stop in stops if isinstance(stop, str) and stop in special}
+        ends = special_stops(stops, tokenizer)
         values["stop"] = [stop for stop in stops if not (isinstance(stop, str) and stop in ends)]
         values["eos_token_id"] = sorted({*values["eos_token_id"], *ends.values()})
     return values

@@ -16,7 +16,7 @@ from openllm_core.schemas import Usage
 
 logger = logging.getLogger("openllm.access")
 
-POLLED_PATHS = frozenset({"/livez", "/healthz", "/readyz", "/metrics"})
+POLLED_PATHS = frozenset({"/livez", "/healthz", "/health", "/v1/health", "/readyz", "/metrics"})
 _SCOPE_KEY = "openllm.record"
 
 

@@ -70,12 +70,14 @@ class ErrorStyle:
     schema: type
     body: Callable[[Failure], object]
     event_name: str | None = None
+    stream_format: sse.StreamFormat = sse.FORMAT
+    """That of the dialect's streams, which an error may end."""
 
     def response(self, failure: Failure) -> Response:
         return Response(to_json(self.body(failure)), failure.status, _HEADERS.get(failure.status), "application/json")
 
     def event(self, failure: Failure) -> bytes:
-        return sse.event(self.body(failure), self.event_name)
+        return self.stream_format.event(self.body(failure), self.event_name)
 
 
 class Error(TypedDict):

@@ -66,7 +66,7 @@ def test_streamed_and_plain_agree(server, fields, expected):
 
 def test_each_field_of_openai_is_honoured_harmless_or_refused(server):
     fields = completion_create_params.CompletionCreateParamsStreaming.__annotations__.keys()
-    assert fields - CompletionRequest.model_fields.keys() == {"suffix", "user"}
+    assert fields - CompletionRequest.model_fields.keys() == {"user"}
     assert refusal(server.http.post(PATH, json=BASE | {"suffix": "The end"})).param == "suffix"
     nulls = dict.fromkeys(CompletionRequest.model_fields) | BASE | {"suffix": "", "user": "a", "best_of": 1}
     assert complete(server, **nulls)["choices"][0]["text"] == STORY_GREEDY

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.puppet import CITY, END, PATCH_CALL, THOUGHT, WEATHER_CALL, save_puppet, saying
 from tests.support.server import PATIENCE, ServerProcess
-from tests.support.wire import HELLO
+from tests.support.wire import HELLO, json_lines
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +31,13 @@ def test_a_chat_gets_empty_deltas(client):
         assert stream.get_final_completion().choices[0].message.content == "Sure"
     assert [delta.role for delta in deltas] == ["assistant"] + [None] * (len(deltas) - 1)
     assert 2 < [delta.content for delta in deltas].index("Sure") < len(deltas) - 3
+
+
+def test_ollamas_stream_gets_empty_parts_and_no_comments(slow):
+    lines = json_lines(slow.http.post("/api/chat", json={"messages": HELLO, "options": saying("Sure", END)}))
+    texts = [line["message"]["content"] for line in lines]
+    assert ("".join(texts), [line["done"] for line in lines].index(True)) == ("Sure", len(lines) - 1)
+    assert 2 < texts.index("Sure") < len(texts) - 3
 
 
 def test_a_response_is_in_progress_and_then_gets_empty_deltas(client):

@@ -87,7 +87,7 @@ def test_every_entry_point_sees_the_same_prompt(server):
     tokenized = server.http.post("/tokenize", json={"messages": HELLO, "return_token_strs": True}).json()
     assert tokenized["tokens"] == generate(server, prompt=prompt.text)["prompt_token_ids"]
     assert "".join(tokenized["token_strs"]) == prompt.text
-    assert server.http.post("/detokenize", json={"tokens": tokenized["tokens"]}).json() == {"prompt": prompt.text}
+    assert server.http.post("/detokenize", json={"tokens": tokenized["tokens"]}).json()["prompt"] == prompt.text
     usage = server.http.post("/v1/chat/completions", json={"messages": HELLO, "max_tokens": 1}).json()["usage"]
     assert (tokenized["count"], tokenized["max_model_len"]) == (usage["prompt_tokens"], 8192)
 

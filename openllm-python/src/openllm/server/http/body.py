@@ -20,6 +20,7 @@ from openllm_core.exceptions import UnsupportedError, ValidationError
 T = TypeVar("T")
 
 READ_SECONDS = 60.0
+BODY_METHODS = ("POST", "DELETE")
 
 
 def _whole(value: object) -> object:
@@ -62,8 +63,8 @@ class Body(pydantic.BaseModel):
 
 
 async def read_body(request: Request) -> bytearray:
-    """Only a POST has one. Other requests may come with no key, and what they send is not kept."""
-    if request.method != "POST":
+    """Only a POST and a DELETE have one. Other requests may come with no key, and what they send is not kept."""
+    if request.method not in BODY_METHODS:
         return bytearray()
     too_large = Failure(413, "body_too_large", f"The body is over this server's limit of {MAX_BODY_BYTES} bytes.")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:

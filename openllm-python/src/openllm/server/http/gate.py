@@ -13,6 +13,7 @@ from openllm.server.access import AccessLog, record_of
 from openllm.server.addresses import host_name
 from openllm.server.errors import Failure, no_such_route
 from openllm.server.hosts import AllowedHosts
+from openllm.server.http.body import BODY_METHODS
 from openllm.server.http.route import Route, error_style
 from openllm.server.keys import ApiKeys, wrong_key
 from openllm.settings import ServerSettings
@@ -33,7 +34,7 @@ class Gate:
             self._after_cors = CORSMiddleware(
                 self._check_key,
                 allow_origins=["*"],
-                allow_methods=["GET", "POST"],
+                allow_methods=["GET", *BODY_METHODS],
                 allow_headers=["*"],
                 expose_headers=["X-Request-ID", "Retry-After"],
             )
@@ -52,7 +53,7 @@ class Gate:
         if failure := self._hosts.refusal(headers.get(b"host", b"localhost").decode("latin-1")):
             await self._refuse(failure, scope, receive, send)
         # A form post needs no preflight, so without this any page could set the model to work.
-        elif not self._cors and scope["method"] == "POST" and self._is_from_another_origin(headers):
+        elif not self._cors and scope["method"] in BODY_METHODS and self._is_from_another_origin(headers):
             message = "Pages of other origins may not call this server: start it with --cors to allow them."
             await self._refuse(Failure(403, "origin_not_allowed", message), scope, receive, send)
         else:

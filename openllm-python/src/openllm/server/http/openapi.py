@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter
 from starlette.routing import compile_path
 
+from openllm.server.http.body import BODY_METHODS
 from openllm.server.http.route import Route
 
 
@@ -38,7 +39,7 @@ def _operation(route: Route, method: str, schemas: Mapping[Any, object]) -> dict
     if route.reply is not None:
         content["text/plain" if route.reply is str else "application/json"] = {"schema": schemas[route.reply]}
     if route.event is not None:
-        content["text/event-stream"] = {"schema": schemas[route.event]}
+        content[route.errors.stream_format.media_type] = {"schema": schemas[route.event]}
     error = {"application/json": {"schema": schemas[route.errors.schema]}}
     operation = {
         "summary": (inspect.getdoc(route.handler) or route.path).partition("\n")[0],
@@ -53,6 +54,6 @@ def _operation(route: Route, method: str, schemas: Mapping[Any, object]) -> dict
         # The empty choice stands for a server that was started without a key.
         "security": [] if route.public else [{"key": []}, {}],
     }
-    if method == "POST" and route.body is not None:
+    if method in BODY_METHODS and route.body is not None:
         operation["requestBody"] = {"required": True, "content": {"application/json": {"schema": schemas[route.body]}}}
     return operation

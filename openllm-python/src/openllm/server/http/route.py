@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -17,7 +18,7 @@ from openllm.server.access import record_of
 from openllm.server.catalog.catalog import Catalog
 from openllm.server.errors import OPENAI_ERRORS, ErrorStyle, Failure, describe
 from openllm.server.exchange import Exchange
-from openllm.server.http.body import read_json, validate
+from openllm.server.http.body import BODY_METHODS, read_json, validate
 from openllm.server.http.sse import EventWriter
 from openllm.server.http.watch import STALL_SECONDS, watch
 
@@ -37,6 +38,8 @@ class Route:
     methods: tuple[str, ...] = ("POST",)
     body: Any = None
     """The type of the JSON body or, for a GET, of the path's parameters."""
+    headers: tuple[str, ...] = ()
+    """Those that a GET's handler needs, and is given beside the path's parameters."""
     reply: Any = None
     """The type of a plain reply; `str` stands for plain text."""
     event: Any = None
@@ -49,8 +52,11 @@ class Route:
 
 
 def error_style(routes: Sequence[Route], path: str) -> ErrorStyle:
-    """That of the route at this path or above it, for a request that reaches no handler."""
-    return next((route.errors for route in routes if f"{path}/".startswith(f"{route.path}/")), OPENAI_ERRORS)
+    """For a request that reaches no handler: that of the route at this path or above it, else of one beside it."""
+    folder = "/".join(path.split("/", 2)[:2]) + "/"
+    above = (route for route in routes if f"{path}/".startswith(f"{route.path}/"))
+    beside = (route for route in routes if route.path.startswith(folder))
+    return next((route.errors for route in itertools.chain(above, beside)), OPENAI_ERRORS)
 
 
 class Endpoint:
@@ -66,7 +72,7 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         record = record_of(scope)
-        writer, exchange = EventWriter(send), None
+        writer, exchange = EventWriter(send, self._route.errors.stream_format), None
         try:
             body = await self._read(Request(scope, receive))
             exchange = Exchange(self._catalog(), record, getattr(body, "cache_salt", None))
@@ -87,9 +93,10 @@ class Endpoint:
 
     async def _read(self, request: Request) -> object:
         adapter = None if self._route.body is None else self._body_type
-        if request.method == "POST":
+        if request.method in BODY_METHODS:
             return await read_json(request, adapter)
-        return None if adapter is None else validate(adapter, request.path_params)
+        headers = {name: request.headers.get(name) for name in self._route.headers}
+        return None if adapter is None else validate(adapter, request.path_params | headers)
 
     async def _end_stream(self, writer: EventWriter, exchange: Exchange | None, failure: Failure | None) -> None:
         tell = exchange.failure_events if exchange and exchange.failure_events else self._route.errors.event

@@ -1,8 +1,12 @@
-"""Server-sent events. An event costs one encoding and one write; `Watch` does all the timing."""
+"""Server-sent events, and the writer of any stream.
+
+An event costs one encoding and one write; `Watch` does all the timing.
+"""
 
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable
+from typing import NamedTuple
 
 from starlette.types import Send
 
@@ -15,7 +19,6 @@ DONE = b"data: [DONE]\n\n"
 KEEP_ALIVE = b": keep-alive\n\n"
 
 _HEADERS = (
-    (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Or nginx holds events back.
 )
@@ -34,11 +37,27 @@ def _frame(json: bytes, name: str | None) -> bytes:
     return b"data: %b\n\n" % json if name is None else b"event: %b\ndata: %b\n\n" % (name.encode(), json)
 
 
+class StreamFormat(NamedTuple):
+    content_type: str
+    event: Callable[[object, str | None], bytes]
+    """Frames data, and perhaps its name."""
+    comment: bytes
+    """What keeps a quiet connection open, and is not seen by a client's code."""
+
+    @property
+    def media_type(self) -> str:
+        return self.content_type.partition(";")[0]
+
+
+FORMAT = StreamFormat("text/event-stream; charset=utf-8", event, KEEP_ALIVE)
+
+
 class EventWriter:
     """One response's events."""
 
-    def __init__(self, send: Send) -> None:
+    def __init__(self, send: Send, stream_format: StreamFormat = FORMAT) -> None:
         self._send = send
+        self._format = stream_format
         self._last_write = self._last_event = time.monotonic()
         self.idle_events: Callable[[], bytes] | None = None
         self._writing = False
@@ -55,13 +74,15 @@ class EventWriter:
         return self._writing
 
     async def start(self) -> None:
-        await self._send({"type": "http.response.start", "status": 200, "headers": list(_HEADERS)})
+        headers = [(b"content-type", self._format.content_type.encode()), *_HEADERS]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         self.started = True
 
     async def keep_alive(self, event_seconds: float) -> None:
         """Send a comment, or the dialect's idle events if there has been no event for that long."""
         is_due = time.monotonic() - self._last_event > event_seconds
-        await self.write((is_due and self.idle_events and self.idle_events()) or KEEP_ALIVE)
+        if data := (is_due and self.idle_events and self.idle_events()) or self._format.comment:
+            await self.write(data)
 
     async def write(self, data: bytes, *, last: bool = False) -> None:
         self._last_write = time.monotonic()

@@ -49,8 +49,8 @@ class Relay:
         if scope["type"] == "lifespan":
             await Router().lifespan(scope, receive, send)
             return
-        record, writer = record_of(scope), EventWriter(send)
         style = error_style(ROUTES, scope["path"])
+        record, writer = record_of(scope), EventWriter(send, style.stream_format)
         try:
             if scope["method"] in ("GET", "HEAD") and scope["path"] in self._own_routes:
                 reply = await self._own_routes[scope["path"]]()

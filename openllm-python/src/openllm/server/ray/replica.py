@@ -24,6 +24,7 @@ from openllm.server import metrics
 from openllm.server.access import new_record
 from openllm.server.addresses import is_loopback
 from openllm.server.catalog.catalog import Catalog
+from openllm.server.http import ndjson, sse
 from openllm.server.http.app import create_router
 from openllm.server.logs import configure_logging
 from openllm.server.process.channel import one_line
@@ -147,7 +148,8 @@ class _AsgiIo:
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
             self.status, self.headers = message["status"], message["headers"]
-            self.is_stream = dict(self.headers).get(b"content-type", b"").startswith(b"text/event-stream")
+            content_type = dict(self.headers).get(b"content-type", b"").decode()
+            self.is_stream = content_type in (sse.FORMAT.content_type, ndjson.FORMAT.content_type)
         else:
             self._output.append(message.get("body", b""))
         self.has_news.set()

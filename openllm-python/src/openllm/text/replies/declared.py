@@ -9,7 +9,7 @@ from openllm.text.replies.reply import Reply
 from openllm_core.exceptions import GenerationError, ValidationError
 from openllm_core.schemas import ChatOutput
 
-_THOUGHTS = ("thinking", "reasoning", "reasoning_content")
+THOUGHT_FIELDS = ("thinking", "reasoning", "reasoning_content")
 
 
 def check_response_template(template: Mapping[str, Any]) -> None:
@@ -72,4 +72,4 @@ class DeclaredParser:
             if self.has_calls:
                 self.is_over |= bool(text)
             else:
-                (reply.reasoning if field in _THOUGHTS else reply.text)(text)
+                (reply.reasoning if field in THOUGHT_FIELDS else reply.text)(text)

@@ -39,6 +39,7 @@ class ChatFormat:
         """`templates` are by name, and with none the prompt is a plain transcript. They may use the `constants`."""
         self.writes_special_tokens = "default" in templates
         """A checkpoint's template writes BOS where the model wants it. Ours leave that to the tokenizer."""
+        self.source = templates.get("default", "")
         self.turn_end = TurnEnd(stops=() if "default" in templates else PLAIN_STOPS)
         self.response_template = response_template
         self._tokenizer = tokenizer

@@ -16,8 +16,11 @@ NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 
 INFILL_KEYS = {
     **{f"{role}_token_id": role for role in ("prefix", "suffix", "middle")},
-    **{"fim_pre_token_id": "prefix", "fim_suf_token_id": "suffix", "fim_mid_token_id": "middle"},
-    **{"fim_rep_token_id": "repository", "fim_sep_token_id": "separator"},
+    "fim_pre_token_id": "prefix",
+    "fim_suf_token_id": "suffix",
+    "fim_mid_token_id": "middle",
+    "fim_rep_token_id": "repository",
+    "fim_sep_token_id": "separator",
 }
 """Under `tokenizer.ggml`, each with its token's role in fill-in-the-middle. The older spellings come first."""
 

@@ -5,8 +5,10 @@ from openllm.server.http.dialects import (
     chat,
     completions,
     embeddings,
+    infill,
     models,
     native,
+    ollama,
     page,
     rerank,
     responses,
@@ -24,6 +26,8 @@ _API = (
     *models.ROUTES,
     *rerank.ROUTES,
     *tokens.ROUTES,
+    *infill.ROUTES,
+    *ollama.ROUTES,
     *page.ROUTES,
 )
 ROUTES = (*_API, *system_routes(_API))

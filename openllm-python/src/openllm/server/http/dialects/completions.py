@@ -38,9 +38,11 @@ DEFAULT_MAX_TOKENS = 16
 
 
 class CompletionRequest(SamplingRequest):
-    refused = (*SamplingRequest.refused, ("add_special_tokens", (True,)), ("suffix", ("",)))
+    refused = (*SamplingRequest.refused, ("add_special_tokens", (True,)))
 
     prompt: str | Items[str] | Items[int] | Items[Items[int]]
+    suffix: str = ""
+    """The reply fills the gap between the prompt and this."""
     max_tokens: Annotated[Integer, Field(ge=NO_LIMIT)] | None = None
     best_of: Annotated[Integer, Field(ge=0)] | None = None
     echo: bool = False
@@ -60,6 +62,9 @@ class CompletionRequest(SamplingRequest):
         options = self.sampling_options()
         options["best_of"] = self.best_of if (self.best_of or 0) > 1 else None
         options["prompt_logprobs"] = self.logprobs if self.echo else None
+        if self.suffix and self.echo:
+            raise ValidationError("suffix and echo exclude each other: set one.", param="suffix")
+        options["suffix"] = self.suffix or None
         if self.max_tokens == 0:
             options["max_tokens"] = 1  # The prompt is scored by the step that makes one token, which is dropped.
         elif not (self.limit or options.get("max_new_tokens") or llm.config.generation_config.max_new_tokens):
@@ -91,6 +96,7 @@ async def complete(exchange: Exchange, body: CompletionRequest) -> Completion | 
     """Continue one prompt or several, given as text or as token ids."""
     adapter = await exchange.use(body.model)
     options = body.options(exchange.llm)
+    exchange.check_prompt(body.suffix)
     streams = await exchange.generate(body.prompts(), adapter, options, is_limit_a_ceiling=body.limit == NO_LIMIT)
     writers = [_ChoiceWriter(exchange.llm, body, number * exchange.num_choices) for number in range(len(streams))]
     reply = cast("Completion", {**reply_head("cmpl", exchange), "object": "text_completion", "choices": []})

@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
-from starlette.responses import RedirectResponse, Response
+from starlette.responses import PlainTextResponse, RedirectResponse, Response
 
 from openllm.server.errors import Failure
 from openllm.server.exchange import Exchange
 from openllm.server.http.body import Body
+from openllm.server.http.dialects.system import ready
 from openllm.server.http.route import GET, Route
 
 _FOLDER = Path(__file__).parents[1] / "chat_page"
@@ -39,9 +40,17 @@ class AssetPath(Body):
     file: str
 
 
-async def index(exchange: Exchange, body: None) -> Response:
-    """Redirect to the chat page."""
-    return RedirectResponse("chat")  # Relative, so that it keeps a proxy's path prefix.
+class Visitor(Body):
+    accept: str = ""
+
+
+async def index(exchange: Exchange, body: Visitor) -> Response:
+    """Lead a browser to the chat page. For a program it is a health check, in the words of Ollama's."""
+    headers = {"Vary": "Accept"}
+    if "text/html" in body.accept:
+        return RedirectResponse("chat", headers=headers)  # Relative, so that it keeps a proxy's path prefix.
+    await ready(exchange, None)
+    return PlainTextResponse("Ollama is running", headers=headers)
 
 
 async def page(exchange: Exchange, body: None) -> Response:
@@ -59,7 +68,7 @@ async def asset(exchange: Exchange, body: AssetPath) -> Response:
 
 
 ROUTES = (
-    Route("/", index, GET, public=True),
+    Route("/", index, GET, body=Visitor, headers=("accept",), reply=str, public=True),
     Route("/chat", page, GET, public=True),
     Route("/chat/{file:path}", asset, GET, body=AssetPath, public_paths=tuple(f"/chat/{n}" for n in ("", *_ASSETS))),
 )

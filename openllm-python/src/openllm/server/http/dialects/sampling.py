@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field
 from typing_extensions import TypedDict
 
+from openllm.llm.ollama import generation_fields
 from openllm.server.exchange import Exchange
 from openllm.server.http.body import Body, Integer, Items
 from openllm.server.limits import MAX_REPLY_ENTRIES
@@ -108,6 +109,8 @@ class SamplingRequest(Body):
     """llama-server's name for `max_tokens`."""
     repeat_penalty: Annotated[float, Field(gt=0)] | None = None
     """llama-server's name for `repetition_penalty`."""
+    repeat_last_n: Annotated[Integer, Field(ge=-1)] | None = None
+    """How many of the last tokens that counts. -1 is all."""
 
     @property
     def wants_usage(self) -> bool:
@@ -122,8 +125,7 @@ class SamplingRequest(Body):
         options = self.given(*GenerationConfig.keywords()) | self._format_option()
         if self.seed == RANDOM_SEED:
             del options["seed"]
-        if self.repeat_penalty is not None:
-            options.setdefault("repetition_penalty", self.repeat_penalty)
+        options = generation_fields(self.given("repeat_penalty", "repeat_last_n")) | options
         if self.limit is not None:
             options["max_tokens"] = MAX_REPLY_ENTRIES if self.limit == NO_LIMIT else self.limit
         return options

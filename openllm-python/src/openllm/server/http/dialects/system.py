@@ -26,6 +26,12 @@ async def ready(exchange: Exchange, body: None) -> Response:
     return PlainTextResponse("\n")
 
 
+async def health(exchange: Exchange, body: None) -> dict[str, str]:
+    """The same as /readyz, in llama-server's shape."""
+    await ready(exchange, body)
+    return {"status": "ok"}
+
+
 async def scrape(exchange: Exchange, body: None) -> Response:
     """Prometheus metrics, summed over the workers."""
     exchange.catalog.sample()
@@ -45,6 +51,8 @@ def system_routes(others: Sequence[Route]) -> Sequence[Route]:
         Route("/livez", live, GET, reply=str, public=True),
         Route("/healthz", live, GET, reply=str, public=True),
         Route("/readyz", ready, GET, reply=str, public=True),
+        Route("/health", health, GET, reply=dict[str, str], public=True),
+        Route("/v1/health", health, GET, reply=dict[str, str], public=True),
         Route("/metrics", scrape, GET, reply=str),
         Route("/docs.json", describe, GET, reply=dict[str, Any]),
     )

@@ -1,4 +1,4 @@
-"""/tokenize and /detokenize, in vLLM's shape."""
+"""/tokenize and /detokenize, in vLLM's shape and in llama-server's."""
 
 from typing import Annotated
 
@@ -26,13 +26,29 @@ class TokenizeText(TokenizeOptions):
     add_special_tokens: bool = True
 
 
+class TokenizeContent(TokenizeOptions):
+    """llama-server's request."""
+
+    content: str
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+
+
 class TokenizeChat(TokenizeOptions, ConversationBody):
     refused = (*ConversationBody.refused, ("add_special_tokens", (False,)))
 
 
+def _kind(body: object) -> str:
+    given = body if isinstance(body, dict) else {}
+    return next((f"<{key}>" for key in ("messages", "prompt", "content") if given.get(key) is not None), "<prompt>")
+
+
 TokenizeRequest = Annotated[
-    Annotated[TokenizeText, Tag("<text>")] | Annotated[TokenizeChat, Tag("<chat>")],
-    Discriminator(lambda body: "<chat>" if isinstance(body, dict) and body.get("messages") is not None else "<text>"),
+    Annotated[TokenizeText, Tag("<prompt>")]
+    | Annotated[TokenizeContent, Tag("<content>")]
+    | Annotated[TokenizeChat, Tag("<messages>")],
+    Discriminator(_kind),
 ]
 
 
@@ -41,37 +57,59 @@ class DetokenizeRequest(Body):
     tokens: Annotated[Items[int], Field(max_length=MAX_INPUT_CHARS)]
 
 
+class Piece(TypedDict):
+    id: int
+    piece: str | list[int]
+    """Its bytes, if they are only part of a character."""
+
+
 class Tokens(TypedDict):
     count: int
     max_model_len: int
-    tokens: list[int]
+    tokens: list[int] | list[Piece]
     token_strs: list[str] | None
 
 
 class Text(TypedDict):
     prompt: str
+    content: str
 
 
-async def tokenize(exchange: Exchange, body: TokenizeText | TokenizeChat) -> Response:
+async def tokenize(exchange: Exchange, body: TokenizeText | TokenizeContent | TokenizeChat) -> Response:
     """The token ids that the model would be given for a prompt or a conversation."""
     adapter = await exchange.use(body.model, None)
     llm = exchange.llm
     if isinstance(body, TokenizeText):
         exchange.check_prompt(body.prompt)
         tokens = await in_lane(len(body.prompt), lambda: llm.tokenize(body.prompt, body.add_special_tokens))
+    elif isinstance(body, TokenizeContent):
+        exchange.check_prompt(body.content)
+        tokens = await in_lane(
+            len(body.content), lambda: llm.tokenize(body.content, body.add_special, parse_special=body.parse_special)
+        )
     else:
         tokens = await exchange.render_chat(
             llm.tokenize_chat, body.message_dicts(), adapter, body.conversation_options()
         )
     texts = lazily(token_text(llm.token_bytes(token)) for token in tokens) if body.return_token_strs else None
     reply: Tokens = {"count": len(tokens), "max_model_len": llm.context_length, "tokens": tokens, "token_strs": texts}
+    if isinstance(body, TokenizeContent) and body.with_pieces:
+        reply["tokens"] = lazily(_piece(token, llm.token_bytes(token)) for token in tokens)
     return await json_response(reply)
+
+
+def _piece(token_id: int, utf8: bytes) -> Piece:
+    try:
+        return {"id": token_id, "piece": utf8.decode()}
+    except UnicodeDecodeError:
+        return {"id": token_id, "piece": list(utf8)}
 
 
 async def detokenize(exchange: Exchange, body: DetokenizeRequest) -> Text:
     """The text of token ids."""
     await exchange.use(body.model, None)
-    return {"prompt": await in_lane(len(body.tokens), lambda: exchange.llm.detokenize(body.tokens))}
+    text = await in_lane(len(body.tokens), lambda: exchange.llm.detokenize(body.tokens))
+    return {"prompt": text, "content": text}
 
 
 ROUTES = (

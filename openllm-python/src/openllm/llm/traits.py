@@ -1,0 +1,40 @@
+"""What a model that generates can be asked for, as its tokenizer and its templates tell. No weights are loaded."""
+
+import attrs
+
+from openllm.llm.loader import Loader
+from openllm.llm.ollama import OllamaChatFormat
+from openllm.text.infill import InfillFormat
+from openllm.text.replies.declared import THOUGHT_FIELDS
+from openllm.text.templates.chat_format import ChatFormat
+from openllm.text.tokenizers.tokenizer import Tokenizer
+
+
+@attrs.frozen
+class Traits:
+    _loader: Loader
+    _adapter: str | None
+
+    def tokenizer(self) -> Tokenizer:
+        return self._loader.tokenizer()
+
+    def chat_format(self) -> ChatFormat:
+        return self._loader.chat_format(self._adapter)
+
+    def template(self) -> str:
+        """It is empty for a model that has none."""
+        return self.chat_format().source
+
+    def system_text(self) -> str:
+        """That of an Ollama model's Modelfile."""
+        chat_format = self.chat_format()
+        messages = chat_format.system if isinstance(chat_format, OllamaChatFormat) else ()
+        return "".join(message["content"] for message in messages)
+
+    def thinks(self) -> bool:
+        chat_format = self.chat_format()
+        declared = (chat_format.response_template or {}).get("fields", ())
+        return bool(chat_format.framing.thought_open) or any(name in declared for name in THOUGHT_FIELDS)
+
+    def fills_gaps(self) -> bool:
+        return InfillFormat.find(self.tokenizer()) is not None

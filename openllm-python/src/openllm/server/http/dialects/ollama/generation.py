@@ -1,0 +1,158 @@
+"""/api/chat and /api/generate."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import attrs
+from starlette.responses import Response
+
+from openllm.lanes import in_lane, size_of
+from openllm.llm.llm import traits_of
+from openllm.llm.ollama import OPTION_FIELDS, special_stops
+from openllm.llm.request import Prompt
+from openllm.llm.streams import ChatStream, GenerationStream
+from openllm.server import limits
+from openllm.server.exchange import Exchange
+from openllm.server.http import sse
+from openllm.server.http.dialects.conversation import JsonObject
+from openllm.server.http.dialects.gaps import open_gap
+from openllm.server.http.dialects.ollama.messages import translate_messages, translate_tools
+from openllm.server.http.dialects.ollama.replies import (
+    OLLAMA_ERRORS,
+    ChatReply,
+    ChatWriter,
+    DoneReason,
+    GenerateReply,
+    GenerateWriter,
+)
+from openllm.server.http.dialects.ollama.requests import OllamaChatRequest, OllamaGenerateRequest, ReplyRequest
+from openllm.server.http.dialects.sampling import schema_format
+from openllm.server.http.dialects.translation import renaming, template_variables
+from openllm.server.http.route import Route
+from openllm.text.infill import Surroundings
+from openllm.text.templates.conversation import Conversation
+from openllm.text.truncation import prompt_room, shorten_chat, shorten_tokens
+from openllm_core.exceptions import UnsupportedError
+
+_THEIR_NAMES = {"response_format": "format"} | {ours: theirs for theirs, ours in OPTION_FIELDS.items()}
+
+
+class _Plan(NamedTuple):
+    """What a request means for its model."""
+
+    adapter: str | None
+    options: dict[str, Any]
+    variables: JsonObject
+    has_template: bool
+    room: int | None
+    """The tokens to which the input is to be shortened."""
+
+
+async def chat(exchange: Exchange, body: OllamaChatRequest) -> ChatReply | Response | sse.Events:
+    """Answer a conversation."""
+    writer = ChatWriter(exchange, body)
+    if not body.messages:
+        return writer.nothing(await _load_or_unload(exchange, body))
+    plan = await _plan(exchange, body)
+    messages = await in_lane(len(body.messages), lambda: translate_messages(body.messages))
+    is_prefilled = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+    conversation = await exchange.read_conversation(
+        messages,
+        {
+            "tools": translate_tools(body.tools),
+            "continue_final_message": is_prefilled,
+            "chat_template_kwargs": plan.variables,
+        },
+    )
+    return await writer.answer(await _open_chat(exchange, plan, await _shortened(exchange, plan, conversation)))
+
+
+async def generate(exchange: Exchange, body: OllamaGenerateRequest) -> GenerateReply | Response | sse.Events:
+    """Answer a prompt, continue a raw one, or fill the gap before a suffix."""
+    writer = GenerateWriter(exchange, body)
+    if not (body.prompt or body.suffix):
+        return writer.nothing(await _load_or_unload(exchange, body))
+    if body.raw or body.suffix:
+        body.check_untemplated()
+    history = await in_lane(len(body.context), body.history)
+    plan = await _plan(exchange, body)
+    if body.raw or body.suffix or not (plan.has_template or history):
+        return await writer.answer(await _open_completion(exchange, plan, body))
+    messages = [*history, {"role": "user", "content": body.prompt}]
+    conversation = await exchange.read_conversation(messages, {"chat_template_kwargs": plan.variables})
+    conversation = await _shortened(exchange, plan, conversation)
+    writer.history = conversation.messages
+    return await writer.answer(await _open_chat(exchange, plan, conversation))
+
+
+async def _load_or_unload(exchange: Exchange, body: ReplyRequest) -> DoneReason:
+    if body.keep_alive == 0:
+        await exchange.catalog.unload(body.model or "")
+        return "unload"
+    # `ollama run --think` expects its refusal here, before it shows its prompt.
+    await (_plan(exchange, body) if body.asks_for_thoughts else body.use(exchange, None))
+    return "load"
+
+
+async def _plan(exchange: Exchange, body: ReplyRequest) -> _Plan:
+    options = body.options.generation_options() | {"n": 1, "logprobs": body.top_logprobs if body.logprobs else None}
+    if body.format != "":
+        options["response_format"] = schema_format(body.format if isinstance(body.format, dict) else {"type": "object"})
+    limits.check_options(options)
+    adapter = await body.use(exchange, "generates")
+    traits = traits_of(exchange.llm, adapter)
+    if ends := special_stops(body.options.stop or (), traits.tokenizer()):
+        options.setdefault("stop_token_ids", list(ends.values()))
+    thinks = await in_lane(0, traits.thinks)
+    if body.asks_for_thoughts and not thinks:
+        raise UnsupportedError(f"{exchange.model_name} does not support thinking: leave think out.", param="think")
+    if body.think is None or body.think is True:
+        variables = {"enable_thinking": True} if thinks else {}
+    else:
+        variables = template_variables(body.think or "none", None)
+    window = min(size for size in (body.options.num_ctx, exchange.llm.context_length) if size > 0)
+    room = prompt_room(window, body.options.limit) if body.truncate else None
+    return _Plan(adapter, options, variables, bool(traits.template()), room)
+
+
+async def _shortened(exchange: Exchange, plan: _Plan, conversation: Conversation) -> Conversation:
+    if (room := plan.room) is None:
+        return conversation
+    chat_format = traits_of(exchange.llm, plan.adapter).chat_format()
+
+    def fits(messages: Sequence[Any]) -> bool:
+        return len(exchange.llm.tokenize(chat_format.render(attrs.evolve(conversation, messages=messages)))) <= room
+
+    messages = await in_lane(size_of(conversation.messages), lambda: shorten_chat(conversation.messages, fits))
+    return attrs.evolve(conversation, messages=messages)
+
+
+async def _open_chat(exchange: Exchange, plan: _Plan, conversation: Conversation) -> ChatStream:
+    with renaming(_THEIR_NAMES):
+        return await exchange.chat(conversation, plan.adapter, plan.options, is_limit_a_ceiling=True)
+
+
+async def _open_completion(exchange: Exchange, plan: _Plan, body: OllamaGenerateRequest) -> GenerationStream:
+    prompt: Prompt = body.prompt
+    with renaming(_THEIR_NAMES):
+        if body.suffix:
+            around = Surroundings(body.suffix)
+            return (await open_gap(exchange, body.prompt, around, plan.adapter, plan.options, plan.room))[0]
+        if plan.room is not None:
+            exchange.check_prompt(body.prompt)
+            token_ids = await in_lane(len(body.prompt), lambda: exchange.llm.tokenize(body.prompt))
+            prompt = shorten_tokens(token_ids, plan.room, body.options.num_keep)
+        return (await exchange.generate([prompt], plan.adapter, plan.options, is_limit_a_ceiling=True))[0]
+
+
+ROUTES = (
+    Route("/api/chat", chat, body=OllamaChatRequest, reply=ChatReply, event=ChatReply, errors=OLLAMA_ERRORS),
+    Route(
+        "/api/generate",
+        generate,
+        body=OllamaGenerateRequest,
+        reply=GenerateReply,
+        event=GenerateReply,
+        errors=OLLAMA_ERRORS,
+    ),
+)
