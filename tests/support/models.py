@@ -7,6 +7,7 @@ from tools import hub
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+GRANITE_4 = "ibm-granite/granite-4.0-350m"
 PYTHIA = "EleutherAI/pythia-70m"
 DISTILGPT2 = "distilbert/distilgpt2"
 FLAN_T5 = "google/flan-t5-small"

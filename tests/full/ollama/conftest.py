@@ -10,7 +10,7 @@ import pytest
 from tests.support.checkout import ROOT
 from tests.support.frameworks import no_tracing  # noqa: F401
 from tests.support.hub import Hub
-from tests.support.models import GRANITE, MINILM, SMOLLM, checkpoint
+from tests.support.models import GRANITE_4, MINILM, SMOLLM, checkpoint
 from tests.support.server import PATIENCE, CatalogProcess, ServerProcess
 
 
@@ -38,8 +38,7 @@ def served(tmp_path_factory, hub):
         max_new_tokens = 40
 
         [models.granite]
-        model_id = '{checkpoint(GRANITE)}'
-        quantize = 'int8'
+        model_id = '{checkpoint(GRANITE_4)}'
         max_model_len = 2048
         temperature = 0
 

@@ -11,7 +11,8 @@ QUESTION = "What is the capital of France?"
 
 
 def at(server):
-    return {"base_url": server.address, "client_kwargs": {"trust_env": False}}
+    """Its classes never close their clients, so no connection is kept."""
+    return {"base_url": server.address, "client_kwargs": {"trust_env": False, "headers": {"Connection": "close"}}}
 
 
 @pytest.mark.parametrize("name", ["chat", "chat:latest"])

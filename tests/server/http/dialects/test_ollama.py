@@ -97,9 +97,9 @@ def test_the_limit_is_the_servers_or_none_and_a_special_token_is_a_stop(puppet):
 @pytest.mark.parametrize("shape", ["json", CITY])
 def test_a_format_is_enforced(server, shape):
     options = {"temperature": 0, "num_predict": 60}
-    reply = ask(server, "generate", prompt='Reply with {"city": "Oslo"} as JSON.', format=shape, options=options)
+    reply = ask(server, "generate", prompt='Reply with {"city": "Oslo", "n": 1}.', format=shape, options=options)
     assert isinstance(answer := json.loads(reply["response"]), dict)
-    assert shape == "json" or answer["city"] in ("Oslo", "Lima")
+    assert shape == "json" or answer in ({"city": "Oslo"}, {"city": "Lima"})
 
 
 def test_thoughts_and_whole_calls_are_apart_from_the_text(puppet):

@@ -43,5 +43,3 @@ def give_memory_back() -> None:
     if (torch := sys.modules.get("torch")) and (cuda := getattr(torch, "cuda", None)):
         cuda.empty_cache()
     trim_heap()
-
-

@@ -33,6 +33,7 @@ from openllm.text.infill import Surroundings
 from openllm.text.templates.conversation import Conversation
 from openllm.text.truncation import prompt_room, shorten_chat, shorten_tokens
 from openllm_core.exceptions import UnsupportedError
+from openllm_core.json_schemas import closed
 
 _THEIR_NAMES = {"response_format": "format"} | {ours: theirs for theirs, ours in OPTION_FIELDS.items()}
 
@@ -96,9 +97,12 @@ async def _load_or_unload(exchange: Exchange, body: ReplyRequest) -> DoneReason:
 
 async def _plan(exchange: Exchange, body: ReplyRequest) -> _Plan:
     options = body.options.generation_options() | {"n": 1, "logprobs": body.top_logprobs if body.logprobs else None}
-    if body.format != "":
-        options["response_format"] = schema_format(body.format if isinstance(body.format, dict) else {"type": "object"})
-    limits.check_options(options)
+    if isinstance(body.format, dict):
+        with renaming(_THEIR_NAMES):
+            limits.check_options({"response_format": body.format})
+        options["response_format"] = schema_format(closed(body.format))  # As Ollama reads a schema.
+    elif body.format:
+        options["response_format"] = {"type": "json_object"}
     adapter = await body.use(exchange, "generates")
     traits = traits_of(exchange.llm, adapter)
     if ends := special_stops(body.options.stop or (), traits.tokenizer()):
