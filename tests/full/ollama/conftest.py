@@ -10,8 +10,10 @@ import pytest
 from tests.support.checkout import ROOT
 from tests.support.frameworks import no_tracing  # noqa: F401
 from tests.support.hub import Hub
-from tests.support.models import GRANITE_4, MINILM, SMOLLM, checkpoint
+from tests.support.models import DISTILGPT2, GRANITE_4, MINILM, SMOLLM, checkpoint
+from tests.support.ollama import LIBRARY, pull_into
 from tests.support.server import PATIENCE, CatalogProcess, ServerProcess
+from tests.support.tiny import tiny_checkpoint
 
 
 @pytest.fixture(scope="session")
@@ -31,6 +33,7 @@ def hub():
 def served(tmp_path_factory, hub):
     """With a store of its own, and a hub on loopback to pull from."""
     folder = tmp_path_factory.mktemp("served")
+    pull_into(folder / "ollama", f"{LIBRARY}/tiny/1b", system=b"Be brief.", params=b'{"repeat_last_n": 9}')
     (folder / "models.toml").write_text(f"""
         [models.chat]
         model_id = '{checkpoint(SMOLLM)}'
@@ -42,10 +45,17 @@ def served(tmp_path_factory, hub):
         max_model_len = 2048
         temperature = 0
 
+        [models."tiny:1b"]
+        model_id = 'ollama:tiny:1b'
+
+        [models.plain]
+        model_id = '{tiny_checkpoint(folder / "plain", "llama", tokenizer=DISTILGPT2)}'
+
         [models.minilm]
         model_id = '{checkpoint(MINILM)}'
     """)
     env = {"BENTOML_HOME": str(folder / "store"), "HF_HOME": str(folder / "hub"), "HF_ENDPOINT": hub.url}
+    env["OLLAMA_MODELS"] = str(folder / "ollama")
     with CatalogProcess(models_file=folder / "models.toml", allow_pull=True, memory_budget="4GiB", env=env) as process:
         yield process
 

@@ -99,6 +99,24 @@ def test_keep_alive_decides_the_stay_and_nothing_else_reloads(served, client_of)
     assert "chat:latest" not in loaded(client)
 
 
+def test_a_model_in_ollamas_folder_keeps_its_name_and_its_modelfile(served, client_of):
+    client = client_of(served)
+    [details] = [model.details for model in client.list().models if model.model == "tiny:1b"]
+    assert (details.format, details.family, details.parameter_size[-1]) == ("gguf", "llama", "K")
+    shown = served.http.post("/api/show", json={"name": "tiny:1b", "verbose": True}).json()
+    assert (shown["system"], "repeat_last_n 9" in shown["parameters"]) == ("Be brief.", True)
+    assert "token_embd.weight" in [tensor["name"] for tensor in shown["tensors"]]
+    counts = [
+        client.generate("tiny:1b", "a", system=system, options={"num_predict": 1}).prompt_eval_count
+        for system in ("", "Be brief.", "B")
+    ]
+    assert counts[0] == counts[1] > counts[2]
+
+
+def test_a_model_without_a_template_continues_its_prompt(served, client_of):
+    assert client_of(served).generate("plain", "Hello", options={"num_predict": 1}).prompt_eval_count == 1
+
+
 def test_granite_calls_a_function_and_reads_its_result_without_ids(served, client_of):
     def get_temperature(city: str) -> str:
         """Get the current temperature in a city.

@@ -27,7 +27,18 @@ from tests.full.ray.clusters import (
 from tests.support.crowds import check_room_is_made, limit_files
 from tests.support.models import STORY_GREEDY, STORY_PROMPT
 from tests.support.server import PATIENCE, eventually
-from tests.support.wire import ENDLESS, HELLO, KEY, check_hang_up, events, read_until, refusal, send, wait_for_load
+from tests.support.wire import (
+    ENDLESS,
+    HELLO,
+    KEY,
+    check_hang_up,
+    events,
+    json_lines,
+    read_until,
+    refusal,
+    send,
+    wait_for_load,
+)
 
 
 @pytest.fixture(scope="module")
@@ -70,6 +81,14 @@ def test_it_prints_the_welcome_and_nothing_of_rays(pair):
     assert welcome
     assert all(line.startswith("(ServeReplica") and " INFO " in line for line in before.splitlines()), before
     assert [pair.http.get(path).status_code for path in ("/livez", "/healthz", "/readyz", "/chat")] == [200] * 4
+
+
+def test_ollamas_stream_keeps_its_framing(pair):
+    request = {"prompt": STORY_PROMPT, "raw": True, "options": {"num_predict": 12, "temperature": 0}}
+    assert (
+        "".join(line["response"] for line in json_lines(pair.http.post("/api/generate", json=request))) == STORY_GREEDY
+    )
+    assert [pair.http.get(path).status_code for path in ("/", "/health")] == [200] * 2
 
 
 def test_an_openai_client_gets_the_models_text_plain_and_streamed(pair):
