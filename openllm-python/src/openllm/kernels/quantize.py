@@ -63,7 +63,7 @@ def quantize(weights: NDArray[Any], bits: int) -> Blocks:
     if LAYOUTS[format].step_bits:
         minimums, steps = np.empty_like(scales), np.empty((*scales.shape[:2], _NUM_STEPS, LANES), np.uint8)
         _round_with_steps(panels, bits, quads, scales.view(np.uint16), minimums.view(np.uint16), steps)
-        return Blocks(format, by_output(quads).view(np.uint8), *map(by_output, (scales, minimums, steps)))
+        return Blocks(format, by_output(quads).view(np.uint8), by_output(scales), by_output(minimums), by_output(steps))
     zero_points = np.empty(scales.shape, np.float32)
     _round_with_zero_points(panels, bits, quads, scales.view(np.uint16), zero_points)
     codes = by_output(quads).view(np.uint8)
@@ -136,7 +136,7 @@ def _as_stored(row: Tile, target: Pointer) -> Tile:
 
 
 @kernel
-def _extremes(weights: Pointer, size: int) -> tuple[Tile, Tile, Tile]:
+def _extremes(weights: Pointer, size: int | np.int64) -> tuple[Tile, Tile, Tile]:
     """Offsets are stored without a sign of their own, so the range takes in zero. The third is NaN or 0."""
     low = high = zero_or_nan = zeros(1)
     for i in range(size):
@@ -146,7 +146,7 @@ def _extremes(weights: Pointer, size: int) -> tuple[Tile, Tile, Tile]:
 
 
 @kernel
-def _write_codes(weights: Pointer, size: int, top: int, scale: Tile, low: Tile, quads: Pointer) -> None:
+def _write_codes(weights: Pointer, size: int | np.int64, top: int, scale: Tile, low: Tile, quads: Pointer) -> None:
     inverse = 1.0 / scale
     for start in range(0, size, 4):
         quad = to_int(zeros(1))
