@@ -10,6 +10,7 @@ from openllm.runners.fused import load_fused
 from openllm.server.catalog.sizing import plan_share
 from openllm_core import EngineConfig
 from openllm_core.backend import ModelFiles
+from tests.support.families import QWEN3_5
 from tests.support.models import SMOLLM, checkpoint
 from tests.support.tiny import tiny_checkpoint
 
@@ -29,6 +30,16 @@ def test_it_is_close_to_the_packed_weights_and_the_cache(tmp_path, architecture,
     (bare := tmp_path / "bare").mkdir()
     shutil.copy(folder / "config.json", bare)
     assert estimate_footprint(bare, engine) == footprint
+
+
+def test_a_hybrids_cache_gets_the_room_for_its_state(tmp_path):
+    folder, engine = (
+        tiny_checkpoint(tmp_path / "model", "qwen3_5_text", **QWEN3_5),
+        EngineConfig(kv_cache_dtype="float32"),
+    )
+    runner = load_fused(ModelFiles(folder, tmp_path), engine, {})
+    needed = blocks_needed(runner.cache_needs, blocks_for(500)) * runner.block_bytes
+    assert needed <= estimate_footprint(folder, engine).cache_bytes(500) <= 1.2 * needed
 
 
 def test_another_runner_widens_the_weights(tmp_path):

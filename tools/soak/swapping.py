@@ -87,7 +87,7 @@ def soak(server: servers.Server, cases: Sequence[Case], budget: int, args: argpa
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=None)
     worker, empty, sizes = server.processes()[1], resident_bytes(server), []
     with (
-        httpx.Client(base_url=server.url, timeout=HANG_S, limits=limits, trust_env=False, event_hooks=hooks) as http,  # type: ignore[arg-type]
+        httpx.Client(base_url=server.url, timeout=HANG_S, limits=limits, trust_env=False, event_hooks=hooks) as http,
         ThreadPoolExecutor(args.clients) as pool,
     ):
         end = time.monotonic() + args.seconds

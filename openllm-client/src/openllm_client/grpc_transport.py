@@ -34,7 +34,7 @@ class _Method(NamedTuple):
 
 
 _OURS = f"/{SERVICE.full_name}"
-_METHODS: Mapping[Operation, _Method] = {
+_METHODS: Mapping[Operation | StreamOperation, _Method] = {
     "generate": _Method(f"{_OURS}/Generate", requests.generate, pb.GenerateResponse, replies.generation),
     "chat": _Method(f"{_OURS}/Chat", requests.chat, pb.ChatResponse, replies.chat),
     "embed": _Method(f"{_OURS}/Embed", requests.embed, pb.EmbedResponse, replies.embeddings),

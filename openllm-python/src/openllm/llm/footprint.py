@@ -3,31 +3,26 @@
 import contextlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
 import numpy as np
 
 from openllm.embedding import kind_of
+from openllm.engine.cache.needs import blocks_for, blocks_needed
 from openllm.kernels.formats import SPAN
-from openllm.kernels.memory import FLOAT16, FLOAT32
-from openllm.kernels.mixers import convolution, recurrence
-from openllm.kernels.mixers.attention import page_bytes
 from openllm.kernels.quantize import BITS, bytes_per_weight
-from openllm.kernels.tiles import LANES
 from openllm.models.description import (
     Architecture,
-    Attention,
-    Convolution,
     Experts,
     Product,
-    Recurrence,
 )
 from openllm.models.gguf.reading import read_gguf
 from openllm.models.reading import read_architecture
 from openllm.runners.fused.builder import MOST_ROWS
+from openllm.runners.fused.cache import asks_for_float32, foresee_cache
 from openllm.runners.fused.sizes import folder_weight_bytes, gguf_weight_bytes
-from openllm.runners.step import BLOCK_SIZE
+from openllm.runners.step import BLOCK_SIZE, CacheNeeds
 from openllm.store.folders import is_gguf
 from openllm.store.selection import gguf_parts
 from openllm.weights import tensor_files
@@ -44,11 +39,6 @@ _TORCH_ROWS, _TORCH_ROW_WIDTH = 2048, 16
 _USUAL_CONTEXT = 2048
 
 
-class LayerPages(NamedTuple):
-    block_bytes: int
-    window: int | None = None
-
-
 @attrs.frozen(kw_only=True)
 class Footprint:
     """In bytes."""
@@ -59,17 +49,12 @@ class Footprint:
     context_length: int
     """The longest that the model takes."""
     is_fused: bool = False
-    layers: tuple[LayerPages, ...] = ()
-    state: int = 0
-    """What a sequence's recurrent state holds, with a snapshot of it."""
+    block_bytes: int = 0
+    needs: CacheNeeds = attrs.Factory(CacheNeeds)
 
     def cache_bytes(self, num_tokens: int) -> int:
         """What the KV cache needs for one sequence of this length."""
-        lengths = [min(num_tokens, window + BLOCK_SIZE) if window else num_tokens for _, window in self.layers]
-        pages = (
-            -(-length // BLOCK_SIZE) * layer.block_bytes for length, layer in zip(lengths, self.layers, strict=True)
-        )
-        return self.state + sum(pages)
+        return blocks_needed(self.needs, blocks_for(num_tokens)) * self.block_bytes
 
     def total(self, num_tokens: int) -> int:
         return self.weights + self.working + self.cache_bytes(num_tokens)
@@ -94,18 +79,15 @@ def estimate_footprint(
 
 
 def fused_footprint(architecture: Architecture, weight_bytes: int, engine: EngineConfig) -> Footprint:
-    format = FLOAT32 if _caches_float32(engine) else FLOAT16
-    mixers = [mixer for mixer in architecture.find(Attention) if mixer.source is None]
+    block_bytes, needs = foresee_cache(architecture, engine)
     logit_bytes = 2 * engine.max_num_seqs * architecture.vocab_size * 4
     return Footprint(
         weights=weight_bytes,
         working=_text_bytes(architecture.vocab_size) + MOST_ROWS * _row_bytes(architecture) + logit_bytes,
         context_length=architecture.context_length,
         is_fused=True,
-        layers=tuple(
-            LayerPages(each.num_kv_heads * page_bytes(each.head_size, format), each.window) for each in mixers
-        ),
-        state=_state_bytes(architecture),
+        block_bytes=block_bytes,
+        needs=needs,
     )
 
 
@@ -117,17 +99,6 @@ def _row_bytes(architecture: Architecture) -> int:
     }
     widths = sum((depth + width) * (top_k if is_routed else 1) for depth, width, is_routed in shapes)
     return 4 * (widths + 2 * max(depth for depth, _, _ in shapes) + architecture.hidden_size * architecture.num_streams)
-
-
-def _state_bytes(architecture: Architecture) -> int:
-    total = 0
-    for core in architecture.find(Recurrence):
-        state, recent = recurrence.piece_bytes(core.key_size, core.value_size)
-        total += core.num_heads * (2 * state * -(-core.value_size // LANES) + recent)
-    for each in architecture.find(Convolution):
-        state, recent = convolution.piece_bytes(each.size, each.dilation)
-        total += -(-each.num_channels // convolution.STRIP) * (2 * state + recent)
-    return total
 
 
 def gguf_footprint(file: GgufFile, file_bytes: int, engine: EngineConfig, *, may_fuse: bool) -> Footprint:
@@ -147,7 +118,7 @@ def gguf_footprint(file: GgufFile, file_bytes: int, engine: EngineConfig, *, may
     # A key may have a value for each layer.
     config = {ours: int(np.max(np.asarray(file.metadata.get(f"{name}.{theirs}", 0)))) for ours, theirs in keys.items()}
     config["vocab_size"] = len(file.metadata.get("tokenizer.ggml.tokens", ()))  # type: ignore[arg-type]
-    return _of_config(config, file_bytes, 4 if _caches_float32(engine) else 2)
+    return _of_config(config, file_bytes, 4 if asks_for_float32(engine) else 2)
 
 
 def _of_transformers(folder: Path, engine: EngineConfig, stored_bytes: int) -> Footprint:
@@ -166,7 +137,7 @@ def _of_transformers(folder: Path, engine: EngineConfig, stored_bytes: int) -> F
         return _of_config(config, int(weight_bytes), width)
     footprint = _of_config(config, int(weight_bytes), 0)
     length = _number(read_json(folder / "sentence_bert_config.json"), "max_seq_length") or footprint.context_length
-    return attrs.evolve(footprint, context_length=length, layers=())
+    return attrs.evolve(footprint, context_length=length)
 
 
 def _of_config(config: Mapping[str, Any], weight_bytes: int, cache_width: int) -> Footprint:
@@ -180,8 +151,9 @@ def _of_config(config: Mapping[str, Any], weight_bytes: int, cache_width: int) -
         weights=weight_bytes,
         working=_text_bytes(_number(config, "vocab_size")) + _TORCH_ROWS * _TORCH_ROW_WIDTH * hidden_size * 4,
         context_length=length or _USUAL_CONTEXT,
+        block_bytes=BLOCK_SIZE * token_bytes * num_layers,
         # An encoder-decoder's prompt and its output may each fill the context.
-        layers=(LayerPages(BLOCK_SIZE * token_bytes * num_layers),) * (2 if config.get("is_encoder_decoder") else 1),
+        needs=CacheNeeds((None, None) if config.get("is_encoder_decoder") else (None,)),
     )
 
 
@@ -195,10 +167,6 @@ def _stored_bytes(folder: Path) -> int:
 def _declared_width(config: Mapping[str, Any]) -> int:
     dtype = config.get("dtype") or config.get("torch_dtype")
     return 4 if dtype == "float32" else 2
-
-
-def _caches_float32(engine: EngineConfig) -> bool:
-    return engine.kv_cache_dtype == "float32" or (engine.kv_cache_dtype, engine.dtype) == ("auto", "float32")
 
 
 def _text_bytes(vocab_size: int) -> int:

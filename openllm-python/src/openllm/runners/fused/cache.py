@@ -16,9 +16,11 @@ from openllm.kernels.memory import FLOAT16, FLOAT32
 from openllm.kernels.mixers import convolution, recurrence
 from openllm.kernels.mixers.attention import page_bytes
 from openllm.kernels.mixers.indexer import index_bytes
+from openllm.kernels.tiles import LANES
 from openllm.models.description import Architecture, Attention, Block, Convolution, Recurrence, Vector
 from openllm.runners.fused.packing import input_gain, lengths_name
 from openllm.runners.fused.products import biases_of, columns_of
+from openllm.runners.step import CacheNeeds
 from openllm.weights.adapters import Adapter, LoraPair
 from openllm.weights.cache_precision import AttentionWeights, Projection, product_row_lengths
 from openllm.weights.packed_file import PackedFile
@@ -73,7 +75,32 @@ class StateLayout:
 def plan_cache(
     architecture: Architecture, file: PackedFile, adapters: Iterable[Adapter], config: EngineConfig
 ) -> CachePlan:
-    mixers, formats = architecture.find(Attention), _formats(architecture, file, adapters, config)
+    return _lay_out(architecture, _formats(architecture, file, adapters, config), config)
+
+
+def foresee_cache(architecture: Architecture, config: EngineConfig) -> tuple[int, CacheNeeds]:
+    """A block's bytes and a sequence's needs, without the weights, which may yet ask for float32 in some layers."""
+    format = FLOAT32 if asks_for_float32(config) else FLOAT16
+    plan = _lay_out(architecture, dict.fromkeys(_sources(architecture.find(Attention)), format), config)
+    runs: list[tuple[tuple[int, int], int, int]] = []
+    for core in architecture.find(Recurrence):
+        sizes = recurrence.piece_bytes(core.key_size, core.value_size)
+        runs.append((sizes, core.num_heads * -(-core.value_size // LANES), core.num_heads))
+    for each in architecture.find(Convolution):
+        num_strips = -(-each.num_channels // convolution.STRIP)
+        runs.append((convolution.piece_bytes(each.size, each.dilation), num_strips, num_strips))
+    # At most: here each run of pieces begins a block, while the program lets it fill up the last one.
+    state_blocks = sum(-(-count // (plan.block_bytes // size)) for (size, _), count, _ in runs)
+    recent_blocks = sum(-(-count // (plan.block_bytes // size)) for (_, size), _, count in runs)
+    return plan.block_bytes, CacheNeeds(plan.windows, None, state_blocks, recent_blocks)
+
+
+def asks_for_float32(config: EngineConfig) -> bool:
+    return config.kv_cache_dtype == "float32" or (config.kv_cache_dtype, config.dtype) == ("auto", "float32")
+
+
+def _lay_out(architecture: Architecture, formats: Mapping[int, int], config: EngineConfig) -> CachePlan:
+    mixers = architecture.find(Attention)
     pages = {layer: page_bytes(mixers[layer].head_size, format) for layer, format in formats.items()}
     sizes = {layer: mixers[layer].num_kv_heads * page + _index_bytes(mixers[layer]) for layer, page in pages.items()}
     longest = min(architecture.context_length, config.max_model_len or architecture.context_length)
@@ -121,7 +148,7 @@ def _formats(
 ) -> dict[int, int]:
     """For each layer that has a cache: float16, unless its weights, or an adapter's, make that too coarse."""
     sources = _sources(architecture.find(Attention))
-    if config.kv_cache_dtype == "float32" or (config.kv_cache_dtype, config.dtype) == ("auto", "float32"):
+    if asks_for_float32(config):
         return dict.fromkeys(sources, FLOAT32)
     blocks = [(block.norm, block.body) for block in architecture.find(Block) if isinstance(block.body, Attention)]
     loras = [{}, *(adapter.lora or {} for adapter in adapters)]

@@ -271,6 +271,8 @@ class Catalog:
     async def delete(self, name: str) -> None:
         """Take a model out of the store, once its running requests have finished."""
         self._check_may_change_store()
+        if not name:  # It would mean the default one.
+            raise ValidationError("Name the model to delete.", param="model")
         await self._survey()
         model = self.offers.choose(name, None).model
         for user in self.offers.models:
