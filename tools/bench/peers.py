@@ -85,7 +85,8 @@ def start_all(options: Options, stack: ExitStack) -> tuple[dict[str, Contender],
         if peer == "vllm":
             name, start = "vLLM", servers.vllm(paths[peer], options.model)
         else:
-            program, flags = ("ik_llama.cpp", shlex.split(options.ik_flags)) if peer == "ik" else ("llama-server", [])
+            ik_flags = [*shlex.split(options.ik_flags), "--log-disable"]  # Or it writes into the working folder.
+            program, flags = ("ik_llama.cpp", ik_flags) if peer == "ik" else ("llama-server", [])
             name = f"{program} {GGUF_TYPES[mode]}"
             start = servers.llama(paths[peer], options.gguf(mode), num_users, options.slot_tokens, *flags)
         starts[name] = start
