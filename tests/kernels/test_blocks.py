@@ -67,8 +67,9 @@ def test_the_extreme_codes_times_the_largest_activations_do_not_saturate(team, n
         0 * scales if layout.offset else None,
         np.full((2, 1, layout.num_steps), layout.step_zero + 1, np.uint8) if layout.step_bits else None,
     )
-    x, ends = np.array([[1.0], [-1.0]]).repeat(256, axis=1), np.array([values.min(), values.max()]) - layout.zero
-    np.testing.assert_allclose(product(team, blocks.pack(), x)[:, :2], [256 * ends, -256 * ends], rtol=1e-5)
+    x = np.vstack([np.ones(256), -np.ones(256), np.random.default_rng(0).choice([-1, 1], (9, 256))])
+    expected = np.outer(x.sum(axis=1), np.array([values.min(), values.max()]) - layout.zero)
+    np.testing.assert_allclose(product(team, blocks.pack(), x)[:, :2], expected, rtol=1e-5, atol=1e-2)
 
 
 @pytest.mark.parametrize("name", ["Q8_0", "Q4_K", "Q6_K"])

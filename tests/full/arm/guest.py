@@ -40,9 +40,7 @@ def small_product():
 
     @intrinsic
     def byte_dot(_, sums, codes, x):
-        return elementwise(
-            lambda b, *rows: dots.add_dots(b, [rows[0]], [(rows[1], rows[2:])], layout)[0], sums, codes, x
-        )
+        return elementwise(lambda b, *rows: dots.add_dots(b, [rows[0]], [[rows[1:]]], layout)[0], sums, codes, x)
 
     @numba.njit
     def add_dots(board, member, sums, codes, row):

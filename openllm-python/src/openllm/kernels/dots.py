@@ -4,7 +4,7 @@ Every instruction set gives the exact sums, for activations from -127 to 127.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 
@@ -62,13 +62,8 @@ def _avx2_join_pairs(builder: Any, pairs: Any) -> Any:
 
 
 def avx2_dot(builder: Any, sums: Any, codes: Any, activations: Any) -> Any:
-    """For signed codes. `pmaddubsw` would saturate on whole bytes, so their signs move over to the activations."""
-
-    def with_signs(*registers: Any) -> Any:
-        return call_llvm(builder, "llvm.x86.avx2.psign.b", _vector(8, 32), *(_as(builder, 8, r) for r in registers))
-
-    sizes, signed = (_by_register(builder, 256, with_signs, row, codes) for row in (codes, activations))
-    return _pinned(builder, builder.add(sums, _avx2_join_pairs(builder, _avx2_pairs(builder, sizes, signed))))
+    """Each two products are added in 16 bits, so the caller must see to it that they fit."""
+    return _pinned(builder, builder.add(sums, _avx2_join_pairs(builder, _avx2_pairs(builder, codes, activations))))
 
 
 def vnni_dot(builder: Any, sums: Any, codes: Any, activations: Any, bits: int = 256) -> Any:
@@ -102,14 +97,20 @@ _BY_FEATURE: dict[str, Callable[..., Any]] = {
 }
 HOST_DOT = next((emit for feature, emit in _BY_FEATURE.items() if feature in CPU_FEATURES), portable_dot)
 
-TAKES_SIGNED_CODES = HOST_DOT in (arm_dot, avx2_dot)
+TAKES_SIGNED_CODES = HOST_DOT is arm_dot
+
+Quad: TypeAlias = Iterable[tuple[Any, Any]]
+"""The codes and the activations for each row of sums."""
 
 
 def code_offset(layout: Layout) -> int:
     """What `add_dots` takes off each code. The caller makes up for it."""
-    if HOST_DOT is avx2_dot and _quads_in_16_bits(layout):
-        return 0
     return 128 if TAKES_SIGNED_CODES and layout.top > 127 else 0
+
+
+def needs_opposite_signs(layout: Layout) -> bool:
+    """Whether two neighbouring products fit AVX2's 16 bits only if their activations have opposite signs."""
+    return HOST_DOT is avx2_dot and not _quads_in_16_bits(layout)
 
 
 def _quads_in_16_bits(layout: Layout) -> int:
@@ -117,16 +118,16 @@ def _quads_in_16_bits(layout: Layout) -> int:
     return (2**15 - 1) // (layout.top * (128 if layout.limits_pairs else 2 * 127))
 
 
-def add_dots(builder: Any, sums: list[Any], quads: Iterable[tuple[Any, Iterable[Any]]], layout: Layout) -> list[Any]:
-    """Each quad is a row of codes, with its activations for each row of sums.
-
-    They are taken one by one, so that an iterator can emit each just before its use, which spares registers.
-    """
-    if HOST_DOT is avx2_dot and not code_offset(layout):
+def add_dots(builder: Any, sums: list[Any], quads: Iterable[Quad], layout: Layout) -> list[Any]:
+    """Quads are taken one by one, so that an iterator can emit each just before its use, which spares registers."""
+    if HOST_DOT is avx2_dot and _quads_in_16_bits(layout) > 1:
         return _add_small_avx2_dots(builder, sums, quads, _quads_in_16_bits(layout))
-    for codes, activations in quads:
-        lowered = builder.xor(codes, INTS(0x80808080 - 2**32)) if code_offset(layout) else codes
-        sums = [HOST_DOT(builder, total, lowered, row) for total, row in zip(sums, activations, strict=True)]
+
+    def lowered(codes: Any) -> Any:
+        return builder.xor(codes, INTS(0x80808080 - 2**32)) if code_offset(layout) else codes
+
+    for quad in quads:
+        sums = [HOST_DOT(builder, total, lowered(codes), row) for total, (codes, row) in zip(sums, quad, strict=True)]
     return sums
 
 
@@ -139,17 +140,15 @@ def _pinned(builder: Any, row: Any) -> Any:
     return _by_register(builder, 256, pin, row)
 
 
-def _add_small_avx2_dots(
-    builder: Any, sums: list[Any], quads: Iterable[tuple[Any, Iterable[Any]]], most: int
-) -> list[Any]:
+def _add_small_avx2_dots(builder: Any, sums: list[Any], quads: Iterable[Quad], most: int) -> list[Any]:
     """The sums stay in 16 bits for so many quads."""
 
     def widened(total: Any, pairs: Any) -> Any:
         return _pinned(builder, builder.add(total, _avx2_join_pairs(builder, pairs)))
 
     sums, pairs = [*sums], [INTS(0)] * len(sums)
-    for count, (codes, activations) in enumerate(quads, start=1):
-        for index, row in enumerate(activations):
+    for count, quad in enumerate(quads, start=1):
+        for index, (codes, row) in enumerate(quad):
             added = builder.add(*(_as(builder, 16, each) for each in (pairs[index], _avx2_pairs(builder, codes, row))))
             pairs[index] = builder.bitcast(added, INTS)
             if count % most:

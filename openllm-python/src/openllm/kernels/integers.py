@@ -10,13 +10,13 @@ from numba import types
 
 from openllm.kernels.activations import words_of
 from openllm.kernels.amx import HEIGHT, configure, start_dots, store_dots
-from openllm.kernels.dots import add_dots, code_offset
+from openllm.kernels.dots import Quad, add_dots, code_offset, needs_opposite_signs
 from openllm.kernels.formats import SPAN, Layout
 from openllm.kernels.jit import call_llvm, kernel
 from openllm.kernels.matrix import MatrixRecord
 from openllm.kernels.memory import emit_load, load, load_rows, stack_rows, store, store_rows
 from openllm.kernels.pointers import Pointer, pointer, prefetch_to_l2
-from openllm.kernels.tiles import FLOATS, INTS, LANES, Tile, height_of, splat, stack
+from openllm.kernels.tiles import FLOATS, INTS, LANES, Tile, height_of, splat, stack, zeros
 from openllm.kernels.unpack import (
     GRID_ROWS,
     MOST_RUNS,
@@ -32,7 +32,7 @@ from openllm.kernels.unpack import (
 _STRETCH = 8
 """Spans that are unpacked at a time for many rows. That is a whole group of the formats with steps."""
 _STRETCH_CODE_ROWS = _STRETCH * SPAN_QUADS
-FEWEST_SHARING_TILES = 3
+FEWEST_SHARING_TILES = 2
 """From so many tiles on, it pays to unpack the codes once for all of them."""
 
 _RING = 4
@@ -47,7 +47,7 @@ def fetches_per_span(layout: Layout) -> int:
 
 
 def suits_amx(layout: Layout) -> bool:
-    return layout.run == SPAN and not code_offset(layout)
+    return layout.run == SPAN and not code_offset(layout) and not needs_opposite_signs(layout)
 
 
 @by_format
@@ -71,6 +71,12 @@ class _Run(NamedTuple):
         return (
             splat(self.builder, emit_load(self.builder, at(self.builder, row, word), kind.element)) for row in self.rows
         )
+
+    def quad(self, word: int, codes: Any) -> Quad:
+        own: Iterable[Any] = [codes] * len(self.rows)
+        if needs_opposite_signs(self.layout):
+            own = (self.builder.xor(codes, mask) for mask in self.column(self.layout.run // 4 + 2 + word, INTS))
+        return zip(own, self.column(word, INTS), strict=True)
 
     def first_dots(self) -> list[Any]:
         return [INTS(0)] * len(self.rows) if self.layout.offset else [*self.column(self.layout.run // 4 + 1, INTS)]
@@ -116,7 +122,7 @@ def _add_span(layout: Layout, format: Any, sums: Any, codes: Any, x: Any, stride
         else:
             quads = emit_codes(b, source, layout)
         for run in _runs(b, layout, rows, *place):
-            own = ((quad, run.column(word, INTS)) for word, quad in enumerate(itertools.islice(quads, layout.run // 4)))
+            own = itertools.starmap(run.quad, enumerate(itertools.islice(quads, layout.run // 4)))
             totals = run.add(totals, add_dots(b, run.first_dots(), own, layout))
         return stack(b, totals)
 
@@ -159,8 +165,8 @@ def add_integers_to_rows(
     (spans, stride), (num_fetches, span_words), num_spans = x, _sizes(format), matrix.depth // SPAN
     grid, codes = pointer(stack_rows(GRID_ROWS), np.float32), stack_rows(_STRETCH_CODE_ROWS)
     grid_step, height = 0 if layout_field(format, "step_bits") else LANES, height_of(shape)
-    num_fetches = -(-num_fetches // FEWEST_SHARING_TILES)
-    pace = -(-matrix.panel_bytes // (num_spans * num_fetches * -(-num_rows // height)))
+    num_tiled, fetches_per_tile = num_rows - num_rows % height, num_spans * -(-num_fetches // FEWEST_SHARING_TILES)
+    pace = -(-matrix.panel_bytes // (fetches_per_tile * max(num_rows // height, 1)))
     header, num_left = weights, 0
     for first in range(0, num_spans, _STRETCH):
         count = min(_STRETCH, num_spans - first)
@@ -172,15 +178,36 @@ def add_integers_to_rows(
                 read_header(format, header, grid + span * grid_step)
             unpack_span(format, weights, codes + span * _CODE_WORDS)
             weights, num_left = weights + layout_field(format, "span_bytes"), num_left - 1
-        for row in range(0, num_rows, height):
-            sums, own = load_rows(totals + row * LANES, shape), spans + (row * stride + first * span_words)
-            for span in range(count):
-                for _ in range(num_fetches):
-                    prefetch_to_l2(ahead)
-                    ahead += pace
-                sums = _add_span(format, sums, codes + span * _CODE_WORDS, own, stride, grid + span * grid_step, span)
-                own += span_words
-            store_rows(totals + row * LANES, LANES, sums, height, False)
+        stretch, own = (codes, grid, count), spans + first * span_words
+        for row in range(0, num_tiled, height):
+            ahead = _add_stretch(
+                totals + row * LANES, shape, (own + row * stride, stride), stretch, format, ahead, pace
+            )
+        for row in range(num_tiled, num_rows):
+            _add_stretch(totals + row * LANES, zeros(1), (own + row * stride, stride), stretch, format, ahead, pace)
+
+
+@kernel
+def _add_stretch(
+    totals: Pointer,
+    shape: Tile,
+    x: tuple[Pointer, int],
+    stretch: tuple[Pointer, Pointer, int],
+    format: int,
+    ahead: Pointer,
+    pace: int,
+) -> Pointer:
+    """Add unpacked codes, with their grid, to one tile. Return where the prefetches have come to."""
+    (spans, stride), (codes, grid, count), (num_fetches, span_words) = x, stretch, _sizes(format)
+    sums, grid_step = load_rows(totals, shape), 0 if layout_field(format, "step_bits") else LANES
+    for span in range(count):
+        for _ in range(-(-num_fetches // FEWEST_SHARING_TILES)):
+            prefetch_to_l2(ahead)
+            ahead += pace
+        sums = _add_span(format, sums, codes, spans, stride, grid, span)
+        spans, codes, grid = spans + span_words, codes + _CODE_WORDS, grid + grid_step
+    store_rows(totals, LANES, sums, height_of(shape), False)
+    return ahead
 
 
 @by_format

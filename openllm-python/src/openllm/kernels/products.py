@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from openllm.kernels import amx
 from openllm.kernels.activations import rounding_routine, words_of
+from openllm.kernels.dots import needs_opposite_signs
 from openllm.kernels.formats import LAYOUTS, SPAN
 from openllm.kernels.integers import (
     FEWEST_SHARING_TILES,
@@ -23,7 +24,7 @@ from openllm.kernels.integers import (
 )
 from openllm.kernels.jit import Routine, call, entry_point, kernel
 from openllm.kernels.matrix import MATRIX, Matrix, MatrixRecord, address
-from openllm.kernels.memory import FLOAT32, FP8, TABLE4, choose_rows, column, load, stack_rows, store_rows, widen
+from openllm.kernels.memory import FLOAT32, FP8, TABLE4, choose_rows, column, load, stack_rows, store, store_rows, widen
 from openllm.kernels.pointers import FLOAT_POINTER, Pointer, pointer, prefetch, prefetch_to_l2, record_at
 from openllm.kernels.processor import CPU_FEATURES
 from openllm.kernels.program import ADAPTED_RUN, ADDRESS, INT, ROWS, Record, operation, record_type, row_of
@@ -121,9 +122,8 @@ def _multiply_many(
     totals = pointer(stack_rows(_MOST_SHARING_ROWS), np.float32)
     for first in range(0, num_rows, _MOST_SHARING_ROWS):
         count, rows = min(num_rows - first, _MOST_SHARING_ROWS), (x[0] + first * x[1], x[1])
-        for index in range(0, count, INT_HEIGHT):
-            store_rows(totals + index * LANES, LANES, zeros(INT_HEIGHT), INT_HEIGHT, False)
         for index in range(count):
+            store(totals + index * LANES, zeros(1))
             prefetch_to_l2(out[0] + (first + index) * out[1])
         add_integers_to_rows(totals, count, zeros(INT_HEIGHT), rows, weights, matrix, format, ahead)
         for index in range(count):
@@ -144,6 +144,8 @@ def _panel_routine(format: int) -> Routine:
         num_fetches, per_inputs = 1, 1
     uses_amx = "amx-int8" in CPU_FEATURES and format in LAYOUTS and suits_amx(LAYOUTS[format])
     add_tallest, tallest = (add_integers_by_amx, amx.HEIGHT) if uses_amx else (add, height)
+    if format in LAYOUTS and needs_opposite_signs(LAYOUTS[format]):
+        tallest = 2 * height  # Its sums leave the registers, and it is faster all the same.
     shares_codes = format in LAYOUTS and LAYOUTS[format].bits < 8 and not uses_amx
 
     def multiply_panel(
@@ -152,7 +154,7 @@ def _panel_routine(format: int) -> Routine:
         """Compute one panel's outputs for some rows. For an integer format, `x` holds rounded rows."""
         weights = panel_start(matrix, panel)
         bias = load(pointer(matrix.bias, np.float32) + panel * LANES) if matrix.bias else zeros(1)
-        if shares_codes and num_rows > (FEWEST_SHARING_TILES - 1) * height:
+        if shares_codes and num_rows >= FEWEST_SHARING_TILES * height:
             _multiply_many(
                 matrix, weights, bias, x, num_rows, (out[0] + panel * LANES, out[1]), accumulate, format, ahead
             )

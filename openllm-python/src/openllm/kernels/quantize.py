@@ -90,7 +90,7 @@ def _round_with_zero_points(
         zero = _clamp(nearest(low / scale * -fraction), 255) / fraction
         store(pointer(zero_points, np.float32) + group * LANES, zero)
         target = pointer(quads, np.int32) + group * size * LANES // 4
-        _write_codes(weights, size, top, scale, 0.0 - zero * scale, target)
+        _write_codes(weights, size, top, scale, zero, target)
 
 
 @entry_point
@@ -121,7 +121,7 @@ def _round_with_steps(
             store_bytes(pointer(steps, np.uint8) + (group * _NUM_STEPS + run) * LANES, step)
             store_bytes(pointer(steps, np.uint8) + (group * _NUM_STEPS + _NUM_RUNS + run) * LANES, low_step)
             target = pointer(quads, np.int32) + (group * _NUM_RUNS + run) * SPAN * LANES // 4
-            _write_codes(own, np.int64(SPAN), top, step * unit, low_step * low_unit, target)
+            _write_codes(own, np.int64(SPAN), top, step * unit, 0.0 - low_step * low_unit / (step * unit), target)
 
 
 @kernel
@@ -146,12 +146,11 @@ def _extremes(weights: Pointer, size: int | np.int64) -> tuple[Tile, Tile, Tile]
 
 
 @kernel
-def _write_codes(weights: Pointer, size: int | np.int64, top: int, scale: Tile, low: Tile, quads: Pointer) -> None:
-    inverse = 1.0 / scale
+def _write_codes(weights: Pointer, size: int | np.int64, top: int, scale: Tile, zero: Tile, quads: Pointer) -> None:
     for start in range(0, size, 4):
         quad = to_int(zeros(1))
         for i in range(4):
-            quad = quad + (to_int(_clamp(nearest((load(weights + (start + i) * LANES) - low) * inverse), top)) << 8 * i)
+            quad = quad + (to_int(_clamp(nearest(load(weights + (start + i) * LANES) / scale + zero), top)) << 8 * i)
         store(quads + start // 4 * LANES, quad)
 
 
