@@ -43,7 +43,10 @@ def test_a_table_as_spreadsheets_save_it(tmp_path, content, caplog):
     assert not caplog.records
 
 
-@pytest.mark.parametrize("above", ["Export of May,\n,\n", "Review text\n\n", "By,me\nOn,Monday\n"])
+@pytest.mark.parametrize(
+    "above",
+    ["Export of May,\n,\n", "Review text\n\n", "By,me\nOn,Monday\n", "Review text,\nMay,\n", "Review text\nMay\n"],
+)
 def test_what_is_above_the_header_is_left_out_aloud(tmp_path, above, caplog):
     assert texts_of(table_of(tmp_path, above + CLEAN)) == TEXTS
     assert "is on line 3" in caplog.text
@@ -51,6 +54,7 @@ def test_what_is_above_the_header_is_left_out_aloud(tmp_path, above, caplog):
 
 def test_a_cell_that_repeats_the_heading_is_a_row(tmp_path):
     assert texts_of(table_of(tmp_path, ",text\n0,a\n1,text\n2,b\n", ["text"]), "text") == ["a", "text", "b"]
+    assert texts_of(table_of(tmp_path, "text\n\na\ntext\nb\n", ["text"]), "text") == ["a", "text", "b"]
 
 
 def test_a_bad_row_spoils_only_itself(tmp_path):

@@ -35,8 +35,8 @@ class _Header(NamedTuple):
     delimiter: str
     first_line: int
     last_line: int
-    stands_alone: bool
-    """Whether a blank row follows it, as one follows a title."""
+    may_be_title: bool
+    """Whether only its first cell has text, or a blank row follows it."""
 
 
 class Table:
@@ -98,7 +98,7 @@ class Table:
 
         def rank(header: _Header) -> tuple[int, ...]:
             is_whole = not missing(header)
-            return len(missing(header)), is_whole and header.stands_alone, header.first_line, -len(header.headings)
+            return len(missing(header)), is_whole and header.may_be_title, header.first_line, -len(header.headings)
 
         best = min((each for delimiter in _DELIMITERS for each in _candidates(head, delimiter)), key=rank, default=None)
         if best is None:
@@ -122,7 +122,8 @@ def _candidates(head: Sequence[str], delimiter: str) -> Iterator[_Header]:
             records.append((cells, reader.line_num))
     for (_, before), (cells, end), (following, _) in zip(records, records[1:], [*records[2:], ([], 0)], strict=False):
         if not _is_blank(cells):
-            yield _Header([cell.strip() for cell in cells], delimiter, before + 1, end, _is_blank(following))
+            may_be_title = _is_blank(cells[1:]) or _is_blank(following)
+            yield _Header([cell.strip() for cell in cells], delimiter, before + 1, end, may_be_title)
 
 
 def _reader(lines: Iterable[str], delimiter: str, *, strict: bool) -> "Reader":
@@ -134,7 +135,7 @@ def _is_blank(cells: Iterable[str]) -> bool:
 
 
 def csv_line(cells: Iterable[str], delimiter: str) -> str:
-    """Every cell is quoted, since a spreadsheet that expects another delimiter would otherwise split at that one."""
+    """Every cell is quoted, since a spreadsheet may be set to split at other delimiters as well as this one."""
     line = io.StringIO()
     csv.writer(line, delimiter=delimiter, quoting=csv.QUOTE_ALL).writerow(map(_as_text, cells))
     return line.getvalue()
