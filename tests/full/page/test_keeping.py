@@ -66,13 +66,22 @@ def test_a_conversation_is_renamed_and_exported(chat):
     chat.button("Rename").click()
     expect(chat.reload().rows).to_have_text([title])
 
-    markdown = f"# {title}\n\n## You\n\n````text\n{message}\n````\n\n## The model\n\n**Yes**\n"
+    markdown = f"# \\<i\\>a/b\\</i\\> é\n\n## You\n\n````text\n{message}\n````\n\n## The model\n\n**Yes**\n"
     assert exported(chat, title, "Export Markdown") == ("i a b i é.md", markdown)
     data = json.loads(exported(chat, title, "Export JSON")[1])
     assert (data["version"], data["title"]) == (1, title)
     assert data["messages"] == [user(message), {"role": "assistant", "content": "**Yes**"}]
     [[turn]] = data["turns"]
     assert {"shown": True, "prompt": message, "answer": "**Yes**", "end": "stop"}.items() <= turn.items()
+
+
+def test_an_export_closes_the_code_in_which_a_reply_ended(chat):
+    whole = "```a``` is\n\n````md\n```\n````"
+    chat.hear("```python\nx = 1", "First")
+    chat.hear(whole, "Second")
+    _, markdown = exported(chat, "First", "Export Markdown")
+    assert "x = 1\n```\n\n## You" in markdown
+    assert markdown.endswith(f"{whole}\n")
 
 
 def test_conversations_outlast_the_tab_only_while_that_is_turned_on(chat):

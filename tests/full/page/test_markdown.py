@@ -1,3 +1,4 @@
+import html
 import re
 
 import pytest
@@ -61,7 +62,9 @@ AS_WRITTEN = [
     "SELECT *a, 2*3",
     "__init__",
     "steps[0](2)",
+    "steps[0](a/b)",
     "[1]: 42",
+    "[Answer]: N/A",
     "+ 30",
     "| a | b |\n|-|-|\n| |x| | 7 |",
 ]
@@ -181,7 +184,13 @@ def test_html_stays_text_in_a_message_and_in_a_reply(chat):
 )
 def test_only_web_and_mail_addresses_become_links(chat, address):
     sources = [f"[text]({address})", f"![text]({address})"]
-    assert chat.page.evaluate(SHOW, sources) == ['<p dir="auto">text</p>', '<p dir="auto">Image: text</p>']
+    assert chat.page.evaluate(SHOW, sources) == [f'<p dir="auto">{html.escape(source)}</p>' for source in sources]
+
+
+def test_a_list_of_sources_and_the_first_line_of_a_code_block_are_shown(chat):
+    sources = "[1]: https://example.com/a\n[1]: https://example.com/b"
+    assert chat.page.evaluate(TEXTS, [sources, "```ls -la\nx"]) == [sources.replace("\n", ""), "ls -laCopyx"]
+    assert chat.page.evaluate(SHOW, [sources])[0].count("<a ") == 2
 
 
 def test_an_image_is_a_link_and_is_not_loaded(chat, smol):

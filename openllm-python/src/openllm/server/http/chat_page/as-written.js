@@ -23,8 +23,3 @@ export function overflows(table) {
   const cellsIn = (line) => line.replace(/\\./g, "").trim().replace(/^\||[|\s]+$/g, "").split("|").length;
   return table.raw.split("\n").some((line) => cellsIn(line) > table.header.length);
 }
-
-/** Not so in steps[0](2), or in "[1]: 42". */
-export function isAddress(text) {
-  return /[:/]/.test(text) && /[a-z]/i.test(text);
-}

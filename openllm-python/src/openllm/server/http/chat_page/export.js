@@ -5,9 +5,11 @@ import { historyOf } from "./turn.js";
 
 const FORMAT_VERSION = 1;
 const DOWNLOAD_MS = 60_000;
+const MARKS = /[\\`*_~#&<>[\]]/g;
+const FENCES = /^( {0,3})(`{3,}(?!.*`)|~{3,})(.*)$/gm;
 
 const WRITERS = {
-  md: ({ title, turns }) => `${[`# ${title}`, ...turns.flatMap(sections)].join("\n\n")}\n`,
+  md: ({ title, turns }) => `${[`# ${title.replace(MARKS, "\\$&")}`, ...turns.flatMap(sections)].join("\n\n")}\n`,
   json: ({ title, turns, places }) => {
     const versions = places.map((entry) => entry.versions.map((turn) => describe(turn, turn === entry.turn)));
     const data = { version: FORMAT_VERSION, title, messages: historyOf(turns), turns: versions };
@@ -27,7 +29,18 @@ export function download(conversation, extension) {
 function sections({ prompt, model, answer }) {
   const longest = (prompt.match(/`+/g) ?? []).reduce((length, run) => Math.max(length, run.length), 2);
   const fence = "`".repeat(longest + 1);
-  return ["## You", `${fence}text\n${prompt}\n${fence}`, ...(answer ? [`## ${model || "The model"}`, answer] : [])];
+  const reply = answer ? [`## ${model || "The model"}`, withCodeClosed(answer)] : [];
+  return ["## You", `${fence}text\n${prompt}\n${fence}`, ...reply];
+}
+
+/** A reply that was stopped in a block of code would take in the messages after it. */
+function withCodeClosed(answer) {
+  let open = null;
+  for (const [, indent, fence, rest] of answer.matchAll(FENCES)) {
+    if (!open) open = { indent, fence };
+    else if (fence.startsWith(open.fence) && !rest.trim()) open = null;
+  }
+  return open ? `${answer}\n${open.indent}${open.fence}` : answer;
 }
 
 function describe({ time, model, prompt, thinking, answer, end, error }, shown) {

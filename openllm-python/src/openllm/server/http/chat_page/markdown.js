@@ -1,11 +1,12 @@
 // Markdown to DOM nodes. Only marked's lexer is used: every tag and attribute name is written in this file.
 
-import { isAddress, literalMarker, literalMarks, overflows } from "./as-written.js";
+import { literalMarker, literalMarks, overflows } from "./as-written.js";
 import { colouredCode } from "./colours.js";
 import { copyButton } from "./copy.js";
 import { element, patchChildren } from "./dom.js";
 import { Lexer } from "./vendor/marked.esm.js";
 
+const DIALECT = { gfm: true, breaks: true };
 const LINK_PROTOCOLS = ["http:", "https:", "mailto:"];
 
 // The lexer resolves numeric references, and leaves named ones to an HTML parser. These are the common ones.
@@ -18,7 +19,8 @@ const ENTITIES = new Map(
 
 const BUILDERS = {
   space: () => [],
-  def: (token) => (isAddress(token.href) ? [] : verbatim(token.raw.trimEnd())),
+  // Markdown hides these, and with them a list of sources, or "[Answer]: N/A".
+  def: (token) => element("p", { dir: "auto" }, build(Lexer.lexInline(token.raw.trim(), DIALECT))),
   paragraph: (token) => element("p", { dir: "auto" }, build(token.tokens)),
   // The page's own headings take the first two levels.
   heading: (token) => element(`h${Math.min(token.depth + 2, 6)}`, { dir: "auto" }, build(token.tokens)),
@@ -35,7 +37,7 @@ const BUILDERS = {
   text: (token) => (token.tokens ? build(token.tokens) : decode(token.text)),
   // Loading an image would let a reply send the conversation to any host, in the image's address.
   image: (token) => link(decode(token.href), [`Image: ${decode(token.text) || token.href}`]),
-  link: textLink,
+  link: (token) => (token.autolink ? link(token.href, [token.text]) : link(decode(token.href), build(token.tokens))),
   list_item: item,
   html,
   code,
@@ -48,7 +50,7 @@ export function showMarkdown(container, source) {
 
 function parse(source) {
   try {
-    return build(Lexer.lex(source, { gfm: true, breaks: true }));
+    return build(Lexer.lex(source, DIALECT));
   } catch {
     // A model that is stuck in a loop can nest quotes or lists until the stack overflows.
     return [verbatim(source)];
@@ -84,14 +86,10 @@ function item(token) {
   return element("li", Number.isNaN(value) ? {} : { value }, build(token.tokens));
 }
 
-function textLink(token) {
-  if (token.autolink) return link(token.href, [token.text]);
-  return isAddress(token.href) ? link(decode(token.href), build(token.tokens)) : token.raw;
-}
-
+/** Null for any other than a web or mail address, so that steps[0](a/b) stays as it was written. */
 function link(address, children) {
   const url = URL.canParse(address) ? new URL(address) : null;
-  if (!LINK_PROTOCOLS.includes(url?.protocol)) return children;
+  if (!LINK_PROTOCOLS.includes(url?.protocol)) return null;
   return element("a", { href: url.href, title: url.href, target: "_blank", rel: "noopener noreferrer" }, children);
 }
 
@@ -100,7 +98,7 @@ function code(token) {
   const listing = element("pre", { tabindex: 0 }, [colouredCode(token.text, language)]);
   // The block may grow after this, so its text is read at the click.
   const button = copyButton(() => button.closest("figure").querySelector("pre").textContent);
-  const caption = element("figcaption", {}, [element("span", {}, [language]), button]);
+  const caption = element("figcaption", {}, [element("span", {}, [token.lang || language]), button]);
   return element("figure", { class: "code" }, [caption, listing]);
 }
 
