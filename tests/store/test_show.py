@@ -109,6 +109,10 @@ def test_what_fits_follows_the_free_memory(hub, machine, capsys):
     assert (found.download_bytes, round(found.num_weights / GB, 2)) == (16 * GB, 8.03)
     assert [each.fits for each in found.choices] == ["no", "no", "barely"]
     assert found.choices[0].needed_bytes[32768] - found.choices[0].needed_bytes[8192] == 24576 * 2**17
+    machine(12 * GB)  # The whole context takes 17 GB.
+    fits = [forecast("org/large", quantize="int4", kv_cache_size=size).choices[0].fits for size in ("1GB", "20GB")]
+    assert fits == ["shorter context", "barely"]
+    machine(6 * GB)
 
     assert run_reporting_failures(program, ["show", "org/large", "--max-model-len", "4096"]) == 0
     printed = capsys.readouterr().out

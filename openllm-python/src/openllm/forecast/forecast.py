@@ -155,12 +155,14 @@ def _choice(variant: Variant, survey: Survey, engine: EngineConfig, free: int, s
     room = cache_budget(engine, variant.held_bytes, None if survey.gpu_bytes is None else free - variant.held_bytes)
     longest = bisect.bisect(range(1, most + 1), room, key=footprint.cache_bytes)
     fits: Fit = "yes" if longest == most else "shorter context"
+    # A cache of the default size shrinks to the memory that there is, and one of a given size does not.
+    num_tokens = longest if engine.kv_cache_size else min(longest, _USUAL_CONTEXTS[0])
     # Only mapped weights may be larger than the memory, and then only by the experts that a token does not read.
     if not longest or (variant.active_bytes if survey.runner == "fused" else variant.held_bytes) > free:
         fits, longest, speed = "no", 0, None
     elif variant.held_bytes > free:
         fits, speed = "experts on disk", None
-    elif survey.gpu_bytes is None and footprint.total(min(longest, _USUAL_CONTEXTS[0])) > default_budget():
+    elif survey.gpu_bytes is None and footprint.total(num_tokens) > default_budget():
         fits = "barely"
     lengths = [length for length in _USUAL_CONTEXTS if length < most and survey.kind == "generates"]
     return Choice(
