@@ -3,6 +3,8 @@
 import hashlib
 import json
 
+import gguf
+
 from openllm.store.references import OllamaReference
 from tools.fuzz.gguf_files import tiny_llama
 
@@ -13,6 +15,16 @@ LIBRARY = f"{OllamaReference().host}/library"
 def weights(template=TEMPLATE, seed=0):
     model = tiny_llama(has_merges=True, seed=seed)
     model.metadata.update({"tokenizer.chat_template": template} if template else {})
+    return model.encode()
+
+
+def coder_weights():
+    """With Codestral's tokens for a gap, and no chat template."""
+    model = tiny_llama(has_merges=True)
+    model.metadata["tokenizer.ggml.merges"] = ["a b"]
+    for place, token in [(0, "[PREFIX]"), (-1, "[SUFFIX]")]:
+        model.metadata["tokenizer.ggml.tokens"][place] = token
+        model.metadata["tokenizer.ggml.token_type"][place] = gguf.TokenType.CONTROL
     return model.encode()
 
 

@@ -17,6 +17,10 @@ QWEN = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|fim_pad|>", "<|
 CODEGEMMA = [*QWEN[:3], "<|file_separator|>"]
 STARCODER = ["<fim_prefix>", "<fim_suffix>", "<fim_middle>", "<fim_pad>"]
 DEEPSEEK = ["<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>", "<|EOT|>"]
+SANTACODER = ["<fim-prefix>", "<fim-suffix>", "<fim-middle>", "<fim-pad>"]
+GLM = ["<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>", "<|endoftext|>"]
+FALCON = ["<|prefix|>", "<|suffix|>", "<|middle|>"]
+PLAMO = ["<|plamo:fim_prefix|>", "<|plamo:fim_suffix|>", "<|plamo:fim_middle|>", "<|plamo:file_separator|>"]
 CODESTRAL = ["[PREFIX]", "[SUFFIX]"]
 FILES = (("a.py", "x = 1\n"),)
 
@@ -51,6 +55,10 @@ def spelt(tokenizer, token_ids):
             "{<|fim_prefix|>}a{<|fim_suffix|>}b{<|fim_middle|>}",
         ),
         (byte_level_bpe, STARCODER, (), "{<fim_prefix>}a{<fim_suffix>}b{<fim_middle>}"),
+        (byte_level_bpe, SANTACODER, (), "{<fim-prefix>}a{<fim-suffix>}b{<fim-middle>}"),
+        (byte_level_bpe, GLM, (), "{<|code_prefix|>}a{<|code_suffix|>}b{<|code_middle|>}"),
+        (byte_level_bpe, FALCON, (), "{<|prefix|>}a{<|suffix|>}b{<|middle|>}"),
+        (byte_level_bpe, PLAMO, (), "{<|plamo:fim_prefix|>}a{<|plamo:fim_suffix|>}b{<|plamo:fim_middle|>}"),
         (byte_level_bpe, DEEPSEEK, FILES, "{<｜fim▁begin｜>}# a.py\nx = 1\n\na{<｜fim▁hole｜>}b{<｜fim▁end｜>}"),
         (sentencepiece_bpe, CODESTRAL, (), "{<s>}{[SUFFIX]}b{[PREFIX]} a"),
     ],
@@ -72,7 +80,10 @@ def test_code_llama_gets_the_ids_that_transformers_gives_it(tmp_path, prefix, su
     assert own.eot_id in infill.end_ids
 
 
-@pytest.mark.parametrize(("backend", "tokens"), [(byte_level_bpe, QWEN), (sentencepiece_bpe, CODESTRAL)])
+@pytest.mark.parametrize(
+    ("backend", "tokens"),
+    [*((byte_level_bpe, tokens) for tokens in (QWEN, SANTACODER, GLM, DEEPSEEK)), (sentencepiece_bpe, CODESTRAL)],
+)
 def test_whatever_a_file_spells_stays_text(backend, tokens):
     tokenizer, rng = with_tokens(backend(), [*tokens, "<think>"]), random.Random(0)
     infill, controls = InfillFormat.find(tokenizer), set(tokenizer.added_tokens.values())

@@ -26,9 +26,13 @@ def test_a_chat_loses_its_oldest_exchanges_and_then_the_starts_of_its_texts():
         roles = ["system", *rng.choices(["user", "assistant", "tool", "system"], k=rng.randint(0, 9)), "user"]
         messages = [{"role": role, "content": random_text(rng)} for role in roles]
         systems, room = [each for each in messages if each["role"] == "system"], rng.randint(1, 200)
-        kept = list(shorten_chat(messages, lambda each, room=room: chat_size(each) <= room))
-        if chat_size(messages) <= room or chat_size(systems) + 2 > room:
+        window, last = room + rng.randint(1, 20), [*systems, messages[-1]]
+        kept = list(shorten_chat(messages, chat_size, room, window))
+        if chat_size(messages) <= room:
             assert kept == messages
+            continue
+        if room < chat_size(last) < window or chat_size(systems) + 2 > room:
+            assert kept == last
             continue
         turns, all_turns = ([each for each in whole if each["role"] != "system"] for whole in (kept, messages))
         assert chat_size(kept) <= room
@@ -55,6 +59,11 @@ def test_a_gap_loses_other_files_and_then_what_is_far_from_it():
         assert around.files == files[len(files) - len(around.files) :]
         if (prefix, around.suffix) != (whole[0], whole[1].suffix):
             assert (around.files, gap_size(gap) > room - 4) == ((), True)
+
+
+def test_an_empty_gap_loses_a_file_that_cannot_fit():
+    around = Surroundings("", (("a.py", "x" * 99),))
+    assert shorten_gap("", around, lambda gap: gap_size(gap) <= 9) == ("", Surroundings(""))
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,14 @@ import attrs
 from openllm import store
 from openllm.backends import load_backend
 from openllm.backends.gpu_support import for_torch
-from openllm.llm.ollama import OllamaChatFormat, modelfile_of, require_template, with_context, with_parameters
+from openllm.llm.ollama import (
+    OllamaChatFormat,
+    modelfile_of,
+    no_template,
+    require_template,
+    with_context,
+    with_parameters,
+)
 from openllm.llm.once import Once
 from openllm.llm.pipeline import Pipeline
 from openllm.llm.request import check_adapter
@@ -250,8 +257,8 @@ class Loader:
     def load(self) -> None:
         self._check_hardware()
         if self.generates():
-            for adapter in (None, *self._adapter_formats):  # First, since a bad template is quick to find.
-                self.chat_format(adapter)
+            for adapter in () if self._lacks_template else (None, *self._adapter_formats):
+                self.chat_format(adapter)  # First, since a bad template is quick to find.
             self.pipeline()
         if self.settings.model.embedding_model or self.embedding_model_id() == self.settings.model_id:
             self.embedder()
@@ -329,10 +336,17 @@ class Loader:
         light = None if is_custom else self._main.read(lambda: load_light_tokenizer(self.stored().path))
         return light or TransformersTokenizer(self.transformers_tokenizer())
 
+    @property
+    def _lacks_template(self) -> bool:
+        """Whether it is a code model of Ollama's that has only a template in Go."""
+        return bool(self._modelfile) and not (self.settings.model.chat_template or self.tokenizer().chat_templates)
+
     def _load_chat_format(self) -> ChatFormat:
         tokenizer, config = self.tokenizer(), self.settings.config
         if file := self.settings.model.chat_template:
             return self._format_of(read_given_templates(file), {})
+        if self._lacks_template:
+            raise no_template(self.settings.model_id)
         if config.template and not tokenizer.chat_templates:
             return ChatFormat.for_instructions(config.template, config.system_message, tokenizer)
         return self._format_of(tokenizer.chat_templates, {})

@@ -1,5 +1,6 @@
 """What an Ollama model's system text, messages and parameters mean here."""
 
+import contextlib
 import itertools
 import logging
 from collections.abc import Mapping, Sequence
@@ -9,6 +10,7 @@ import attrs
 
 from openllm.store import StoredModel
 from openllm.store.ollama import Modelfile, read_modelfile
+from openllm.text.infill import InfillFormat
 from openllm.text.templates.chat_format import ChatFormat
 from openllm.text.templates.conversation import Conversation
 from openllm.text.templates.messages import Message, read_messages
@@ -66,17 +68,27 @@ def modelfile_of(model: StoredModel) -> Modelfile | None:
 
 
 def require_template(model: StoredModel) -> None:
-    """Without its Go template, a chat model would get a plain transcript, and answer badly for no visible reason."""
+    """One that can fill gaps is of use without a template, so only its chats are refused."""
     if model.ollama_manifest is None:
         return
+    from openllm.text.tokenizers.gguf import GgufTokenizer
     from openllm.weights.gguf.file import GgufFile
 
-    if not GgufFile(model.path).get("tokenizer.chat_template", str):
-        raise UnsupportedError(
-            f"{model.model_id} has no Jinja chat template, and Ollama's own kind cannot be used here: give the model's "
-            "with --chat-template.",
-            param="chat_template",
-        )
+    if GgufFile(model.path).get("tokenizer.chat_template", str):
+        return
+    with contextlib.suppress(UnsupportedError):  # Of a vocabulary that only llama.cpp reads.
+        if InfillFormat.find(GgufTokenizer(model.path)):
+            return
+    raise no_template(model.model_id)
+
+
+def no_template(model_id: str) -> UnsupportedError:
+    """Without its Go template, a chat model would get a plain transcript, and answer badly for no visible reason."""
+    return UnsupportedError(
+        f"{model_id} has no Jinja chat template, and Ollama's own kind cannot be used here: give the model's with "
+        "--chat-template.",
+        param="chat_template",
+    )
 
 
 def generation_fields(options: Mapping[str, Any]) -> dict[str, Any]:

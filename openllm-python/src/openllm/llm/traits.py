@@ -8,6 +8,7 @@ from openllm.text.infill import InfillFormat
 from openllm.text.replies.declared import THOUGHT_FIELDS
 from openllm.text.templates.chat_format import ChatFormat
 from openllm.text.tokenizers.tokenizer import Tokenizer
+from openllm_core.exceptions import ValidationError
 
 
 @attrs.frozen
@@ -20,6 +21,14 @@ class Traits:
 
     def chat_format(self) -> ChatFormat:
         return self._loader.chat_format(self._adapter)
+
+    def chats(self) -> bool:
+        """If not, what is asked about its template raises the reason."""
+        try:
+            self.chat_format()
+        except ValidationError:
+            return False
+        return True
 
     def template(self) -> str:
         """It is empty for a model that has none."""

@@ -67,6 +67,10 @@ _CONVENTIONS = (
     Convention("<fim-prefix>", "<fim-suffix>", "<fim-middle>"),  # SantaCoder
     Convention("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"),  # DeepSeek
     Convention("<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>"),  # GLM
+    Convention("<|prefix|>", "<|suffix|>", "<|middle|>"),  # Falcon-H1 Coder
+    Convention(
+        "<|plamo:fim_prefix|>", "<|plamo:fim_suffix|>", "<|plamo:fim_middle|>", (), ("<|plamo:file_separator|>",)
+    ),
     Convention("▁<PRE>", "▁<SUF>", "▁<MID>"),  # Code Llama
     Convention("[PREFIX]", "[SUFFIX]", None),  # Codestral
 )

@@ -20,9 +20,17 @@ def prompt_room(context_length: int, limit: int | None) -> int:
     return context_length - max(1, min(limit or context_length, context_length // 4))
 
 
-def shorten_chat(messages: Sequence[Message], fits: Callable[[Sequence[Message]], bool]) -> Sequence[Message]:
-    """The oldest exchanges go first, and then the beginnings of the last one's texts. System messages stay whole."""
+def shorten_chat(
+    messages: Sequence[Message], size_of: Callable[[Sequence[Message]], int], room: int, window: int
+) -> Sequence[Message]:
+    """The oldest exchanges go first, and then the beginnings of the last one's texts. System messages stay whole.
+
+    The last one is not cut for the sake of the reply's room, but only if it fills the whole `window`.
+    """
     starts = [place for place, message in enumerate(messages) if message["role"] == "user"]
+
+    def fits(kept: Sequence[Message]) -> bool:
+        return size_of(kept) <= room
 
     def last_exchanges(count: int) -> Sequence[Message]:
         start = starts[-count] if count <= len(starts) else 0
@@ -31,8 +39,11 @@ def shorten_chat(messages: Sequence[Message], fits: Callable[[Sequence[Message]]
     def text_ends(length: int) -> Sequence[Message]:
         return [m if m["role"] == "system" else {**m, "content": m["content"][-length:]} for m in last_exchanges(1)]
 
-    longest = max(len(message["content"]) for message in messages)
-    return _largest(last_exchanges, len(starts) + 1, fits) or _largest(text_ends, longest, fits) or messages
+    if kept := _largest(last_exchanges, len(starts) + 1, fits):
+        return kept
+    if size_of(last := last_exchanges(1)) < window:
+        return last
+    return _largest(text_ends, max(len(message["content"]) for message in last), fits) or last
 
 
 def shorten_gap(prefix: str, around: Surroundings, fits: Callable[[Gap], bool]) -> Gap:
@@ -44,7 +55,7 @@ def shorten_gap(prefix: str, around: Surroundings, fits: Callable[[Gap], bool]) 
     def nearest(length: int) -> Gap:
         return prefix[-length * _PREFIX_TO_SUFFIX :], Surroundings(around.suffix[:length])
 
-    longest = max(len(prefix), len(around.suffix))
+    longest = max(len(prefix), len(around.suffix), 1)
     return _largest(last_files, len(around.files), fits) or _largest(nearest, longest, fits) or (prefix, around)
 
 

@@ -1,5 +1,6 @@
 """Ollama's API on the wire, under `start`. tests/full/ollama has its real clients, and `serve`."""
 
+import asyncio
 import json
 import math
 import random
@@ -9,8 +10,12 @@ from datetime import UTC, datetime
 import httpx
 import pytest
 
+from openllm import LLM
+from openllm.server.http.app import create_app
 from openllm.server.http.dialects.ollama.messages import Message, translate_messages
+from openllm.settings import ServerSettings
 from tests.support.models import MINILM, SMOLLM, STORY_GREEDY, STORY_PROMPT
+from tests.support.ollama import coder_weights, pull_into
 from tests.support.puppet import (
     BROKEN_CALL,
     CITY,
@@ -19,6 +24,7 @@ from tests.support.puppet import (
     END,
     INFILL,
     THOUGHT,
+    VOCABULARY,
     WEATHER_CALL,
     failing_after,
     saying,
@@ -92,6 +98,9 @@ def test_the_limit_is_the_servers_or_none_and_a_special_token_is_a_stop(puppet):
         reply = generate(**endless, num_predict=limit)
         assert reply["prompt_eval_count"] + reply["eval_count"] == CONTEXT_LENGTH
     assert generate(**saying("Sure", "<unk>", "Hmm"), stop=["<unk>"])["response"] == "Sure"
+    for end in ("<unk>", "Hmm"):
+        stops = {"stop": ["<unk>"], "stop_token_ids": [VOCABULARY["Hmm"]]}
+        assert generate(**saying("Sure", end, "!?"), **stops)["eval_count"] == 2
 
 
 @pytest.mark.parametrize("shape", ["json", CITY])
@@ -194,6 +203,13 @@ def test_a_long_input_is_cut_only_on_request(puppet, route, fields):
         assert reply["prompt_eval_count"] == window - 4
 
 
+def test_truncation_leaves_a_question_that_fits_whole(puppet):
+    messages = [{"role": "system", "content": "z" * 40}, {"role": "user", "content": "z" * 20}]
+    for route, fields in [("chat", {"messages": messages}), ("generate", {"prompt": "z" * 60, "raw": True})]:
+        whole = ask(puppet, route, **fields)["prompt_eval_count"]
+        assert ask(puppet, route, **fields, truncate=True, options={"num_ctx": whole + 1})["prompt_eval_count"] == whole
+
+
 def test_truncation_drops_the_oldest_turns_first(puppet):
     system, old = (
         {"role": "system", "content": "a"},
@@ -211,15 +227,20 @@ def test_truncation_drops_the_oldest_turns_first(puppet):
         ("chat", {"messages": [{"role": "user", "images": ["aGk="]}]}, "images"),
         ("chat", {"shift": True}, "shift"),
         ("chat", {"think": True}, "does not support thinking"),
-        ("generate", {"prompt": "", "think": "low"}, "does not support thinking"),
+        ("generate", {"prompt": "", "messages": None, "think": "low"}, "does not support thinking"),
         ("chat", {"format": "yaml"}, "format"),
-        ("chat", {"keep_alive": "soon"}, "keep_alive"),
+        ("chat", {"keep_alive": "soon"}, "keep_alive must be seconds"),
         ("chat", {"options": {"mirostat": 2}}, "mirostat"),
         ("chat", {"options": {"repeat_penalty": -1}}, "repeat_penalty"),
         ("chat", {"options": {"num_predict": "9"}}, "options.num_predict"),
         ("generate", {"raw": True, "system": "Be brief."}, "system"),
         ("generate", {"suffix": "b"}, "suffix"),
-        ("generate", {"prompt": "", "keep_alive": "0s"}, "openllm serve"),
+        ("generate", {"prompt": "", "messages": None, "keep_alive": "0s"}, "openllm serve"),
+        ("generate", {"prompt": ""}, "reads prompt, and not messages"),
+        ("chat", {"messages": []}, "reads messages, and not prompt"),
+        ("embed", {"messages": None}, "reads input, and not prompt"),
+        ("embeddings", {"prompt": "", "messages": None, "input": "a"}, "reads prompt, and not input"),
+        ("chat", {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "a"}}] * 513}]}, "512"),
         ("show", {}, "model"),
     ],
 )
@@ -290,6 +311,31 @@ def test_show_tells_continue_what_it_looks_for(server, puppet):
     assert {f"num_ctx {CONTEXT_LENGTH}", "num_predict 9", 'stop "!?Sure"'} <= set(coder["parameters"].splitlines())
     assert (plain["model_info"]["llama.context_length"], plain["model_info"]["llama.embedding_length"]) == (8192, 576)
     assert {"name": "model.norm.weight", "type": "BF16", "shape": [576]} in plain["tensors"]
+
+
+def test_a_code_model_with_only_ollamas_template_fills_gaps_and_refuses_chats(tmp_path, monkeypatch):
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
+    pull_into(tmp_path, model=coder_weights())
+    requests = [
+        ("show", {}),
+        ("generate", {"suffix": "b"}),
+        ("generate", {"raw": True}),
+        ("generate", {}),
+        ("chat", {}),
+    ]
+    common = {"model": "ollama:tiny", "prompt": "a", "messages": HELLO, "stream": False}
+
+    async def ask_all(llm):
+        transport = httpx.ASGITransport(create_app(llm, ServerSettings()))
+        async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
+            return [await client.post(f"/api/{route}", json=common | fields) for route, fields in requests]
+
+    with LLM("ollama:tiny", max_new_tokens=1, threads=1) as llm:
+        llm.load()
+        shown, filled, continued, *chats = asyncio.run(ask_all(llm))
+    assert (shown.json()["capabilities"], ".Suffix" in shown.json()["template"]) == (["completion", "insert"], True)
+    assert [reply.json()["prompt_eval_count"] for reply in (filled, continued)] == [4, 1]
+    assert all("--chat-template" in ollama_refusal(reply) for reply in chats)
 
 
 def test_show_takes_what_a_session_has_set(puppet):

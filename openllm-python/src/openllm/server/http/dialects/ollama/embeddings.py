@@ -42,7 +42,7 @@ class Vector(TypedDict):
 async def embed(exchange: Exchange, body: EmbedRequest) -> Response:
     """Turn texts into vectors of length 1."""
     start = time.monotonic()
-    output = await _embed(exchange, body, body.input, body.dimensions or None)
+    output = await _embed(exchange, body, "input", body.input, body.dimensions or None)
     reply: Vectors = {
         "model": exchange.model_name,
         "embeddings": lazily(map(_normalized, output.embeddings)),
@@ -55,13 +55,15 @@ async def embed(exchange: Exchange, body: EmbedRequest) -> Response:
 
 async def embed_prompt(exchange: Exchange, body: EmbedPromptRequest) -> Vector:
     """Turn one text into a vector, as the model gives it."""
-    output = await _embed(exchange, body, body.prompt, None)
+    output = await _embed(exchange, body, "prompt", body.prompt, None)
     return {"embedding": output.embeddings[0] if output.embeddings else []}
 
 
 async def _embed(
-    exchange: Exchange, body: ModelRequest, texts: str | list[str], dimensions: int | None
+    exchange: Exchange, body: ModelRequest, field: str, texts: str | list[str], dimensions: int | None
 ) -> EmbeddingsOutput:
+    if not texts:
+        body.check_is_empty(field)
     await body.use(exchange, "embeds")
     if not texts:
         return EmbeddingsOutput([], 0)

@@ -43,8 +43,8 @@ class _Plan(NamedTuple):
 
     adapter: str | None
     options: dict[str, Any]
-    variables: JsonObject
-    has_template: bool
+    window: int
+    """The context's length, or `num_ctx` if that is less."""
     room: int | None
     """The tokens to which the input is to be shortened."""
 
@@ -53,7 +53,7 @@ async def chat(exchange: Exchange, body: OllamaChatRequest) -> ChatReply | Respo
     """Answer a conversation."""
     writer = ChatWriter(exchange, body)
     if not body.messages:
-        return writer.nothing(await _load_or_unload(exchange, body))
+        return writer.nothing(await _load_or_unload(exchange, body, "messages"))
     plan = await _plan(exchange, body)
     messages = await in_lane(len(body.messages), lambda: translate_messages(body.messages))
     is_prefilled = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
@@ -62,7 +62,7 @@ async def chat(exchange: Exchange, body: OllamaChatRequest) -> ChatReply | Respo
         {
             "tools": translate_tools(body.tools),
             "continue_final_message": is_prefilled,
-            "chat_template_kwargs": plan.variables,
+            "chat_template_kwargs": await _thinking(exchange, body, plan.adapter),
         },
     )
     return await writer.answer(await _open_chat(exchange, plan, await _shortened(exchange, plan, conversation)))
@@ -72,31 +72,38 @@ async def generate(exchange: Exchange, body: OllamaGenerateRequest) -> GenerateR
     """Answer a prompt, continue a raw one, or fill the gap before a suffix."""
     writer = GenerateWriter(exchange, body)
     if not (body.prompt or body.suffix):
-        return writer.nothing(await _load_or_unload(exchange, body))
+        return writer.nothing(await _load_or_unload(exchange, body, "prompt"))
     if body.raw or body.suffix:
         body.check_untemplated()
     history = await in_lane(len(body.context), body.history)
     plan = await _plan(exchange, body)
-    if body.raw or body.suffix or not (plan.has_template or history):
+    if body.raw or body.suffix:
+        return await writer.answer(await _open_completion(exchange, plan, body))
+    variables = await _thinking(exchange, body, plan.adapter)
+    if not (history or traits_of(exchange.llm, plan.adapter).template()):
         return await writer.answer(await _open_completion(exchange, plan, body))
     messages = [*history, {"role": "user", "content": body.prompt}]
-    conversation = await exchange.read_conversation(messages, {"chat_template_kwargs": plan.variables})
+    conversation = await exchange.read_conversation(messages, {"chat_template_kwargs": variables})
     conversation = await _shortened(exchange, plan, conversation)
     writer.history = conversation.messages
     return await writer.answer(await _open_chat(exchange, plan, conversation))
 
 
-async def _load_or_unload(exchange: Exchange, body: ReplyRequest) -> DoneReason:
+async def _load_or_unload(exchange: Exchange, body: ReplyRequest, own_field: str) -> DoneReason:
+    body.check_is_empty(own_field)
     if body.keep_alive == 0:
         await exchange.catalog.unload(body.model or "")
         return "unload"
-    # `ollama run --think` expects its refusal here, before it shows its prompt.
-    await (_plan(exchange, body) if body.asks_for_thoughts else body.use(exchange, None))
+    if body.asks_for_thoughts:  # `ollama run --think` expects its refusal here, before it shows its prompt.
+        await _thinking(exchange, body, await body.use(exchange, "generates"))
+    else:
+        await body.use(exchange, None)
     return "load"
 
 
 async def _plan(exchange: Exchange, body: ReplyRequest) -> _Plan:
-    options = body.options.generation_options() | {"n": 1, "logprobs": body.top_logprobs if body.logprobs else None}
+    options = body.options.generation_options()
+    options.update(n=1, logprobs=body.top_logprobs if body.logprobs else None)
     if isinstance(body.format, dict):
         with renaming(_THEIR_NAMES):
             limits.check_options({"response_format": body.format})
@@ -104,19 +111,21 @@ async def _plan(exchange: Exchange, body: ReplyRequest) -> _Plan:
     elif body.format:
         options["response_format"] = {"type": "json_object"}
     adapter = await body.use(exchange, "generates")
-    traits = traits_of(exchange.llm, adapter)
-    if ends := special_stops(body.options.stop or (), traits.tokenizer()):
-        options.setdefault("stop_token_ids", list(ends.values()))
-    thinks = await in_lane(0, traits.thinks)
+    if ends := special_stops(body.options.stop or (), traits_of(exchange.llm).tokenizer()):
+        others = options.get("stop_token_ids", exchange.llm.config.generation_config.stop_token_ids)
+        options["stop_token_ids"] = [*others, *ends.values()]
+    window = min(size for size in (body.options.num_ctx, exchange.llm.context_length) if size > 0)
+    return _Plan(adapter, options, window, prompt_room(window, body.options.limit) if body.truncate else None)
+
+
+async def _thinking(exchange: Exchange, body: ReplyRequest, adapter: str | None) -> JsonObject:
+    """The template's variables for `think`."""
+    thinks = await in_lane(0, traits_of(exchange.llm, adapter).thinks)
     if body.asks_for_thoughts and not thinks:
         raise UnsupportedError(f"{exchange.model_name} does not support thinking: leave think out.", param="think")
     if body.think is None or body.think is True:
-        variables = {"enable_thinking": True} if thinks else {}
-    else:
-        variables = template_variables(body.think or "none", None)
-    window = min(size for size in (body.options.num_ctx, exchange.llm.context_length) if size > 0)
-    room = prompt_room(window, body.options.limit) if body.truncate else None
-    return _Plan(adapter, options, variables, bool(traits.template()), room)
+        return {"enable_thinking": True} if thinks else {}
+    return template_variables(body.think or "none", None)
 
 
 async def _shortened(exchange: Exchange, plan: _Plan, conversation: Conversation) -> Conversation:
@@ -124,10 +133,11 @@ async def _shortened(exchange: Exchange, plan: _Plan, conversation: Conversation
         return conversation
     chat_format = traits_of(exchange.llm, plan.adapter).chat_format()
 
-    def fits(messages: Sequence[Any]) -> bool:
-        return len(exchange.llm.tokenize(chat_format.render(attrs.evolve(conversation, messages=messages)))) <= room
+    def count(messages: Sequence[Any]) -> int:
+        return len(exchange.llm.tokenize(chat_format.render(attrs.evolve(conversation, messages=messages))))
 
-    messages = await in_lane(size_of(conversation.messages), lambda: shorten_chat(conversation.messages, fits))
+    whole = conversation.messages
+    messages = await in_lane(size_of(whole), lambda: shorten_chat(whole, count, room, plan.window))
     return attrs.evolve(conversation, messages=messages)
 
 
@@ -145,7 +155,8 @@ async def _open_completion(exchange: Exchange, plan: _Plan, body: OllamaGenerate
         if plan.room is not None:
             exchange.check_prompt(body.prompt)
             token_ids = await in_lane(len(body.prompt), lambda: exchange.llm.tokenize(body.prompt))
-            prompt = shorten_tokens(token_ids, plan.room, body.options.num_keep)
+            if len(token_ids) >= plan.window:
+                prompt = shorten_tokens(token_ids, plan.room, body.options.num_keep)
         return (await exchange.generate([prompt], plan.adapter, plan.options, is_limit_a_ceiling=True))[0]
 
 

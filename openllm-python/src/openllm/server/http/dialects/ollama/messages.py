@@ -8,6 +8,7 @@ from pydantic_core import to_json
 
 from openllm.server.http.body import Body, Items
 from openllm.server.http.dialects.conversation import JsonObject
+from openllm.server.limits import MAX_TOOLS
 from openllm_core.exceptions import ValidationError
 
 NO_IMAGES: tuple[str, tuple[object, ...]] = ("images", ([],))
@@ -33,7 +34,7 @@ class Message(Body):
     role: Annotated[str, AfterValidator(str.lower)]
     content: str = ""
     thinking: str = ""
-    tool_calls: Items[Call] = Field(default_factory=list)
+    tool_calls: Annotated[Items[Call], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
     tool_name: str = ""
     tool_call_id: str = ""
 

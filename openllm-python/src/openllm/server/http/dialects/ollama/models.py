@@ -164,10 +164,12 @@ def _shown(catalog: Catalog, choice: Choice, body: ShowRequest) -> Shown:
     if model.kind == "generates":
         llm = catalog.llm_of(model)
         traits = traits_of(llm, choice.adapter)
-        # A model whose template knows no tools is taught them.
-        able = {"completion": True, "tools": True, "insert": traits.fills_gaps(), "thinking": traits.thinks()}
+        able = {"completion": True, "tools": False, "insert": traits.fills_gaps()}
+        if traits.chats():
+            able |= {"tools": True, "thinking": traits.thinks()}  # A template that knows no tools is taught them.
+            template, system = traits.template(), traits.system_text()
         capabilities = [name for name, is_able in able.items() if is_able]
-        template, system = _TAKES_A_SUFFIX * able["insert"] + traits.template(), traits.system_text()
+        template = _TAKES_A_SUFFIX * able["insert"] + template
         defaults = llm.config.generation_config.changed_values()
         parameters |= {option: defaults[field] for option, field in OPTION_FIELDS.items() if field in defaults}
     shown: Shown = {

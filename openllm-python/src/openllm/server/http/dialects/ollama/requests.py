@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AfterValidator, Field
 
 from openllm.embedding import Kind
-from openllm.llm.ollama import OPTIONS_ELSEWHERE, generation_fields
+from openllm.llm.ollama import OPTION_FIELDS, OPTIONS_ELSEWHERE, generation_fields
 from openllm.server.exchange import Exchange
 from openllm.server.http.body import Body, Integer, Items, Refusals
 from openllm.server.http.dialects.conversation import JsonObject
@@ -46,6 +46,7 @@ class Options(Body):
     frequency_penalty: float | None = None
     seed: Integer | None = None
     stop: Items[str] | None = None
+    stop_token_ids: Items[int] | None = None
     num_predict: Integer | None = None
     """The most tokens to generate. Below 0 there is no limit, and 0 is the server's default."""
     num_ctx: Integer = 0
@@ -61,7 +62,7 @@ class Options(Body):
         known = {*Options.model_fields, *GenerationConfig.keywords(), *dict(self.refused)}
         if unknown := self.model_fields_set - {*known, *OPTIONS_ELSEWHERE, *_RETIRED, *_ONLY_FOR_MIROSTAT}:
             _warn_once(", ".join(sorted(unknown))[:200])
-        own = self.given(*GenerationConfig.keywords().difference(Options.model_fields))
+        own = self.given(*GenerationConfig.keywords().difference(OPTION_FIELDS))
         return own | generation_fields(self.given(*Options.model_fields) | {"num_predict": self.limit})
 
 
@@ -70,14 +71,28 @@ def _warn_once(names: str) -> None:
     logger.warning("Ignoring the options %a of a request, which Ollama does not know either.", names)
 
 
+def _read_keep_alive(value: float | str) -> float:
+    try:
+        return read_duration(value)
+    except ValueError:
+        message = "keep_alive must be seconds, or a duration such as 30s, 5m or 1h30m."
+        raise ValidationError(message, param="keep_alive") from None
+
+
 class ModelRequest(Body):
     model: str | None = None
     options: Options = Field(default_factory=Options)
-    keep_alive: Annotated[float | str, AfterValidator(read_duration)] | None = None
+    keep_alive: Annotated[float | str, AfterValidator(_read_keep_alive)] | None = None
     """Seconds, or a text such as `5m`. With 0 the model leaves after the request, and with less only for another."""
     truncate: bool = False
     """Shorten an input that is too long, where otherwise it is refused."""
     cache_salt: str | None = None
+
+    def check_is_empty(self, own_field: str) -> None:
+        """A text in another route's field must not pass for a request that only loads the model."""
+        for name in ("messages", "prompt", "input"):
+            if (self.model_extra or {}).get(name):
+                raise ValidationError(f"This route reads {own_field}, and not {name}.", param=name)
 
     async def use(self, exchange: Exchange, kind: Kind | None) -> str | None:
         """Wait for the model. The result is the adapter that the request names."""
