@@ -18,7 +18,7 @@ quantise = "int8"
 max_tokens = 7
 adapter_map = { "./lora" = "poet" }
 
-[models."org/name-1.5"]
+[models."hf.co/org/name-1.5:latest"]
 aliases = "one"
 """
 

@@ -18,7 +18,7 @@ from tests.support.program import openllm
 from tests.support.server import CatalogProcess, eventually
 from tests.support.store import read_files
 from tests.support.tiny import tiny_checkpoint
-from tests.support.wire import ENDLESS, HELLO, events, refusal
+from tests.support.wire import ENDLESS, HELLO, events, refusal, send
 
 FILE = """
 [models.first]
@@ -125,7 +125,7 @@ def command(catalog, *arguments):
 
 def test_listing_and_health_load_nothing(catalog):
     before = catalog.metric("openllm_model_loads_total")
-    for path in ("/readyz", "/chat", "/docs.json", "/v1/models/second"):
+    for path in ("/readyz", "/chat", "/docs.json", "/v1/models/second", "/v1/adapters"):
         catalog.http.get(path).raise_for_status()
     models = catalog.models()
     assert [*models][:5] == ["first", "gpt-4o", "second", "vectors", "judge"]
@@ -207,11 +207,24 @@ def test_a_busy_model_finishes_before_it_leaves(catalog, answers):
         assert (text_of(waiter.result()), text_of(latecomer.result())) == (answers["second"], answers["first"])
 
 
+def test_a_request_that_hangs_up_no_longer_claims_the_room(catalog, answers):
+    body = ENDLESS | {"model": "first", "max_tokens": 16000, "stream": True}
+    with catalog.http.stream("POST", "/v1/completions", json=body):
+        with send(catalog, "/v1/completions", {"model": "second", "prompt": "Hello"}):
+            eventually(lambda: catalog.models()["first"]["leaving"])
+        eventually(lambda: not catalog.models()["second"]["requests_waiting"])
+        assert text_of(complete(catalog, "first")) == answers["first"]
+        assert (catalog.models()["second"]["state"], catalog.metric("openllm_requests_awaiting_model")) == ("stored", 0)
+
+
 def test_a_model_that_cannot_load_fails_only_its_own_requests(catalog, answers):
     assert text_of(complete(catalog, "first")) == answers["first"]
     assert "the budget is 0.41 GiB" in refusal(complete(catalog, "huge"), 507).message
     assert "nowhere" in refusal(complete(catalog, "missing"), 500).message
     assert "first" in loaded(catalog)
+    listing = command(catalog, "ps", "--all").ok
+    assert "huge is unusable. It needs 1024" in listing and "missing is unusable." in listing
+    assert "first is unusable" not in listing
     start = time.monotonic()
     for _ in range(2):
         error = refusal(complete(catalog, "damaged"), 500)

@@ -54,13 +54,16 @@ def ps(shows_all: bool, endpoint: str | None, api_key: str | None, output: Outpu
     MEMORY is a model's share of the budget. UNTIL is when it leaves, if no further request comes.
     """
     with _Client(endpoint, api_key=api_key) as client:
-        models = [each for each in client.models() if shows_all or _state(each) != "stored"]
+        models = [each for each in client.models() if shows_all or _state(each) not in ("stored", "unusable")]
     if output == "json":
         click.echo(json.dumps(models))
     elif output == "porcelain":
         click.echo("".join(f"{terminal.harmless(model['id'])}\n" for model in models), nl=False)
     elif models:
         show_table(["MODEL", "KIND", "STATE", "MEMORY", "CONTEXT", "RUNNING", "WAITING", "UNTIL"], [*map(_row, models)])
+        for model in models:
+            if model["problem"]:
+                click.echo(terminal.harmless(f"\n{model['id']} is unusable. {model['problem']}"))
     elif shows_all:
         click.echo("The server offers no model yet. `openllm pull` gets one.")
     else:
@@ -74,6 +77,8 @@ def _row(model: Model) -> list[str]:
 
 
 def _state(model: Model) -> str:
+    if model["problem"]:
+        return "unusable"
     if model["state"] == "stored" and model["requests_waiting"]:
         return "waiting for room"
     return "leaving" if model["leaving"] and model["state"] == "loaded" else str(model["state"])

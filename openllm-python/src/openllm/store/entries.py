@@ -123,7 +123,7 @@ def find(tag: str, models_dir: Path | None = None) -> Entry | None:
         if data["format_version"] != FORMAT_VERSION:
             raise ModelLoadError(f"{tag} was stored by another version of OpenLLM: upgrade, or delete {root}.")
         return Entry(tag, root, cattrs.structure(data, Marker))
-    except (FileNotFoundError, ValueError, KeyError, cattrs.BaseValidationError):
+    except (FileNotFoundError, ValueError, KeyError, TypeError, cattrs.BaseValidationError):
         return None
 
 
@@ -131,7 +131,7 @@ def find_all() -> list[Entry]:
     """Every finished entry that this version can read, the newest first."""
     found = []
     for marker in layout.models_dir().glob(f"*/*/{MARKER}"):
-        with contextlib.suppress(ModelLoadError):
+        with contextlib.suppress(ModelLoadError, OSError):
             found.append(find(f"{marker.parent.parent.name}:{marker.parent.name}"))
     return sorted(filter(None, found), key=lambda entry: entry.marker.created, reverse=True)
 

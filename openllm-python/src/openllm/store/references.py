@@ -75,7 +75,9 @@ def checked_hub_id(text: str) -> str:
     """For a caller who must not reach this machine's folders, nor Ollama's, by naming them."""
     model_id = plain_name(text.strip())
     with contextlib.suppress(ValueError, OSError):
-        if isinstance(reference := parse_reference(model_id), HubReference) and "/" in reference.repo_id:
+        reference = parse_reference(model_id)
+        # A revision is looked for as a folder of the hub's cache, too.
+        if isinstance(reference, HubReference) and "/" in reference.repo_id and ".." not in model_id:
             return model_id
     raise ValidationError(
         f"{text[:200]!r} is not a Hugging Face id: give ORG/NAME, or ORG/NAME:Q4_K_M for a GGUF file.", param="model"

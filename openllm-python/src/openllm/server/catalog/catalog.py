@@ -8,6 +8,7 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, NamedTuple, Self
+from weakref import WeakKeyDictionary
 
 import psutil
 
@@ -48,6 +49,8 @@ class ModelStatus(NamedTuple):
     num_running: int = 0
     num_waiting: int = 0
     is_leaving: bool = False
+    problem: str | None = None
+    """Why it cannot be loaded, if that is known without trying."""
 
 
 class Catalog:
@@ -70,7 +73,7 @@ class Catalog:
         self._served: dict[OfferedModel, ServedModel] = {}
         self._answers: dict[ModelTicket, asyncio.Future[ServedModel]] = {}
         self._departures: dict[OfferedModel, asyncio.Event] = {}
-        self._failures: dict[str, tuple[float, str]] = {}
+        self._failures = WeakKeyDictionary[OfferedModel, tuple[float, str]]()
         self._doomed_tags: set[str] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
@@ -120,7 +123,7 @@ class Catalog:
     def status_of(self, model: OfferedModel) -> ModelStatus:
         num_waiting = len(self._admission.waiting_for(model))
         if (resident := self._admission.residents.get(model)) is None:
-            return ModelStatus(model, num_waiting=num_waiting)
+            return ModelStatus(model, num_waiting=num_waiting, problem=model.problem or self._why_too_large(model))
         left = resident.expiry - (resident.last_used if resident.running else time.monotonic())
         is_loading = resident.phase == "loading"
         return ModelStatus(
@@ -178,16 +181,18 @@ class Catalog:
         await self._send_away(model)
         return model
 
+    def _why_too_large(self, model: OfferedModel) -> str | None:
+        if model.memory <= (budget := self._admission.budget):
+            return None
+        return (
+            f"It needs {_in_gib(model.memory)} of memory, and the budget is {_in_gib(budget)}: raise --memory-budget, "
+            "lower its max_model_len, or quantise it."
+        )
+
     def _check_loadable(self, model: OfferedModel) -> None:
-        if model.memory > (budget := self._admission.budget):
-            raise Failure(
-                507,
-                "insufficient_memory",
-                f"{model.name} needs {_in_gib(model.memory)} of memory, and the budget is {_in_gib(budget)}: raise "
-                "--memory-budget, lower its max_model_len, or quantise it.",
-                param="model",
-            )
-        until, reason = self._failures.get(model.name, (0.0, ""))
+        if too_large := self._why_too_large(model):
+            raise Failure(507, "insufficient_memory", f"{model.name} does not fit. {too_large}", param="model")
+        until, reason = self._failures.get(model, (0.0, ""))
         if model.problem or time.monotonic() < until:
             raise _not_loaded(model, model.problem or reason)
 
@@ -227,7 +232,7 @@ class Catalog:
         logger.warning("%s did not load: %s", model.name, reason)
         metrics.LOAD_FAILURES.labels(model.name).inc()
         await asyncio.to_thread(loading.give_memory_back)
-        self._failures[model.name] = time.monotonic() + RETRY_SECONDS, reason
+        self._failures[model] = time.monotonic() + RETRY_SECONDS, reason
         for ticket in self._admission.failed(model):
             if not (answer := self._answers[ticket]).cancelled():
                 answer.set_exception(_not_loaded(model, reason))
@@ -276,7 +281,7 @@ class Catalog:
         await self._survey()
         model = self.offers.choose(name, None).model
         for user in self.offers.models:
-            if user.is_declared and user.tag == model.tag:
+            if user.is_declared and model.tag in await asyncio.to_thread(loading.needed_tags, user):
                 message = f"The server's file of models needs {name[:200]}, as {user.name}: take it out there first."
                 raise ValidationError(message, param="model")
         pruning = await asyncio.to_thread(plan_pruning, model.tag)

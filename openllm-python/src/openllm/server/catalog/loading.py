@@ -1,4 +1,4 @@
-"""Brings an offered model into memory, and takes it out again. Both block."""
+"""Brings an offered model into memory, and takes it out again. All of it blocks."""
 
 import contextlib
 import gc
@@ -12,7 +12,8 @@ from openllm.machine.heap import trim_heap
 from openllm.server.catalog.offers import OfferedModel
 from openllm.server.process.loading import find_class
 from openllm.store import entries
-from openllm_core.exceptions import ModelLoadError
+from openllm.store.importing import find_on_disk
+from openllm_core.exceptions import ModelLoadError, OpenLLMException
 
 logger = logging.getLogger("openllm.server")
 
@@ -29,6 +30,15 @@ def new_llm(model: OfferedModel) -> LLM:
     if "model_version" in model.keywords and (entry := entries.find(model.tag)):
         entry.check()
     return find_class(model.llm_class)(**model.keywords)
+
+
+def needed_tags(model: OfferedModel) -> set[str]:
+    """Of the versions that a load would read now."""
+    tags = {model.tag}
+    if draft := model.keywords.get("draft_model"):
+        with contextlib.suppress(OpenLLMException):
+            tags.add(find_on_disk(draft).tag)
+    return tags
 
 
 def load(model: OfferedModel) -> LLM:

@@ -93,7 +93,7 @@ def _declaration(name: str, table: Mapping[str, Any], folder: Path) -> Declarati
             raise ValidationError(f'a name with a dot needs quotes, as in [models."{name}.{key}"].')
         if key not in known:
             raise ValidationError(f"{key!r} is not a setting.{did_you_mean(key, known)}")
-    keywords: dict[str, Any] = {"model_id": name}
+    keywords: dict[str, Any] = {"model_id": plain_name(name)}
     for group in _GROUPS:
         checked = group.checked({key: value for key, value in table.items() if key in group.keywords()})
         group(**checked)

@@ -130,10 +130,16 @@ class Offers:
         if not self.models:
             raise NotFoundError("This server offers no model yet: get one with `openllm pull`.")
         fitting = [model for model in self.models if model.kind == (kind or "generates")]
-        if not fitting or len(fitting) == 1 or fitting[0].is_declared:
-            return (fitting or self.models)[0]
+        if not fitting:
+            return self.models[0]
         names = _either([model.name for model in fitting])
-        raise ValidationError(f"This server has several models: set model to {names}.", param="model")
+        for earlier in self.models[: self.models.index(fitting[0])]:
+            if earlier.is_declared and earlier.problem:  # Its kind is not known.
+                message = f"{earlier.name} cannot be loaded, and may be the default model: set model to {names}."
+                raise ValidationError(message, param="model")
+        if len(fitting) > 1 and not fitting[0].is_declared:
+            raise ValidationError(f"This server has several models: set model to {names}.", param="model")
+        return fitting[0]
 
     def _listed(self, kind: Kind | None) -> list[str]:
         models = [model for model in self.models if kind in (None, model.kind)]

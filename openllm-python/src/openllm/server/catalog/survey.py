@@ -119,6 +119,8 @@ class Survey:
         footprint = estimate_footprint(model.path, engine, backend=keywords.get("backend"))
         if "max_model_len" not in own and footprint.context_length < keywords.get("max_model_len", 0):
             del keywords["max_model_len"]
+        if "disk_cache_size" not in own and not footprint.is_fused:
+            keywords.pop("disk_cache_size", None)
         share = plan_share(footprint, engine, self._budget, _extra_bytes(keywords, engine))
         if share.cache_bytes and model.kind == "generates" and keywords.get("backend") != "ctranslate":
             keywords["kv_cache_size"] = share.cache_bytes

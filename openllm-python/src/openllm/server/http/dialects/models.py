@@ -55,6 +55,7 @@ class Model(TypedDict):
     requests_running: int
     requests_waiting: int
     leaving: bool
+    problem: str | None
 
 
 class ModelList(TypedDict):
@@ -135,6 +136,7 @@ def _describe(catalog: Catalog, model: OfferedModel, name: str) -> Model:
         "requests_running": status.num_running,
         "requests_waiting": status.num_waiting,
         "leaving": status.is_leaving,
+        "problem": status.problem,
     }
 
 

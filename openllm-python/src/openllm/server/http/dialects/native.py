@@ -1,5 +1,7 @@
 """OpenLLM's own routes. The native form of /v1/embeddings stands with OpenAI's, which shares its path."""
 
+import asyncio
+from collections.abc import Iterator
 from typing import Any, Self
 
 import attrs
@@ -130,8 +132,15 @@ async def render_messages(exchange: Exchange, body: MessagesInput) -> Response:
 
 async def adapters(exchange: Exchange, body: None) -> list[Adapter]:
     """The adapters that requests may name."""
-    await exchange.use(None, None)
-    return [{"name": name, "type": kind} for name, kind in exchange.served.adapters.items()]
+    catalog = exchange.catalog
+    models = [status.model for status in await catalog.statuses() if status.model.adapters and not status.problem]
+
+    def describe() -> Iterator[Adapter]:
+        for model in models:
+            for name, kind in catalog.llm_of(model).adapters.items():
+                yield {"name": name, "type": kind}
+
+    return await asyncio.to_thread(list, describe())
 
 
 async def agent(exchange: Exchange, body: AgentInput) -> list[AgentOutput]:
