@@ -53,6 +53,7 @@ def test_a_timeout_a_failed_engine_and_sigkill(cluster, tmp_path):
         (tmp_path / "hold").touch()
         (tmp_path / f"broken-{broken.pid}").touch()
         eventually(lambda: server.http.get("/readyz").status_code == 503)
+        assert server.http.get("/health").status_code == 503
         wait_for_end([broken])
         assert (server.http.get("/livez").status_code, server.metric("openllm_workers")) == (200, 0)
         assert "4 s" in refusal(server.http.post(PATH, json=ENDLESS), 504).message

@@ -81,6 +81,7 @@ def test_it_prints_the_welcome_and_nothing_of_rays(pair):
     assert welcome
     assert all(line.startswith("(ServeReplica") and " INFO " in line for line in before.splitlines()), before
     assert [pair.http.get(path).status_code for path in ("/livez", "/healthz", "/readyz", "/chat")] == [200] * 4
+    assert pair.http.get("/health").json() == {"status": "ok"}
 
 
 def test_ollamas_stream_keeps_its_framing(pair):

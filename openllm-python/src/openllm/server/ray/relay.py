@@ -9,7 +9,7 @@ from ray.exceptions import RayActorError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 from starlette.requests import Request
-from starlette.responses import PlainTextResponse, Response
+from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Router
 from starlette.types import Receive, Scope, Send
 
@@ -44,6 +44,7 @@ class Relay:
         self._open_replies: set[Any] = set()
         self._living: list[Report] = []
         self._own_routes = {"/livez": _live, "/healthz": _live, "/readyz": self._ready, "/metrics": self._scrape}
+        self._own_routes |= {"/health": self._health, "/v1/health": self._health}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -114,6 +115,10 @@ class Relay:
         if not self._is_ready():
             raise Failure(503, "not_ready", "No replica is ready: Ray is starting others.")
         return PlainTextResponse("\n")
+
+    async def _health(self) -> Response:
+        await self._ready()
+        return JSONResponse({"status": "ok"})
 
     async def _scrape(self) -> Response:
         with contextlib.suppress(TimeoutError):  # A replica hangs. Until Ray removes it, the last gauges stand.
