@@ -3,12 +3,14 @@
 import os
 import random
 import struct
+import time
 import tracemalloc
 
 import gguf
 import numpy as np
 import pytest
 
+from openllm.store.contents import Stamp
 from openllm.weights.gguf.file import GgufFile, read_bytes
 from openllm.weights.gguf.header import Strings, read_header
 from openllm_core.exceptions import ModelLoadError
@@ -144,6 +146,14 @@ def test_a_file_that_shrinks_after_it_was_opened(file):
     os.truncate(file, tensor.offset + 1)
     with pytest.raises(ModelLoadError, match="ends within its tensor 't'"):
         read_bytes(tensor, 0, tensor.num_bytes)
+
+
+@pytest.mark.parametrize("ages", [(7200, 3600), (-1, -1)], ids=["long ago", "within one tick"])
+def test_a_header_that_was_overwritten_is_read_again(ages, file, monkeypatch):
+    now = time.time_ns()
+    for number, seconds in enumerate(ages):
+        monkeypatch.setattr(Stamp, "of", lambda _, age=seconds * 10**9: Stamp(0, 0, 0, 0, now - age))
+        assert GgufFile(Contents({"a": number}, {}).write(file)).get("a", int) == number
 
 
 def test_the_parts_of_a_split_file_hold_the_whole(file):

@@ -40,6 +40,11 @@ class Stamp(NamedTuple):
         status = file.stat()
         return cls(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
+    def is_settled(self) -> bool:
+        """Whether the next write will change it. One within the same tick of the file system's clock would not."""
+        # What Windows gives for `changed` is the time of creation.
+        return abs(time.time_ns() - self.changed) >= _COARSEST_CLOCK and os.name != "nt"
+
 
 @attrs.frozen
 class Contents:
@@ -88,9 +93,7 @@ _known: dict[Stamp, str] = {}
 def digest_of(file: Path) -> str:
     """The hash of a file. That of a large one is remembered for as long as its stamp stays."""
     stamp = Stamp.of(file)
-    # A second write within one tick of the file system's clock would leave the stamp as it is. And what Windows
-    # gives for `changed` is the time of creation.
-    if stamp.size < _LARGE_BYTES or abs(time.time_ns() - stamp.changed) < _COARSEST_CLOCK or os.name == "nt":
+    if stamp.size < _LARGE_BYTES or not stamp.is_settled():
         return hash_file(file)
     if stamp not in _known:
         # The file systems of images, such as SquashFS, give whole seconds, and may give the same to the next image.

@@ -1,5 +1,7 @@
 """A GGUF model, in one file or split over several: its metadata by type, and the bytes of its tensors."""
 
+import contextlib
+import functools
 import math
 from pathlib import Path
 from typing import Any, TypeVar
@@ -7,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from openllm.store.contents import Stamp
 from openllm.store.selection import gguf_parts
 from openllm.weights.gguf.header import (
     MOST_TENSORS,
@@ -37,8 +40,8 @@ class GgufFile:
         """`path` is the first part. With another `opener`, it may name a file that is not on this machine."""
         self.path = path
         self._opener = opener
-        first = read_header(path, opener)
-        self.metadata = first.metadata
+        first = _first_header(path, opener)
+        self.metadata = dict(first.metadata)
         self.tensors: dict[str, Tensor] = {}
         self._add(first)
         if (num_parts := self.get("split.count", int) or 1) > 1:
@@ -85,6 +88,19 @@ class GgufFile:
                 raise damaged(tensor.file, f"the tensor {quoted(tensor.name)} comes twice")
         if len(self.tensors) > MOST_TENSORS:
             raise self.damaged(f"its parts have over {MOST_TENSORS} tensors, which no model has")
+
+
+def _first_header(path: Path, opener: Opener) -> Header:
+    """It holds the vocabulary, and one load opens it for the backend, the tokenizer and the weights in turn."""
+    with contextlib.suppress(OSError):  # That is for `read_header` to report.
+        if opener is open_on_disk and (stamp := Stamp.of(path)).is_settled():
+            return _remembered_header(path, stamp)
+    return read_header(path, opener)
+
+
+@functools.lru_cache(1)
+def _remembered_header(path: Path, stamp: Stamp) -> Header:
+    return read_header(path)
 
 
 def read_bytes(tensor: Tensor, start: int, stop: int) -> NDArray[np.uint8]:
