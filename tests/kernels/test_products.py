@@ -9,7 +9,7 @@ from openllm.kernels.formats import SPAN
 from openllm.kernels.matrix import Matrix, pack_floats, pack_fp8, pack_tables, padded
 from openllm.kernels.memory import MXFP4
 from openllm.kernels.products import SPARE_ROWS, multiply, record_of
-from openllm.kernels.quantize import pack_quantized
+from openllm.kernels.quantize import pack_quantized, quantize
 from openllm.kernels.team import Team
 
 SIZES = [(1, 1, 1), (2, 17, 33), (3, 16, 64), (5, 40, 100), (7, 129, 257), (13, 31, 576), (131, 50, 1500)]
@@ -133,6 +133,16 @@ def test_rounding_errors_are_those_of_the_bits(team, bits, most_error, depth):
     scale = np.linalg.norm(weights, axis=1)
     error = (product(team, pack_quantized(weights, bits), x)[:, :70] - x @ weights.T) / scale
     assert np.sqrt(np.mean(error**2)) < most_error
+
+
+@pytest.mark.parametrize("bits", [6, 5, 4])
+@pytest.mark.parametrize("depth", [333, 512])
+def test_rows_that_share_unpacked_codes_get_the_bits_that_they_get_alone(team, bits, depth):
+    rng = np.random.default_rng(0)
+    blocks, x = quantize(rng.normal(size=(32, depth)), bits), on_the_byte_grid(rng, 150, depth)
+    together = product(team, matrix := blocks.pack(), x)
+    np.testing.assert_allclose(together, x @ blocks.widen()[:, :depth].astype(np.float64).T, atol=2e-4)
+    np.testing.assert_array_equal(together, np.concatenate([product(team, matrix, row[None]) for row in x]))
 
 
 @pytest.mark.parametrize("bits", [8, 4])

@@ -38,11 +38,8 @@ def load_fused(
         return _load_gguf(files, config, adapters)
     architecture = read_fusable(files.path, config, trust_remote_code=trust_remote_code)
     loras = [_fitted(adapter, architecture) for adapter in adapters.values()]
-    quantization, bits, rounding = (
-        read_quantization(files.path),
-        BITS.get(config.quantize or ""),
-        _ROUNDINGS[config.dtype],
-    )
+    quantization = read_quantization(files.path)
+    bits, rounding = BITS.get(config.quantize or ""), _ROUNDINGS[config.dtype]
     sizes = folder_weight_bytes(files.path, architecture, config, FolderCheckpoint(files.path).num_bytes)
     _check_room(sizes, "a smaller model" if bits == 4 or quantization else "--quantize int4 or a smaller model")
 
