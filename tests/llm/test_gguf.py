@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,8 @@ import torch
 from tokenizers import Tokenizer
 
 from openllm import LLM, store
+from openllm.store.contents import Stamp
+from openllm.weights.gguf.header import read_header
 from openllm_core.backend import Constraint
 from openllm_core.exceptions import ModelLoadError, UnsupportedError
 from tests.store.conftest import home, hub  # noqa: F401
@@ -90,6 +93,13 @@ def test_a_file_that_is_replaced_is_packed_again(file):
     assert reply_of(file) != first
 
 
+def test_a_load_parses_the_header_once(file, monkeypatch):
+    monkeypatch.setattr(Stamp, "is_settled", lambda _: True)
+    monkeypatch.setattr("openllm.weights.gguf.file.read_header", spy := Mock(wraps=read_header))
+    reply_of(file)
+    assert spy.call_count == 1
+
+
 def test_a_draft_in_another_file_changes_nothing(file, tmp_path):
     draft = tiny_llama("Q4_0").write(tmp_path / "draft.gguf")
     assert reply_of(file, draft_model=str(draft)) == reply_of(file)
@@ -140,6 +150,9 @@ def test_its_sampling_lies_below_the_users_and_all_its_end_tokens_count(file):
         (lambda model: model.metadata.pop("llama.context_length"), "lacks the key llama.context_length"),
         (lambda model: model.metadata.update({"general.type": "mmproj"}), "no language model"),
         (lambda model: model.metadata["tokenizer.ggml.tokens"].__setitem__(9, "ab"), "a token twice"),
+        (lambda model: model.metadata["tokenizer.ggml.tokens"].__setitem__(9, b"\xff"), "tokens that are not UTF-8"),
+        (lambda model: model.tensors.update({"v.post_layernorm.weight": stored(np.ones(8))}), "only Ollama.*vision"),
+        (lambda model: model.metadata.update({"general.architecture": "gptoss"}), "only Ollama.*gptoss"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

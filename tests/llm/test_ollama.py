@@ -162,6 +162,11 @@ def test_what_is_missing_is_named(pull, folder):
     pull()
     with pytest.raises(NotFoundError, match="Did you mean 'ollama:tiny:latest'"):
         store.resolve("ollama:tinny")
+    pull(f"{LIBRARY}/gem/270m")
+    with pytest.raises(NotFoundError, match="Did you mean 'ollama:gem:270m'"):
+        store.resolve("ollama:gem")
+    with pytest.raises(NotFoundError, match="Get it with `ollama pull phi4:latest`"):
+        store.resolve("ollama:phi4")
     store.resolve("ollama:tiny").path.unlink()
     with pytest.raises(ModelLoadError, match="lacks its blob"):
         store.resolve("ollama:tiny")

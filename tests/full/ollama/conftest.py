@@ -1,4 +1,4 @@
-"""Ollama's own clients, against `openllm start` and `openllm serve`. Ollama's server never runs."""
+"""Ollama's own clients, against `openllm start` and `openllm serve`. Its server only writes a folder."""
 
 import os
 import shutil

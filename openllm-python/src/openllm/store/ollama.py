@@ -1,5 +1,6 @@
 """A model in Ollama's folder: a manifest that names blobs by their digests. Nothing is ever written there."""
 
+import difflib
 import json
 import os
 import re
@@ -15,7 +16,6 @@ from openllm.store.references import OllamaReference
 from openllm.store.selection import Selection
 from openllm.store.tags import tag_name
 from openllm_core.exceptions import ModelLoadError, NotFoundError, UnsupportedError
-from openllm_core.suggestions import did_you_mean
 
 MANIFEST = "ollama_config.json"
 """What the manifest is called in an entry of the store, where it lies beside its blobs."""
@@ -93,7 +93,7 @@ def _find_manifest(reference: OllamaReference) -> tuple[Path, Path]:
     known, roots = [], [root for root in _folders() if os.path.isdir(root)]  # noqa: PTH112 (never raises)
     for root in roots:
         for file in sorted(root.glob("manifests/*/*/*/*")):
-            known.append(str(found := OllamaReference(*(part.lower() for part in file.parts[-4:]))))
+            known.append(found := OllamaReference(*(part.lower() for part in file.parts[-4:])))
             if found == reference:
                 return root, file
     if not roots:
@@ -101,8 +101,16 @@ def _find_manifest(reference: OllamaReference) -> tuple[Path, Path]:
         raise NotFoundError(f"There is no Ollama folder at {places} for {reference}: set OLLAMA_MODELS to its place.")
     if other := next((each for root in roots for each in root.glob("manifests?*")), None):
         raise _unreadable(str(reference), f"it is not under manifests, and {other} is a layout that is not known here")
-    hint = did_you_mean(str(reference), known) or f" Get it with `ollama pull {str(reference).partition(':')[2]}`."
-    raise NotFoundError(f"{reference} is not in {' or '.join(map(str, roots))}, or may not be read there.{hint}")
+    places = " or ".join(map(str, roots))
+    raise NotFoundError(f"{reference} is not in {places}, or may not be read there.{_hint(reference, known)}")
+
+
+def _hint(reference: OllamaReference, known: list[OllamaReference]) -> str:
+    """It goes by the name alone, since `ollama:` and `:latest` make any two look alike."""
+    names = difflib.get_close_matches(reference.name, {each.name for each in known}, n=1, cutoff=0.75)
+    alike = " or ".join(repr(str(each)) for each in known if each.name in names)
+    pull = f"`ollama pull {str(reference).partition(':')[2]}`"
+    return f" Did you mean {alike}? If not, get it with {pull}." if alike else f" Get it with {pull}."
 
 
 def _blobs_by_kind(manifest: Path, model_id: str) -> dict[str, str]:

@@ -28,6 +28,7 @@ def sizes_config(metadata: Metadata) -> dict[str, Any]:
         metadata.ignore("expert_used_count", "expert_group_count", "expert_group_used_count")
     size = head_size(metadata)
     metadata.expect("attention.value_length", size)
+    metadata.expect("attention.head_dim", size)  # Ollama's converter says it once more.
     return {
         "vocab_size": embedding.shape[0],
         "hidden_size": metadata.size("embedding_length"),

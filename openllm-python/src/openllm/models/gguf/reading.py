@@ -47,9 +47,21 @@ def _find_form(file: GgufFile) -> tuple[str, GgufForm, Metadata]:
         raise file.damaged("it lacks the key general.architecture")
     if (kind := file.get("general.type", str)) in ("adapter", "mmproj", "imatrix"):
         raise ModelLoadError(f"{file.path} holds an {kind}, and no language model: give the model's own file.")
+    _refuse_ollamas_own(file, name)
     if forms := {model_type: form for model_type, form in FORMS.items() if name in form.architectures}:
         metadata = Metadata(file, name)
         for model_type, form in forms.items():
             if form.applies(metadata):
                 return model_type, form, metadata
     raise UnsupportedError(f"its architecture is {quoted(name)}")
+
+
+def _refuse_ollamas_own(file: GgufFile, architecture: str) -> None:
+    """llama.cpp does not load these either, so nobody should be sent to compile it."""
+    has_tower = "token_embd.weight" in file.tensors and any(name.startswith("v.") for name in file.tensors)
+    if has_tower or architecture == "gptoss":
+        sign = "a vision tower among its tensors" if has_tower else "the architecture 'gptoss'"
+        raise ModelLoadError(
+            f"{file.path} is in a form that only Ollama reads, with {sign}: get a GGUF file of the model that was made "
+            "for llama.cpp, or its original checkpoint."
+        )

@@ -132,7 +132,7 @@ class GgufVocabulary:
         try:
             return list(strings)
         except UnicodeDecodeError:
-            raise UnsupportedError("it has tokens that are not UTF-8") from None
+            raise self._file.damaged("it has tokens that are not UTF-8") from None
 
     def _by_token(self, name: str, otherwise: float) -> list[float]:
         values = self._file.array(f"tokenizer.ggml.{name}", of_floats=isinstance(otherwise, float))
