@@ -75,13 +75,13 @@ def test_in_a_batch_and_after_preemption(model):
     with opened(threads=3) as (backend, engine):
         step, scheduler, rng = engine.step, engine.scheduler, random.Random(0)
 
-        def step_in_a_cache_that_is_often_full():
+        def step_in_a_cache_that_is_often_full(**options):
             hoard = (
                 scheduler.pool.take(scheduler.pool.num_free)
                 if len(scheduler.running) > 1 and rng.random() < 0.3
                 else []
             )
-            outcomes = step()
+            outcomes = step(**options)
             scheduler.pool.release(hoard)
             return outcomes
 

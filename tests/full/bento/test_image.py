@@ -69,7 +69,7 @@ def test_it_starts_as_in_a_pod_and_finishes_a_stream_on_sigterm(steps, shipped, 
         assert server.http.get("/v1/models", headers={"Host": "other.example"}).status_code == 403
         assert server.stranger.get(SCRAPE["path"]).status_code == 401
         scraped = server.stranger.get(SCRAPE["path"], headers={"Authorization": f"Bearer {secret['metrics-token']}"})
-        assert all(f"\n{name} " in scraped.text for name in SCALING_METRICS)
+        assert all(f"\n{name}{{model=" in scraped.text for name in SCALING_METRICS)
 
         request = {"prompt": STORY_PROMPT, "llm_config": {"max_new_tokens": 100, "ignore_eos": True}}
         with server.http.stream("POST", "/v1/generate_stream", json=request) as reply:

@@ -49,9 +49,9 @@ def assert_default_model_answers(url):
 
 
 def assert_gemma_answers(url):
-    body = json.dumps({"prompt": "The capital of France is", "temperature": 0, "max_tokens": 8}).encode()
+    body = json.dumps({"prompt": "Monday, Tuesday, Wednesday,", "temperature": 0, "max_tokens": 8}).encode()
     with urllib.request.urlopen(f"{url}/v1/completions", body, timeout=600) as reply:
-        assert "Paris" in json.load(reply)["choices"][0]["text"]
+        assert json.load(reply)["choices"][0]["text"].startswith(" Thursday, Friday, Saturday")
 
 
 def test_the_launcher_serves_with_no_compiler_and_then_a_plain_install_needs_no_checkout(tmp_path, monkeypatch):

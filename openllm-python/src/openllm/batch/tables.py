@@ -9,15 +9,12 @@ import re
 import unicodedata
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 from openllm.batch.columns import hint_for, places_of, unused_name
 from openllm.batch.job import Row
 from openllm.server.limits import MAX_BODY_BYTES
 from openllm_core.exceptions import ValidationError
-
-if TYPE_CHECKING:
-    from _csv import Reader
 
 logger = logging.getLogger("openllm")
 
@@ -126,7 +123,14 @@ def _candidates(head: Sequence[str], delimiter: str) -> Iterator[_Header]:
             yield _Header([cell.strip() for cell in cells], delimiter, before + 1, end, may_be_title)
 
 
-def _reader(lines: Iterable[str], delimiter: str, *, strict: bool) -> "Reader":
+class _Reader(Protocol):
+    @property
+    def line_num(self) -> int: ...
+    def __iter__(self) -> Iterator[list[str]]: ...
+    def __next__(self) -> list[str]: ...
+
+
+def _reader(lines: Iterable[str], delimiter: str, *, strict: bool) -> _Reader:
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 
