@@ -12,7 +12,7 @@ from openllm.kernels.activations import words_of
 from openllm.kernels.amx import HEIGHT, configure, start_dots, store_dots
 from openllm.kernels.dots import Quad, add_dots, code_offset, needs_opposite_signs
 from openllm.kernels.formats import SPAN, Layout
-from openllm.kernels.jit import call_llvm, kernel
+from openllm.kernels.jit import call_llvm, inlined_kernel, kernel
 from openllm.kernels.matrix import MatrixRecord
 from openllm.kernels.memory import emit_load, load, load_rows, stack_rows, store, store_rows
 from openllm.kernels.pointers import Pointer, pointer, prefetch_to_l2
@@ -187,7 +187,7 @@ def add_integers_to_rows(
             _add_stretch(totals + row * LANES, zeros(1), (own + row * stride, stride), stretch, format, ahead, pace)
 
 
-@kernel
+@inlined_kernel
 def _add_stretch(
     totals: Pointer,
     shape: Tile,

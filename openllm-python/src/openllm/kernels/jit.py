@@ -14,10 +14,15 @@ from openllm.patches import numba_callback, set_numba_cache
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def kernel(function: Function) -> Function:
+def kernel(function: Function, *, forceinline: bool = False) -> Function:
     """A function that only other kernels call. It is compiled anew for each constant that it is passed."""
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": forceinline}
     return cast(Function, numba.njit(error_model="numpy", **options)(function))
+
+
+def inlined_kernel(function: Function) -> Function:
+    """For one that runs too briefly for the cost of a call, though it is too long for LLVM to inline unasked."""
+    return kernel(function, forceinline=True)
 
 
 def entry_point(function: Function) -> Function:
