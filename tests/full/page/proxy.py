@@ -15,8 +15,9 @@ class Relay(BaseHTTPRequestHandler):
             return self.send_error(404)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         url = self.server.upstream + self.path.removeprefix(PREFIX)
+        headers = {"Accept": self.headers.get("Accept", "*/*")}
         try:
-            reply = httpx.request(self.command, url, content=body, timeout=600, trust_env=False)
+            reply = httpx.request(self.command, url, content=body, headers=headers, timeout=600, trust_env=False)
         except httpx.ConnectError:
             return self.send_error(502)
         self.send_response_only(reply.status_code)
