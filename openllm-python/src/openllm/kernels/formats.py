@@ -60,6 +60,9 @@ class Layout(NamedTuple):
     def span_bytes(self) -> int:
         return LANES * SPAN * self.bits // 8
 
+    def bytes_per_weight(self, group_size: int) -> float:
+        return self.bits / 8 + self.header_bytes / LANES / group_size
+
 
 _TWICE_E2M1 = tuple(12 + sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12))
 _IQ4 = tuple(128 + value for value in (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))

@@ -42,7 +42,7 @@ def _format_for(bits: int, depth: int) -> tuple[int, int]:
 
 def bytes_per_weight(bits: int, depth: int) -> float:
     format, group_size = _format_for(bits, depth)
-    return bits / 8 + LAYOUTS[format].header_bytes / LANES / group_size
+    return LAYOUTS[format].bytes_per_weight(group_size)
 
 
 def pack_quantized(weights: NDArray[Any], bits: int) -> Matrix:

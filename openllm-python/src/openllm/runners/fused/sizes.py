@@ -9,7 +9,6 @@ import attrs
 from openllm.kernels.formats import LAYOUTS, SPAN, WITH_ZERO_POINTS
 from openllm.kernels.memory import MXFP4
 from openllm.kernels.quantize import BITS, bytes_per_weight
-from openllm.kernels.tiles import LANES
 from openllm.models.description import (
     EMBEDDING,
     HEAD,
@@ -49,12 +48,12 @@ def folder_weight_bytes(folder: Path, architecture: Architecture, config: Engine
 
     def bytes_of_one(product: Product, part: Part) -> float:
         if floats and floats.format == "mxfp4" and product.num_experts:
-            return _in_groups(MXFP4, SPAN)
+            return LAYOUTS[MXFP4].bytes_per_weight(SPAN)
         if part in widths:
             return bytes_per_weight(widths[part], product.depth)
         if quantization and product.may_quantize:
             group_size = quantization.group_size if quantization.group_size > 0 else product.depth
-            return _in_groups(WITH_ZERO_POINTS[quantization.bits], group_size)
+            return LAYOUTS[WITH_ZERO_POINTS[quantization.bits]].bytes_per_weight(group_size)
         return 1 + 4 / floats.block[1] if floats and floats.format == "fp8" and product.may_quantize else float_bytes
 
     def bytes_of(product: Product) -> float:
@@ -108,10 +107,6 @@ def _first_experts(node: Any) -> Any:
 
 def _first_copy(product: Product) -> Product:
     return next(product.copies())
-
-
-def _in_groups(format: int, group_size: int) -> float:
-    return LAYOUTS[format].bits / 8 + LAYOUTS[format].header_bytes / LANES / group_size
 
 
 def _is_float32(folder: Path, architecture: Architecture, file_bytes: int) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 
 from openllm.server.catalog.offers import name_key
+from openllm.server.config import share_of
 from openllm.settings import CatalogSettings, ModelSettings, ServerSettings
 from openllm.store.references import plain_name
 from openllm_core.engine_config import EngineConfig
@@ -95,7 +96,7 @@ def _declaration(name: str, table: Mapping[str, Any], folder: Path) -> Declarati
             raise ValidationError(f"{key!r} is not a setting.{did_you_mean(key, known)}")
     keywords: dict[str, Any] = {"model_id": plain_name(name)}
     for group in _GROUPS:
-        checked = group.checked({key: value for key, value in table.items() if key in group.keywords()})
+        checked = group.checked(share_of(group, table))
         group(**checked)
         keywords |= checked
     for key in keywords.keys() & {"model_id", "draft_model", "chat_template"}:

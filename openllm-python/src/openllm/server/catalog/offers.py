@@ -53,6 +53,10 @@ class OfferedModel:
         return (self.name, *self.aliases, *self.unlisted_names)
 
     @property
+    def listed_names(self) -> tuple[str, ...]:
+        return (self.name, *self.aliases, *self.adapters)
+
+    @property
     def digest(self) -> str:
         return hashlib.sha256(self.tag.encode()).hexdigest()
 
@@ -143,7 +147,7 @@ class Offers:
 
     def _listed(self, kind: Kind | None) -> list[str]:
         models = [model for model in self.models if kind in (None, model.kind)]
-        return [name for model in models for name in (model.name, *model.aliases, *model.adapters)]
+        return [name for model in models for name in model.listed_names]
 
 
 def _side_choice(model: OfferedModel, name: str | None, side_id: str | None) -> Choice:

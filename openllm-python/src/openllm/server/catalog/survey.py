@@ -16,6 +16,7 @@ from openllm.llm.loader import ONLY_FOR_GENERATION
 from openllm.server.catalog.models_file import Declaration
 from openllm.server.catalog.offers import OfferedModel, Offers, file_facts, name_key
 from openllm.server.catalog.sizing import plan_share
+from openllm.server.config import share_of
 from openllm.server.process.channel import one_line
 from openllm.server.process.loading import find_class
 from openllm.settings import CatalogSettings
@@ -113,7 +114,7 @@ class Survey:
 
     def _sized(self, model: OfferedModel, own: Mapping[str, Any]) -> OfferedModel:
         keywords = {**self._shared_for(model), **own}
-        engine = EngineConfig(**{name: value for name, value in keywords.items() if name in EngineConfig.keywords()})
+        engine = EngineConfig(**share_of(EngineConfig, keywords))
         if find_class(model.llm_class).load_model is not LLM.load_model:
             engine = engine.updated(runner="paged")
         footprint = estimate_footprint(model.path, engine, backend=keywords.get("backend"))

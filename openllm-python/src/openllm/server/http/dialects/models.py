@@ -78,7 +78,7 @@ class Deleted(TypedDict):
 async def list_models(exchange: Exchange, body: None) -> ModelList:
     """The names that a request's `model` may have."""
     models = [status.model for status in await exchange.catalog.statuses()]
-    named = [(model, name) for model in models for name in (model.name, *model.aliases, *model.adapters)]
+    named = [(model, name) for model in models for name in model.listed_names]
     return {"object": "list", "data": [_describe(exchange.catalog, model, name) for model, name in named]}
 
 

@@ -122,7 +122,7 @@ async def list_stored(exchange: Exchange, body: None) -> StoredList:
 
     def describe() -> Iterator[Stored]:
         for model in models:
-            for name in (model.name, *model.aliases, *model.adapters):
+            for name in model.listed_names:
                 yield {**_listed(model, name, model.size), "modified_at": timestamp(model.created.timestamp())}
 
     return {"models": await asyncio.to_thread(list, describe())}
