@@ -25,6 +25,23 @@ class Constraint:
     """The schema as JSON, the pattern, or a Lark or GBNF grammar. A `reply` is what a chat makes of these."""
 
 
+@attrs.frozen(kw_only=True, eq=False)
+class PromptImage:
+    """An image, and the tokens of a prompt that stand for it."""
+
+    digest: bytes
+    """Two images with the same digest look the same to the model."""
+    start: int
+    end: int
+    """Between these, each of the model's image tokens takes a row of the encoded image. Others mark its edges."""
+    placeholder: Sequence[int]
+    """What the chat template wrote there, for a backend that prepares images itself."""
+    picture: Callable[[], Any]
+    """Gives it as an upright Pillow image in RGB."""
+    inputs: Mapping[str, Any]
+    """The arrays that the model's processor made of it."""
+
+
 @attrs.frozen(kw_only=True)
 class Request:
     """A checked prompt that fits the context, and how to continue it."""
@@ -33,6 +50,8 @@ class Request:
     token_ids: Sequence[int]
     config: GenerationConfig
     """Final values: `max_new_tokens` is set, and `eos_token_id` holds every id that ends the model's turn."""
+    images: Sequence[PromptImage] = ()
+    """In the order of the prompt, for a backend with the capability `images`."""
     adapter: str | None = None
     constraint: Constraint | None = None
     cache_salt: bytes = b""
@@ -89,7 +108,7 @@ class Backend(Protocol):
 
     @property
     def capabilities(self) -> frozenset[str]:
-        """The generation fields that it honours, and `constraint`, `adapter` and `marks` if it honours those."""
+        """The generation fields that it honours, and `constraint`, `adapter`, `images` and `marks` if it does."""
 
     @property
     def context_length(self) -> int:

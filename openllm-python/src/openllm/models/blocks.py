@@ -10,7 +10,15 @@ from openllm_core.exceptions import UnsupportedError
 
 _LARGEST_HEAD = 4096
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
-_ACTIVATIONS = {"silu": Activation(), "gelu_pytorch_tanh": Activation(_GELU_SLOPE, 0.044715 * _GELU_SLOPE)}
+_TANH_GELU = Activation(_GELU_SLOPE, 0.044715 * _GELU_SLOPE)
+_ACTIVATIONS = {
+    "silu": Activation(),
+    "gelu": Activation(is_erf=True),
+    "gelu_new": _TANH_GELU,
+    "gelu_pytorch_tanh": _TANH_GELU,
+    "quick_gelu": Activation(1.702),
+    "relu": Activation(is_relu=True),
+}
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 _OLDER_LAYER_TYPES = {"attention": FULL, "mamba": LINEAR, "qwen_sparse_attention": "indexed_attention"}

@@ -1,4 +1,4 @@
-"""A decoder as data: all that the fused runner needs to know of a model."""
+"""A decoder or an encoder as data: all that the fused runner needs to know of a model."""
 
 import math
 from collections.abc import Iterator
@@ -11,6 +11,8 @@ from openllm.weights.naming import Naming
 
 EMBEDDING, HEAD, LAYER_EMBEDDING = "model.embed_tokens", "lm_head", "model.embed_tokens_per_layer"
 
+BOUNDS = "input_min", "input_max", "output_min", "output_max"
+
 
 class Vector(NamedTuple):
     """A tensor of one axis, such as a norm's gain, as `(stored + offset) * factor`."""
@@ -19,6 +21,24 @@ class Vector(NamedTuple):
     size: int
     offset: float = 0.0
     factor: float = 1.0
+
+
+class LayerNorm(NamedTuple):
+    """It takes the mean away first, which an RMS norm does not."""
+
+    gain: Vector
+    bias: Vector | None = None
+
+
+Norm: TypeAlias = Vector | LayerNorm
+"""A bare gain stands for an RMS norm."""
+
+
+class Array(NamedTuple):
+    """A tensor of floats that is kept as it is stored, such as a table of positions."""
+
+    tensor: str
+    shape: tuple[int, ...]
 
 
 class Integers(NamedTuple):
@@ -41,6 +61,8 @@ class Product(NamedTuple):
     num_experts: int = 0
     """If there is one for each expert, its number stands for `{}` in the modules' names."""
     may_quantize: bool = True
+    is_clamped: bool = False
+    """In an encoder: each module holds its inputs and outputs within `BOUNDS`, which are tensors of one number."""
 
     @property
     def num_weights(self) -> int:
@@ -62,6 +84,10 @@ class Activation(NamedTuple):
     up_offset: float = 0.0
     is_relu: bool = False
     """Then it is `relu(gate) * up`."""
+    is_erf: bool = False
+    """Then it is `gelu(gate) * up`, with the exact GELU."""
+    is_gated: bool = True
+    """Otherwise `up` is 1."""
 
 
 class Convolution(NamedTuple):
@@ -89,6 +115,15 @@ class Indexer(NamedTuple):
     key_norm: Vector
 
 
+class DistanceBiases(NamedTuple):
+    """In an encoder: what each head adds to a score, by how far the key lies after the query."""
+
+    table: Array
+    """[bucket, head]"""
+    buckets: tuple[int, ...]
+    """For each distance from -n to n. Greater distances have the outermost."""
+
+
 class Attention(NamedTuple):
     num_heads: int
     num_kv_heads: int
@@ -99,6 +134,7 @@ class Attention(NamedTuple):
     scale: float
     rope: Rope | None
     window: int | None = None
+    """A token sees those that are fewer than this many places before it. In an encoder, also those after it."""
     query_norm: Vector | None = None
     key_norm: Vector | None = None
     normalizes_values: bool = False
@@ -110,6 +146,7 @@ class Attention(NamedTuple):
     """Whether each head's query is followed by a gate for each channel of its output. Gates go through a sigmoid."""
     head_gates: Product | None = None
     indexer: Indexer | None = None
+    distance_biases: DistanceBiases | None = None
 
     @property
     def group_size(self) -> int:
@@ -235,13 +272,15 @@ Body: TypeAlias = (
 class Block(NamedTuple):
     """Adds `scale * post_norm(body(norm(x)))` to the residual stream `x`."""
 
-    norm: Vector | None
+    norm: Norm | None
     body: Body
-    post_norm: Vector | None = None
+    post_norm: Norm | None = None
     scale: float = 1.0
     gate: Product | None = None
     """The sigmoid of its one output is a further scale."""
     streams: Streams | None = None
+    sum_norm: Norm | None = None
+    """The residual stream itself then goes through this, as in BERT."""
 
 
 class Layer(NamedTuple):
@@ -254,44 +293,38 @@ Node = TypeVar("Node")
 
 
 @attrs.frozen(kw_only=True, eq=False)
-class Architecture:
-    vocab_size: int
+class Stack:
+    """What decoders and encoders share: layers that add to a residual stream."""
+
     hidden_size: int
-    context_length: int
     epsilon: float
-    is_tied: bool
     layers: tuple[Layer, ...]
-    final_norm: Vector
+    final_norm: Norm | None = None
     naming: Naming
-    num_streams: int = 1
-    final_streams: Streams | None = None
-    embedding_scale: float = 1.0
-    layer_embedding_size: int = 0
-    logit_scale: float = 1.0
-    logit_cap: float = 0.0
     unused: tuple[str, ...] = ()
     """Modules that a checkpoint may hold, and that take no part."""
 
     def find(self, kind: type[Node]) -> list[Node]:
         """All the pieces of one kind, in the order of the layers."""
-        return [node for node in _walk((self.layers, self.final_norm, self.final_streams)) if isinstance(node, kind)]
+        return [node for node in _walk(attrs.astuple(self, recurse=False)) if isinstance(node, kind)]
 
     def linear_shapes(self) -> dict[str, tuple[int, int]]:
-        """(outputs, inputs) of the layers' linear modules, by name. Experts are left out."""
+        """(outputs, inputs) of the linear modules, by name. Experts are left out."""
         products = (product for product in self.find(Product) if not product.num_experts)
         return {part.module: (part.rows.stop, product.depth) for product in products for part in product.parts}
 
     def tensor_shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
-        """All that a checkpoint must hold, but for the embedding, the head and the tables of n-grams."""
+        """All that a checkpoint must hold, but for a decoder's embedding, head and tables of n-grams."""
         yield from ((f"{module}.weight", shape) for module, shape in self.linear_shapes().items())
         yield from ((vector.tensor, (vector.size,)) for vector in self.find(Vector))
         yield from ((each.tensor, (each.size,)) for each in self.find(Integers))
+        yield from self.find(Array)
         filters = (each for each in self.find(Convolution) if each.module)
         yield from ((f"{each.module}.weight", (each.num_channels, 1, each.size)) for each in filters)
         for product in (copy for each in self.find(Product) if each.num_experts for copy in each.copies()):
             yield from ((f"{module}.weight", (len(rows), product.depth)) for module, rows in product.parts)
-        if self.layer_embedding_size:
-            yield f"{LAYER_EMBEDDING}.weight", (self.vocab_size, len(self.layers) * self.layer_embedding_size)
+        clamped = (part for product in self.find(Product) if product.is_clamped for part in product.parts)
+        yield from ((f"{part.module}.{bound}", ()) for part in clamped for bound in BOUNDS)
 
     def num_active_weights(self) -> int:
         """Those of the layers that one token is multiplied by."""
@@ -299,6 +332,35 @@ class Architecture:
             mix.top_k * (mix.each.gate_up.num_weights + mix.each.down.num_weights) for mix in self.find(Experts)
         )
         return chosen + sum(product.num_weights for product in self.find(Product) if not product.num_experts)
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Architecture(Stack):
+    """A decoder."""
+
+    vocab_size: int
+    context_length: int
+    is_tied: bool
+    num_streams: int = 1
+    final_streams: Streams | None = None
+    embedding_scale: float = 1.0
+    layer_embedding_size: int = 0
+    logit_scale: float = 1.0
+    logit_cap: float = 0.0
+
+    def tensor_shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
+        yield from super().tensor_shapes()
+        if self.layer_embedding_size:
+            yield f"{LAYER_EMBEDDING}.weight", (self.vocab_size, len(self.layers) * self.layer_embedding_size)
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Encoder(Stack):
+    """Its blocks are attention, in which each token sees all of its own input, and dense blocks."""
+
+    first_norm: Norm | None = None
+    others: tuple[object, ...] = ()
+    """The products, norms and arrays that are used before and after the layers. They are packed with those."""
 
 
 def _walk(node: object) -> Iterator[object]:

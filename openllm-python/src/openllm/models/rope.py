@@ -42,13 +42,20 @@ class Rope:
     """Queries grow by this times the logarithm of how many original lengths their position has begun."""
     shift: int = 0
     """It is added to each position."""
+    axes: tuple[int, ...] = ()
+    """Where a position has several axes, as in an image: the one by which each pair turns."""
+    num_sections: int = 1
+    """In an encoder: a head is cut into so many equal runs, each of which has its share of the pairs within itself."""
 
     def fill(self, table: NDArray[np.float32], positions: NDArray[np.float32], is_long: list[bool]) -> None:
-        """Write each position's row: the queries' scale, the cosines, the sines."""
+        """Write each position's row: the queries' scale, the cosines, the sines. Positions may be [row, axis]."""
         frequencies = self._arrays[np.array(is_long, np.intp)] if self.long_frequencies else self._arrays
         # float32 throughout, as in transformers: at far positions its rounding is part of the model.
-        angles, count = (positions[:, None] + self.shift) * frequencies, len(self.frequencies)
-        table[:, 0] = 1 + self.query_growth * np.log1p(positions // self.original_length) if self.query_growth else 1
+        by_pair = positions[:, None] if positions.ndim == 1 else positions[:, list(self.axes or [0])]
+        angles, count = (by_pair + self.shift) * frequencies, len(self.frequencies)
+        table[:, 0] = (
+            1 + self.query_growth * np.log1p(by_pair[:, 0] // self.original_length) if self.query_growth else 1
+        )
         table[:, 1 : 1 + count] = np.cos(angles) * self.amplitude
         table[:, 1 + count : 1 + 2 * count] = np.sin(angles) * self.amplitude
 

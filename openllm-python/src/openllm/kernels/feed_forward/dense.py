@@ -10,7 +10,7 @@ from openllm.kernels.rows import exp
 from openllm.kernels.team import Seat, share
 from openllm.kernels.tiles import LANES, fma, maximum, minimum
 
-ACTIVATION = record_type(slope=FLOAT, cubic=FLOAT, limit=FLOAT, up_offset=FLOAT, is_relu=INT)
+ACTIVATION = record_type(slope=FLOAT, cubic=FLOAT, limit=FLOAT, up_offset=FLOAT, is_relu=INT, is_erf=INT, is_gated=INT)
 """`gate * sigmoid(slope * gate + cubic * gate**3) * (up + up_offset)`, which covers SiLU and GELU's tanh form.
 
 The gate is first held below `limit`, and `up` within it on both sides. With `is_relu` it is `relu(gate) * up`.
