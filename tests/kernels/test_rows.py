@@ -35,7 +35,7 @@ def row_operations(x, y, size, activation, out):
 def test_row_operations(size):
     x, y, out = 20 * floats(0, 576), floats(1, 576), floats(2, 4, 576)
     half, before = size // 2, out.copy()
-    row_operations(x, y, size, np.array([(1, 0, np.inf, 0, False)], ACTIVATION), out)
+    row_operations(x, y, size, np.array([(1, 0, np.inf, 0, False, False, True)], ACTIVATION), out)
     np.testing.assert_allclose(out[0, :size], (x * y)[:size] / np.sqrt(np.mean(x[:size] ** 2) + 1e-5), rtol=1e-6)
     np.testing.assert_array_equal(out[0, size:], before[0, size:])
     np.testing.assert_allclose(out[1], x * y / (1 + np.exp(-x.astype(np.float64))), rtol=1e-6)

@@ -73,6 +73,35 @@ def normalize(seat: Seat, op: Record, batch: Record, scratch: Pointer) -> None:
             rms_norm(row_of(op.x, row) + start, gain, op.size, op.epsilon, row_of(op.out, row) + start)
 
 
+@operation(x=ROWS, gain=ADDRESS, bias=ADDRESS, size=INT, epsilon=FLOAT, out=ROWS)
+def layer_norm(seat: Seat, op: Record, batch: Record, scratch: Pointer) -> None:
+    size, whole = op.size, op.size - op.size % LANES
+    for row in share(seat, batch.num_rows):
+        x, out, sums = row_of(op.x, row), row_of(op.out, row), zeros(1)
+        for i in range(0, whole, LANES):
+            sums = sums + load(x + i)
+        total = row_sum(sums)
+        for i in range(whole, size):
+            total += x[i]
+        mean = np.float32(total / size)
+        for i in range(0, size, LANES):
+            store(scratch + i, load(x + i) - mean)
+        rms_norm(scratch, pointer(op.gain, np.float32), size, op.epsilon, out)
+        if op.bias:
+            bias = pointer(op.bias, np.float32)
+            for i in range(size):
+                out[i] += bias[i]
+
+
+@operation(x=ROWS, size=INT, low=FLOAT, high=FLOAT, out=ROWS)
+def clamp(seat: Seat, op: Record, batch: Record, scratch: Pointer) -> None:
+    low, high = np.float32(op.low), np.float32(op.high)
+    for row in share(seat, batch.num_rows):
+        x, out = row_of(op.x, row), row_of(op.out, row)
+        for i in range(op.size):
+            out[i] = low if x[i] < low else high if x[i] > high else x[i]
+
+
 @operation(x=ROWS, gates=ROWS, num_heads=INT, size=INT, gate_stride=INT, is_by_head=INT)
 def gate_by_sigmoid(seat: Seat, op: Record, batch: Record, scratch: Pointer) -> None:
     """In place. Each head has a gate for each of its channels, or one for all."""

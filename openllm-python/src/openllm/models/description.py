@@ -299,7 +299,6 @@ class Stack:
     hidden_size: int
     epsilon: float
     layers: tuple[Layer, ...]
-    final_norm: Norm | None = None
     naming: Naming
     unused: tuple[str, ...] = ()
     """Modules that a checkpoint may hold, and that take no part."""
@@ -341,6 +340,7 @@ class Architecture(Stack):
     vocab_size: int
     context_length: int
     is_tied: bool
+    final_norm: Vector
     num_streams: int = 1
     final_streams: Streams | None = None
     embedding_scale: float = 1.0
@@ -359,6 +359,7 @@ class Encoder(Stack):
     """Its blocks are attention, in which each token sees all of its own input, and dense blocks."""
 
     first_norm: Norm | None = None
+    final_norm: Norm | None = None
     others: tuple[object, ...] = ()
     """The products, norms and arrays that are used before and after the layers. They are packed with those."""
 

@@ -12,12 +12,13 @@ import numpy as np
 
 from openllm.kernels.jit import kernel
 from openllm.kernels.memory import FLOAT32, load, store, store_float16, store_rows
+from openllm.kernels.mixers.softmax import cap_scores, mask_scores, soften
 from openllm.kernels.pointers import Pointer, pointer, record_at
 from openllm.kernels.products import FLOAT_HEIGHT, SPARE_ROWS, add_float_product
 from openllm.kernels.program import ADDRESS, FLOAT, INT, ROWS, RUN, Operation, Record, operation, record_type, row_of
-from openllm.kernels.rows import exp, rms_norm, rotate
+from openllm.kernels.rows import rms_norm, rotate
 from openllm.kernels.team import Seat, share
-from openllm.kernels.tiles import LANES, Tile, absolute, maximum, row_max, row_sum, where_less, zeros
+from openllm.kernels.tiles import LANES, Tile, absolute, where_less, zeros
 
 PAGE_TOKENS = LANES
 ROWS_PER_TASK = 48
@@ -133,13 +134,13 @@ def attend(queries: Queries, pages: Pages, format: int, scratch: Pointer, out: P
             seen = queries.first_position + row // queries.group_size + 1 - span.start * PAGE_TOKENS
             weights, count = scores + row * _STRETCH, len(span) * PAGE_TOKENS
             if queries.score_cap:
-                _cap(weights, count, np.float32(queries.score_cap))
-            _mask(weights, count, seen - queries.window, seen)
+                cap_scores(weights, count, np.float32(queries.score_cap))
+            mask_scores(weights, count, seen - queries.window, seen)
             if queries.mask_stride:
                 _hide(
                     weights, len(span), queries.masks + (row // queries.group_size * queries.mask_stride + span.start)
                 )
-            _soften(weights, count, peaks + row, totals + row, sums + row * width, width)
+            soften(weights, count, peaks + row, totals + row, sums + row * width, width)
         _add_values(scores, num_rows, pages, span, sums, width, format)
 
     for row in range(num_rows):
@@ -165,44 +166,11 @@ def _score(queries: Pointer, num_rows: int, pages: Pages, span: range, scores: P
 
 
 @kernel
-def _cap(scores: Pointer, count: int, cap: np.float32) -> None:
-    for i in range(0, count, LANES):
-        store(scores + i, cap - 2 * cap / (1.0 + exp(load(scores + i) * (2 / cap))))
-
-
-@kernel
-def _mask(scores: Pointer, count: int, first_seen: int, end_seen: int) -> None:
-    for i in range(min(first_seen, count)):
-        scores[i] = -np.inf
-    for i in range(max(end_seen, 0), count):
-        scores[i] = -np.inf
-
-
-@kernel
 def _hide(scores: Pointer, num_pages: int, mask: Pointer) -> None:
     for page in range(num_pages):
         for slot in range(PAGE_TOKENS):
             if not mask[page] >> slot & 1:
                 scores[page * PAGE_TOKENS + slot] = -np.inf
-
-
-@kernel
-def _soften(scores: Pointer, count: int, peak: Pointer, total: Pointer, sums: Pointer, width: int) -> None:
-    """One stretch of a running softmax: turn scores into weights, and rescale what earlier stretches gave."""
-    peaks = zeros(1) + peak[0]
-    for i in range(0, count, LANES):
-        peaks = maximum(load(scores + i), peaks)
-    new_peak, added = row_max(peaks), zeros(1)
-    for i in range(0, count, LANES):
-        weights = exp(load(scores + i) - new_peak)
-        store(scores + i, weights)
-        added = added + weights
-    if new_peak > peak[0]:
-        fade = exp(zeros(1) + (peak[0] - new_peak))
-        for i in range(0, width, LANES):
-            store(sums + i, load(sums + i) * fade)
-        peak[0], total[0] = new_peak, total[0] * row_max(fade)
-    total[0] += row_sum(added)
 
 
 @kernel

@@ -10,12 +10,12 @@ from openllm.kernels.feed_forward.dense import activate
 from openllm.kernels.matrix import WIDEST_GROUP, address, aligned_zeros, round_up
 from openllm.kernels.products import SPARE_ROWS, adapt, project, record_of
 from openllm.kernels.program import Instruction
-from openllm.kernels.rows import add, gate_by_sigmoid, normalize
+from openllm.kernels.rows import add, clamp, gate_by_sigmoid, layer_norm, normalize
 from openllm.kernels.tiles import LANES
-from openllm.models.description import Activation, Architecture, Product, Vector
+from openllm.models.description import Activation, Architecture, Array, LayerNorm, Norm, Product, Stack, Vector
 from openllm.models.rope import Rope
 from openllm.runners.fused.cache import CachePlan, StateLayout
-from openllm.runners.fused.products import columns_of, matrices_of, pack_loras
+from openllm.runners.fused.products import bounds_name, columns_of, matrices_of, pack_loras
 from openllm.runners.fused.tables import Table
 from openllm.weights.adapters import Adapter
 from openllm.weights.packed_file import PackedFile
@@ -27,11 +27,9 @@ MOST_ROWS = 512
 ADAPTED_ROWS_PER_TASK = 24
 
 
-class Builder:
-    def __init__(self, architecture: Architecture, file: PackedFile, adapters: list[Adapter], cache: CachePlan) -> None:
-        self.architecture, self.file = architecture, file
-        self.layer_caches = iter(cache.layers)
-        self.state, self.recent = StateLayout(cache.block_bytes), StateLayout(cache.block_bytes)
+class StackBuilder:
+    def __init__(self, stack: Stack, file: PackedFile, adapters: list[Adapter]) -> None:
+        self.file, self.epsilon = file, stack.epsilon
         self.instructions: list[Instruction] = []
         self.rope_tables: dict[Rope | None, Floats] = {}
         self.table = functools.cache(functools.partial(Table, file))
@@ -42,7 +40,7 @@ class Builder:
         self._adapters = adapters
         self._buffers: dict[tuple[str, int], Floats] = {}
         self._owned: list[object] = []
-        depth = round_up(max(each.depth for each in architecture.find(Product)), WIDEST_GROUP)
+        depth = round_up(max(each.depth for each in stack.find(Product)), WIDEST_GROUP)
         self.spans = aligned_zeros(MOST_ROWS + SPARE_ROWS, 2 * depth + LANES)
 
     def emit(self, instruction: Instruction, scratch_size: int = 0, *, writes_cache: bool = False) -> None:
@@ -51,7 +49,7 @@ class Builder:
         if writes_cache:
             self.num_caching = len(self.instructions)
 
-    def array(self, vector: Vector) -> NDArray[Any]:
+    def array(self, vector: Vector | Array) -> NDArray[Any]:
         return self.file.arrays[vector.tensor]
 
     def buffer(self, name: str, width: int, num_rows: int = MOST_ROWS) -> Floats:
@@ -64,16 +62,21 @@ class Builder:
     def row_buffers(self) -> list[Floats]:
         return [buffer for buffer in self._buffers.values() if len(buffer) == MOST_ROWS + SPARE_ROWS]
 
+    def rope_table(self, rope: Rope | None) -> Floats:
+        width = 1 + 2 * len(rope.frequencies) if rope else 1
+        return self.rope_tables.setdefault(rope, np.ones((MOST_ROWS, width), np.float32))
+
     def positions(self, rope: Rope | None, norm: Vector | None) -> tuple[object, ...]:
         """The kernels' POSITIONS."""
-        num_pairs = len(rope.frequencies) if rope else 0
-        table = self.rope_tables.setdefault(rope, np.ones((MOST_ROWS, 1 + 2 * num_pairs), np.float32))
+        table, num_pairs = self.rope_table(rope), len(rope.frequencies) if rope else 0
         gain = address(self.array(norm)) if norm else 0
-        return gain, self.architecture.epsilon, num_pairs, address(table), table.shape[1]
+        return gain, self.epsilon, num_pairs, address(table), table.shape[1]
 
     def project(self, product: Product, x: Floats, out: Floats | str = "projected", accumulate: bool = False) -> Floats:
         """`out` may be the name of a buffer."""
         out = self.buffer(out, columns_of(product)[-1]) if isinstance(out, str) else out
+        if product.is_clamped:
+            return self._project_clamped(product, x, out, accumulate)
         for column, matrix in matrices_of(product, self.file).items():
             self.emit(
                 project(matrix=record_of(matrix), x=x, out=out[:, column:], accumulate=accumulate, spans=self.spans)
@@ -85,6 +88,17 @@ class Builder:
             self.emit(adapt(loras=loras, num_parts=len(product.parts), x=x, out=out), room)
         return out
 
+    def _project_clamped(self, product: Product, x: Floats, out: Floats, accumulate: bool) -> Floats:
+        for column, part in zip(columns_of(product), product.parts, strict=False):
+            bounds, size = self.file.arrays[bounds_name(part)].tolist(), len(part.rows)
+            inputs = self.buffer("clamped", product.depth)
+            self.emit(clamp(x=x, size=product.depth, low=bounds[0], high=bounds[1], out=inputs))
+            own = self.project(Product(product.depth, (part,)), inputs, "unclamped" if accumulate else out[:, column:])
+            self.emit(clamp(x=own, size=size, low=bounds[2], high=bounds[3], out=own))
+            if accumulate:
+                self.add(own, 1.0, out[:, column:], size)
+        return out
+
     def project_parts(self, product: Product, x: Floats, name: str = "projected") -> list[Floats]:
         projected = self.project(product, x, name)
         return [projected[:, column:] for column in columns_of(product)[:-1]]
@@ -92,16 +106,20 @@ class Builder:
     def normalize(
         self,
         x: Floats,
-        gain: Vector,
+        gain: Norm,
         out: Floats,
         *,
         groups: tuple[int, int] | None = None,
         epsilon_factor: float = 1.0,
     ) -> Floats:
         """`groups` are the number and size of runs that have a norm each. A gain as long as one serves them all."""
+        if isinstance(gain, LayerNorm):
+            arrays, size = {"gain": self.array(gain.gain), "bias": gain.bias and self.array(gain.bias)}, gain.gain.size
+            self.emit(layer_norm(x=x, size=size, epsilon=self.epsilon, out=out, **arrays), size)
+            return out
         num_groups, size = groups or (1, gain.size)
         shape = {"num_groups": num_groups, "size": size, "gain_stride": 0 if gain.size == size else size}
-        epsilon = self.architecture.epsilon * epsilon_factor
+        epsilon = self.epsilon * epsilon_factor
         self.emit(normalize(x=x, gain=self.array(gain), epsilon=epsilon, out=out, **shape))
         return out
 
@@ -116,3 +134,13 @@ class Builder:
 
     def add(self, x: Floats, x_scale: float, out: Floats, size: int, out_scale: float = 1.0) -> None:
         self.emit(add(x=x, x_scale=x_scale, size=size, out=out, out_scale=out_scale))
+
+
+class Builder(StackBuilder):
+    """For a decoder, whose layers keep things in the cache."""
+
+    def __init__(self, architecture: Architecture, file: PackedFile, adapters: list[Adapter], cache: CachePlan) -> None:
+        super().__init__(architecture, file, adapters)
+        self.architecture = architecture
+        self.layer_caches = iter(cache.layers)
+        self.state, self.recent = StateLayout(cache.block_bytes), StateLayout(cache.block_bytes)

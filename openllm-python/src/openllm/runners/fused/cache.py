@@ -17,7 +17,7 @@ from openllm.kernels.mixers import convolution, recurrence
 from openllm.kernels.mixers.attention import page_bytes
 from openllm.kernels.mixers.indexer import index_bytes
 from openllm.kernels.tiles import LANES
-from openllm.models.description import Architecture, Attention, Block, Convolution, Recurrence, Vector
+from openllm.models.description import Architecture, Attention, Block, Convolution, LayerNorm, Recurrence, Vector
 from openllm.runners.fused.packing import input_gain, lengths_name
 from openllm.runners.fused.products import biases_of, columns_of
 from openllm.runners.step import CacheNeeds
@@ -150,7 +150,11 @@ def _formats(
     sources = _sources(architecture.find(Attention))
     if asks_for_float32(config):
         return dict.fromkeys(sources, FLOAT32)
-    blocks = [(block.norm, block.body) for block in architecture.find(Block) if isinstance(block.body, Attention)]
+    blocks = [
+        (block.norm, block.body)
+        for block in architecture.find(Block)
+        if isinstance(block.body, Attention) and not isinstance(block.norm, LayerNorm)  # No decoder has one.
+    ]
     loras = [{}, *(adapter.lora or {} for adapter in adapters)]
     coarse = {
         source

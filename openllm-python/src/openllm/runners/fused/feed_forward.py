@@ -6,11 +6,11 @@ from openllm.kernels.feed_forward.experts import GROUP, PICK, mix_experts
 from openllm.kernels.matrix import WIDEST_GROUP
 from openllm.kernels.products import input_words, record_of
 from openllm.models.description import Dense, Experts, SigmoidRouting
-from openllm.runners.fused.builder import MOST_ROWS, Builder, Floats
+from openllm.runners.fused.builder import MOST_ROWS, Builder, Floats, StackBuilder
 from openllm.runners.fused.products import columns_of, matrices_of
 
 
-def dense(code: Builder, body: Dense, x: Floats) -> Floats:
+def dense(code: StackBuilder, body: Dense, x: Floats) -> Floats:
     """Return what its last product reads."""
     parts = code.project_parts(body.gate_up, x)
     return code.activate(body.activation, parts[0], parts[-1], body.down.depth)

@@ -13,7 +13,7 @@ from openllm.models.description import Architecture
 from openllm.models.gguf.reading import open_gguf
 from openllm.models.reading import notes_in, read_architecture
 from openllm.runners.fused.cache import plan_cache
-from openllm.runners.fused.packing import Packer
+from openllm.runners.fused.packing import ROUNDINGS, Packer
 from openllm.runners.fused.runner import FusedRunner
 from openllm.runners.fused.sizes import WeightBytes, folder_weight_bytes, gguf_weight_bytes
 from openllm.store.folders import is_gguf
@@ -27,9 +27,6 @@ from openllm_core.exceptions import UnsupportedError
 
 logger = logging.getLogger("openllm")
 
-# float32 changes no weight: the kernels widen 16 bits exactly.
-_ROUNDINGS = {"auto": None, "float32": None, "float16": "float16", "bfloat16": "bfloat16"}
-
 
 def load_fused(
     files: ModelFiles, config: EngineConfig, adapters: Mapping[str, Adapter], *, trust_remote_code: bool = False
@@ -39,7 +36,7 @@ def load_fused(
     architecture = read_fusable(files.path, config, trust_remote_code=trust_remote_code)
     loras = [_fitted(adapter, architecture) for adapter in adapters.values()]
     quantization = read_quantization(files.path)
-    bits, rounding = BITS.get(config.quantize or ""), _ROUNDINGS[config.dtype]
+    bits, rounding = BITS.get(config.quantize or ""), ROUNDINGS[config.dtype]
     sizes = folder_weight_bytes(files.path, architecture, config, FolderCheckpoint(files.path).num_bytes)
     _check_room(sizes, "a smaller model" if bits == 4 or quantization else "--quantize int4 or a smaller model")
 
@@ -58,7 +55,7 @@ def read_fusable(folder: Path, config: EngineConfig, *, trust_remote_code: bool)
     """From the configs alone. An `UnsupportedError` says why the model is not for this runner."""
     if not (read_small_floats(folder) and config.quantize in AT_LOAD):
         check_quantize(folder, config.quantize)
-    if config.dtype not in _ROUNDINGS:
+    if config.dtype not in ROUNDINGS:
         raise UnsupportedError(f"it has no dtype {config.dtype}", param="dtype")
     stored = FolderCheckpoint(folder).config
     architecture = read_architecture(stored, folder / "config.json")

@@ -25,6 +25,10 @@ def name_of(part: Part) -> str:
     return f"{part.module}[{part.rows.start}]"
 
 
+def bounds_name(part: Part) -> str:
+    return f"{name_of(part)}.bounds"
+
+
 def matrices_of(product: Product, file: PackedFile) -> dict[int, Matrix]:
     """By their first columns. Neighbouring parts are one matrix, unless they differ in format."""
     names = zip(columns_of(product), map(name_of, product.parts), strict=False)

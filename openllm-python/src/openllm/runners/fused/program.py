@@ -21,11 +21,11 @@ from openllm.models.description import (
     LayerEmbedding,
     Mamba,
     NgramEmbedding,
+    Norm,
     Parallel,
     Product,
     ShortConvolution,
     Streams,
-    Vector,
 )
 from openllm.runners.fused import feed_forward, mixers
 from openllm.runners.fused.builder import Builder, Floats
@@ -137,7 +137,7 @@ class Program:
     def _normed(self) -> Floats:
         return self._code.buffer("normed", self._width)
 
-    def _read(self, source: Floats, norm: Vector, streams: Streams | None) -> Floats:
+    def _read(self, source: Floats, norm: Norm, streams: Streams | None) -> Floats:
         code, count, size = self._code, self._architecture.num_streams, self._size
         normed = code.normalize(source, norm, self._normed(), groups=(count, size))
         if not streams:
