@@ -10,6 +10,7 @@ from openllm.runners.step import CacheNeeds, Chunk, Runner
 
 class SplitRunner:
     cache_needs = CacheNeeds()
+    image_reader = None
 
     def __init__(self, paged: Runner, plain: Runner, plain_adapters: frozenset[str]) -> None:
         self._paged = paged

@@ -1,8 +1,11 @@
 """The contract between the scheduler, which plans a step, and the runner, which computes it."""
 
 import itertools
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from collections.abc import Generator, Mapping, Sequence
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from openllm_core.backend import PromptImage, Request
 
 if TYPE_CHECKING:
     import numpy as np
@@ -33,6 +36,21 @@ class State(NamedTuple):
         return self if position <= self.position else self._replace(position=position, blocks=self.next_blocks)
 
 
+class PlacedImage(NamedTuple):
+    """How a runner reads one image of a prompt."""
+
+    source: PromptImage
+    slots: Sequence[int]
+    """The positions that take a row of the encoded image, in order. With none, it is not encoded ahead of its chunk."""
+    whole: range = range(0)
+    """Positions that must be computed together: no chunk or prefix hit ends inside them.
+
+    They may reach beyond the image, up to the whole prompt, only if the reader is not paged.
+    """
+    coordinates: Any = None
+    """For the runner alone: where its slots lie, if positions have several axes."""
+
+
 class Chunk(NamedTuple):
     """A run of one sequence's tokens to compute. All its positions before `start` have been computed."""
 
@@ -53,6 +71,10 @@ class Chunk(NamedTuple):
     state: State | None = None
     previous_ids: Sequence[int] = ()
     """With a `state`, the tokens just before `start`: a block's worth, if there are as many."""
+    images: Sequence[PlacedImage] = ()
+    """All those of the sequence, in each of its chunks, since an image may move the positions of what follows it."""
+    encoded: Mapping[bytes, Any] = MappingProxyType({})
+    """By digest, what `ImageReader.encode` gave for each image that has a slot in this chunk."""
 
 
 class CacheNeeds(NamedTuple):
@@ -78,6 +100,31 @@ def lone_chunk(needs: CacheNeeds, token_ids: Sequence[int], num_logits: int, fir
     return Chunk(0, token_ids, 0, first, num_logits, len(token_ids), None, others, is_long, state), sum(sizes)
 
 
+class ImageReader(Protocol):
+    """The part of a runner that sees.
+
+    Its generators yield after each piece of work, which should take a quarter of a second at most. The engine runs
+    other steps between the pieces, and closes a generator that is no longer needed. At most one of each kind is under
+    way at a time. One that raises fails only the requests that wait for it.
+    """
+
+    @property
+    def is_paged(self) -> bool:
+        """As `Runner.is_paged`, for a sequence with images. If not, it shares no prefix and gets no guesses."""
+
+    def place(self, request: Request) -> Sequence[PlacedImage]:
+        """One for each of the request's images, or a refusal. Any thread may call this, and it must be quick."""
+
+    def encode(self, image: PlacedImage, adapter: str | None) -> Generator[None, None, Any]:
+        """Return what the image's slots need, such as an array or a tensor. It must have `nbytes`."""
+
+    def read(self, chunk: Chunk) -> "Generator[NDArray[np.float32] | None, None, NDArray[np.float32]]":
+        """Compute a chunk that holds the `whole` of some image. Such a chunk never goes to `Runner.run`.
+
+        Return its rows of logits. If it wants many, the earlier ones may be yielded, so that they are never all held.
+        """
+
+
 class Runner(Protocol):
     """A model that computes steps. One thread at a time calls it."""
 
@@ -93,6 +140,10 @@ class Runner(Protocol):
 
     @property
     def cache_needs(self) -> CacheNeeds: ...
+
+    @property
+    def image_reader(self) -> ImageReader | None:
+        """None if it takes no images."""
 
     def is_paged(self, adapter: str | None) -> bool:
         """Whether such a sequence's whole state lies in its blocks, so that it can share a prefix or step back."""

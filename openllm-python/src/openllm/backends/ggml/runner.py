@@ -26,6 +26,7 @@ length more than a pass of its own over the weights."""
 
 class GgmlRunner:
     cache_needs = CacheNeeds()
+    image_reader = None
 
     def __init__(self, path: Path, config: EngineConfig, *, may_map: bool = True) -> None:
         self._config = config

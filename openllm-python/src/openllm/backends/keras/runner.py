@@ -18,6 +18,7 @@ from openllm.runners.step import BLOCK_SIZE, CacheNeeds, Chunk
 
 class KerasRunner:
     cache_needs = CacheNeeds()
+    image_reader = None
 
     def __init__(self, framework: Framework, folder: Path, config: Config, *, dtype: str, device: str) -> None:
         self.device = device

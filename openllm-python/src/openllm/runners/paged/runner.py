@@ -55,6 +55,7 @@ def check_pageable(model: PreTrainedModel, engine: EngineConfig) -> None:
 
 class PagedRunner:
     cache_needs = CacheNeeds()
+    image_reader = None
 
     def __init__(self, model: PreTrainedModel, config: EngineConfig, adapters: Mapping[str, Adapter]) -> None:
         self.context_length = context_length(model.config, config.max_model_len)

@@ -52,6 +52,7 @@ def _block_bytes(model: PreTrainedModel) -> int:
 
 class PlainRunner:
     cache_needs = CacheNeeds()
+    image_reader = None
 
     def __init__(self, models: dict[str | None, PlainModel], context_length: int, block_bytes: int) -> None:
         self.vocab_size = models[None].vocab_size
