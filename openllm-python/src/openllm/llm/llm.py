@@ -20,6 +20,7 @@ from openllm.llm.request import GenerationRequest, Keywords, Prompt
 from openllm.llm.settings import LLMSettings
 from openllm.llm.streams import ChatStream, GenerationStream
 from openllm.llm.traits import Traits
+from openllm.text.images.picture import DEFAULT_CAPS, ImageCaps
 from openllm.text.templates.conversation import Conversation
 from openllm.text.templates.literal_text import control_tokens, cut_markers
 from openllm.text.templates.messages import Message
@@ -40,6 +41,7 @@ _CONVERSATION_KEYWORDS = frozenset(
         "add_generation_prompt",
         "continue_final_message",
         "chat_template_kwargs",
+        "image_caps",
     ]
 )
 _HOOK_FOR = {
@@ -395,15 +397,17 @@ class LLM:
         add_generation_prompt: bool | None = None,
         continue_final_message: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        image_caps: ImageCaps = DEFAULT_CAPS,
         adapter_name: str | None = None,
     ) -> str:
-        """The prompt that `chat` would give the model."""
+        """The prompt that `chat` would give the model, with the template's placeholder for each image."""
         conversation = Conversation.read(
             messages,
             tools=tools,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             chat_template_kwargs=chat_template_kwargs,
+            image_caps=image_caps,
         )
         return self._loader.chat_format(adapter_name).render(conversation)
 

@@ -11,6 +11,7 @@ import attrs
 from openllm import store
 from openllm.backends import load_backend
 from openllm.backends.gpu_support import for_torch
+from openllm.llm.image_processors import find_image_processor
 from openllm.llm.ollama import (
     OllamaChatFormat,
     modelfile_of,
@@ -24,6 +25,7 @@ from openllm.llm.pipeline import Pipeline
 from openllm.llm.request import check_adapter
 from openllm.llm.served_version import ServedVersion, load_whole
 from openllm.llm.settings import LLMSettings
+from openllm.llm.sight import Sight
 from openllm.store import entries
 from openllm.store.folders import is_gguf
 from openllm.store.importing import find_adapter
@@ -92,6 +94,7 @@ class Loader:
         self._is_closed = False
         self._transformers_tokenizer = Once[Any]()
         self._tokenizer = Once[Tokenizer]()
+        self._sight = Once[Sight]()
         self._chat_format = Once[ChatFormat]()
         self._adapter_formats = {name: Once[ChatFormat]() for name in self.settings.model.adapter_map.values()}
         self.loaded_pipeline = Once[Pipeline]()
@@ -245,6 +248,9 @@ class Loader:
         check_adapter(adapter, self._adapter_formats)
         return self._adapter_formats[adapter].get(lambda: self._load_adapter_format(adapter))
 
+    def sight(self) -> Sight:
+        return self._sight.get(self._make_sight)
+
     def pipeline(self) -> Pipeline:
         return self.loaded_pipeline.get(self._load_pipeline)
 
@@ -340,6 +346,11 @@ class Loader:
     def _lacks_template(self) -> bool:
         """Whether it is a code model of Ollama's that has only a template in Go."""
         return bool(self._modelfile) and not (self.settings.model.chat_template or self.tokenizer().chat_templates)
+
+    def _make_sight(self) -> Sight:
+        files, trusts_code = self.stored().files, self.settings.model.trust_remote_code
+        find = functools.partial(find_image_processor, files, self.tokenizer(), trust_remote_code=trusts_code)
+        return Sight(self.settings.model_id, self.backend_name(), find)
 
     def _load_chat_format(self) -> ChatFormat:
         tokenizer, config = self.tokenizer(), self.settings.config

@@ -45,5 +45,9 @@ class Traits:
         declared = (chat_format.response_template or {}).get("fields", ())
         return bool(chat_format.framing.thought_open) or any(name in declared for name in THOUGHT_FIELDS)
 
+    def sees(self) -> bool:
+        """Whether its chats may hold images, on its backend."""
+        return self._loader.sight().is_able()
+
     def fills_gaps(self) -> bool:
         return InfillFormat.find(self.tokenizer()) is not None

@@ -5,6 +5,8 @@ from typing import Any, Self
 
 import attrs
 
+from openllm.text.images.picture import DEFAULT_CAPS, ImageCaps, Picture
+from openllm.text.templates.content import pictures_in
 from openllm.text.templates.messages import Message, check_input, read_messages
 from openllm.text.templates.tools import NO_TOOL_USE, Tool, ToolChoice, ToolUse, plan_tool_use
 from openllm_core.exceptions import ValidationError
@@ -35,6 +37,7 @@ class Conversation:
         add_generation_prompt: bool | None = None,
         continue_final_message: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        image_caps: ImageCaps = DEFAULT_CAPS,
     ) -> Self:
         """From OpenAI's shapes. The cost follows their size."""
         check_input(tools, "tools")
@@ -42,7 +45,7 @@ class Conversation:
         return cls(
             tool_use=plan_tool_use(tools, tool_choice, parallel_tool_calls),
             tools=tools or (),
-            messages=read_messages(messages),
+            messages=read_messages(messages, image_caps),
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             variables=chat_template_kwargs or {},
@@ -58,6 +61,10 @@ class Conversation:
         budget = self.variables.get("thinking_budget")
         if budget is not None and (isinstance(budget, bool) or not isinstance(budget, int)):
             raise ValidationError("thinking_budget must be a number of tokens.", param="chat_template_kwargs")
+
+    @property
+    def pictures(self) -> list[Picture]:
+        return [picture for message in self.messages for picture in pictures_in(message["content"])]
 
     @property
     def thinking_budget(self) -> int | None:

@@ -1,9 +1,12 @@
 """Messages in OpenAI's shape, capped, checked and brought into the shape that chat templates expect."""
 
+import itertools
 import json
-from collections.abc import Collection, Mapping, Sequence, Set
+from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from typing import Any, NoReturn
 
+from openllm.text.images.picture import DEFAULT_CAPS, ImageCaps, Picture, read_picture
+from openllm.text.templates.content import Content, Piece, content_of
 from openllm_core.exceptions import UnsupportedError, ValidationError
 
 Message = Mapping[str, Any]
@@ -19,8 +22,10 @@ _MAX_BITS = 14_000
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 
 
-def read_messages(messages: str | Sequence[Message]) -> list[Message]:
-    """Each has a known role and a string for content. A lone string is a user's message."""
+def read_messages(messages: str | Sequence[Message], caps: ImageCaps = DEFAULT_CAPS) -> list[Message]:
+    """Each has a known role, and a `Content`. A lone string is a user's message."""
+    if isinstance(messages, list | tuple):  # First, since an image's bytes are no text of the prompt.
+        messages = _with_pictures(messages, caps)
     check_input(messages, "messages")
     if isinstance(messages, str):
         return [{"role": "user", "content": messages}]
@@ -29,6 +34,47 @@ def read_messages(messages: str | Sequence[Message]) -> list[Message]:
     read = [_read_message(message, f"messages[{number}]") for number, message in enumerate(messages)]
     check_input([message["tool_calls"] for message in read if "tool_calls" in message], "messages")  # Parsed now.
     return read
+
+
+def _with_pictures(messages: Sequence[Any], caps: ImageCaps) -> list[Any]:
+    """A `Picture` takes the place of each image's part. What is malformed stays, to be refused later."""
+    listed = [_listed_parts(message) for message in messages[: MAX_VALUES + 1]]
+    if len(messages) + sum(len(parts) for lists in listed for parts in lists) > MAX_VALUES:
+        _refuse("messages", f"holds more than {MAX_VALUES} values")
+    numbers = itertools.count(1)
+
+    def read(given: object, where: str) -> Picture:
+        if next(numbers) > caps.max_count:
+            _refuse("messages", f"holds more than the limit of {caps.max_count} images: send fewer")
+        return read_picture(given, caps, f"The image at {where}")
+
+    def parts_of(images: Sequence[object], parts: Sequence[object], where: str) -> Iterator[object]:
+        for place, image in enumerate(images):
+            yield read(image, f"{where}.images[{place}]")
+        for place, part in enumerate(parts):
+            match part:
+                case {"type": "image_url", "image_url": {"url": image} | image}:
+                    yield read(image, f"{where}.content[{place}]")
+                case {"type": "image", "image": image} | {"type": "image", "url": image}:
+                    yield read(image, f"{where}.content[{place}]")
+                case _:
+                    yield part
+
+    return [
+        {**message, "images": None, "content": list(parts_of(*lists, f"messages[{number}]"))} if any(lists) else message
+        for number, (message, lists) in enumerate(zip(messages, listed, strict=True))
+    ]
+
+
+def _listed_parts(message: object) -> tuple[Sequence[object], Sequence[object]]:
+    """Its `images`, which Ollama's clients put beside the content, and its parts. Both are empty for a plain text."""
+    if not isinstance(message, Mapping):
+        return (), ()
+    images, content = message.get("images") or (), message.get("content")
+    images = images if isinstance(images, list | tuple) else [images]
+    if isinstance(content, list | tuple):
+        return images, content
+    return images, [{"type": "text", "text": content}] if images and content is not None else ()
 
 
 def _read_message(given: object, where: str) -> Message:
@@ -48,21 +94,26 @@ def _read_message(given: object, where: str) -> Message:
     return message
 
 
-def _read_content(content: object, where: str) -> str:
+def _read_content(content: object, where: str) -> Content:
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
-        raise ValidationError(f"{where}.content must be a string or a list of text parts.", param="messages")
-    return "".join(_read_part(part, where) for part in content)
+        raise ValidationError(f"{where}.content must be a string or a list of parts.", param="messages")
+    return content_of(_read_part(part, where) for part in content)
 
 
-def _read_part(part: object, where: str) -> str:
+def _read_part(part: object, where: str) -> Piece:
     match part:
+        case Picture():
+            return part
         case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
+        case {"type": "image" | "image_url"}:
+            shapes = '{"type": "image_url", "image_url": {"url": "data:..."}} or {"type": "image", "image": ...}'
+            raise ValidationError(f"An image of {where}.content is not {shapes}.", param="messages")
         case {"type": kind} if kind != "text":
             raise UnsupportedError(
-                f"{where} has a part of type {kind!r}, but only text is supported.", param="messages"
+                f"{where} has a part of type {kind!r}, but only text and images are supported.", param="messages"
             )
     raise ValidationError(f'A part of {where}.content is not {{"type": "text", "text": ...}}.', param="messages")
 

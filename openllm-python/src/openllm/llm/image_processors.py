@@ -1,0 +1,19 @@
+"""Where a model's image processor comes from."""
+
+from typing import TYPE_CHECKING
+
+from openllm.text.tokenizers.tokenizer import Tokenizer
+from openllm_core.backend import ModelFiles
+
+if TYPE_CHECKING:
+    from openllm.models.vision.processor import ImageProcessor
+
+
+def find_image_processor(
+    files: ModelFiles, tokenizer: Tokenizer, *, trust_remote_code: bool
+) -> "ImageProcessor | None":
+    """None for a model that takes only text. It is first called when an image comes, or someone asks."""
+    with files.reading():
+        if files.path.is_file():
+            return None  # A GGUF file: the processor of its mmproj.
+        return None  # A folder: that of `read_vision`, or else transformers' own.

@@ -1,0 +1,1 @@
+"""Images as callers give them, and their way to upright pixels."""

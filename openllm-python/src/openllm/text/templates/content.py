@@ -1,0 +1,33 @@
+"""A message's content once it is read: a string, or with images a list of parts, which can be read again."""
+
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from openllm.text.images.picture import Picture
+
+Piece = str | Picture
+Content = str | list[Mapping[str, Any]]
+
+
+def content_of(pieces: Iterable[Piece]) -> Content:
+    """Texts that touch are joined."""
+    parts: list[Mapping[str, Any]] = []
+    for is_text, group in itertools.groupby(filter(None, pieces), lambda piece: isinstance(piece, str)):
+        if is_text:
+            parts.append({"type": "text", "text": "".join(map(str, group))})
+        else:
+            parts += [{"type": "image", "image": picture} for picture in group]
+    return parts if pictures_in(parts) else text_in(parts)
+
+
+def pieces_in(content: Content) -> list[Piece]:
+    return [content] if isinstance(content, str) else [part[part["type"]] for part in content]
+
+
+def text_in(content: Content) -> str:
+    return "".join(piece for piece in pieces_in(content) if isinstance(piece, str))
+
+
+def pictures_in(content: Content) -> list[Picture]:
+    return [piece for piece in pieces_in(content) if isinstance(piece, Picture)]
