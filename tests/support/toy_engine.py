@@ -51,6 +51,7 @@ class ToyRunner:
     vocab_size = VOCAB_SIZE
     context_length = 100_000
     block_bytes = 1
+    image_reader = None
 
     def __init__(self, pull=2.0, strict=True, windows=(None,), rope_switch=None, state_blocks=0):
         self.cache_needs = CacheNeeds(windows, rope_switch, state_blocks, min(state_blocks, 2))

@@ -1,17 +1,19 @@
 """What the backends share that run on our own engine."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import attrs
 
+from openllm.engine.cache.needs import blocks_for, blocks_needed, with_images
 from openllm.engine.constraints.grammar import GrammarCompiler, compile_constraint
 from openllm.engine.engine import Engine
 from openllm.engine.job import Job, width_of
 from openllm.engine.thread import EngineThread
 from openllm.forks import finalize
+from openllm.runners.step import PlacedImage
 from openllm_core.backend import BackendStats, Request, TokenStream
 from openllm_core.engine_config import EngineConfig
-from openllm_core.exceptions import NotFoundError, UnsupportedError
+from openllm_core.exceptions import NotFoundError, UnsupportedError, ValidationError
 from openllm_core.generation import GenerationConfig
 
 _FIELDS = frozenset(attrs.fields_dict(GenerationConfig))
@@ -38,6 +40,10 @@ class OwnEngineBackend:
             self.capabilities -= {"prompt_logprobs"}
         if engine.scheduler.pool.needs.state_blocks:
             self.capabilities |= {"marks"}
+        self._image_reader = engine.encodings and engine.encodings.reader
+        if self._image_reader:
+            self.capabilities |= {"images"}
+        self._pool = engine.scheduler.pool
         self._salts = salts
         self._grammars = grammars
         self._decoder_opening = decoder_opening
@@ -48,8 +54,11 @@ class OwnEngineBackend:
     async def submit(self, request: Request) -> TokenStream:
         self._check(request)
         self._thread.check_room(width_of(request.config))  # so that a refusal costs no compiling
+        images = self._place_images(request) if request.images else ()
         grammar = await compile_constraint(self._grammars, request.constraint, request.cache_salt)
-        job = Job(request, salt=self._salts[request.adapter], grammar=grammar, decoder_opening=self._decoder_opening)
+        is_paged = not images or (self._image_reader and self._image_reader.is_paged)
+        salt = self._salts[request.adapter] if is_paged else None
+        job = Job(request, salt=salt, grammar=grammar, decoder_opening=self._decoder_opening, images=images)
         return self._thread.submit(job, keep_alive=self)
 
     def stats(self) -> BackendStats:
@@ -59,6 +68,17 @@ class OwnEngineBackend:
         self._close_thread()
         if self._grammars:
             self._grammars.close()
+
+    def _place_images(self, request: Request) -> Sequence[PlacedImage]:
+        if self._image_reader is None:
+            raise UnsupportedError("The model takes no images: leave them out.", param="messages")
+        images, pool = self._image_reader.place(request), self._pool
+        num_places = blocks_for(len(request.token_ids) + (request.config.max_new_tokens or 0))
+        # The context was fitted to the cache for text, of which a table with a window holds less.
+        if blocks_needed(with_images(pool.needs, images), num_places) > pool.num_blocks:
+            message = "The KV cache is too small for this image and reply: lower max_tokens, or raise kv_cache_size."
+            raise ValidationError(message, param="messages")
+        return images
 
     def _check(self, request: Request) -> None:
         if request.adapter not in self._salts:

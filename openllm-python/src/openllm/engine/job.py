@@ -1,6 +1,7 @@
 """One request inside the engine."""
 
 import itertools
+from collections import abc
 from hashlib import blake2b
 
 from openllm.engine.constraints.grammar import Grammar
@@ -9,6 +10,7 @@ from openllm.engine.sampling.continuation import Continuation
 from openllm.engine.sampling.stages import PromptScoring, Sampling, Stage
 from openllm.engine.scheduler import Scheduler
 from openllm.engine.sequence import Sequence
+from openllm.runners.step import PlacedImage
 from openllm_core.backend import Event, Request
 from openllm_core.generation import GenerationConfig
 
@@ -32,6 +34,7 @@ class Job:
         salt: bytes | None = b"",
         grammar: Grammar | None = None,
         decoder_opening: tuple[int, ...] = (),
+        images: abc.Sequence[PlacedImage] = (),
     ) -> None:
         config = request.config
         self.id = next(_ids)
@@ -40,6 +43,7 @@ class Job:
         self.seconds_per_step = _FIRST_GUESS_SECONDS * self.width
         """How long it takes to use the logits of all its sequences, judging by the last."""
         self._salt = None if salt is None else blake2b(salt).digest() + blake2b(request.cache_salt).digest()
+        self._images = images
         self._scheduled: set[Sequence] = set()
         self._has_started = False
         root = Continuation(config, list(decoder_opening or request.token_ids), grammar)
@@ -102,4 +106,6 @@ class Job:
             salt=self._salt,
             marks=self.request.marks,
             marked_token=self.request.marked_token,
+            images=self._images,
+            cache_salt=self.request.cache_salt,
         )

@@ -3,6 +3,9 @@
 Work is counted in units of one token at the start of a sequence.
 """
 
+import time
+from collections.abc import Iterator
+
 _SHARED_STEP_SECONDS = 0.25
 """Half of the longest wait that a running stream should see, which leaves room for a wrong estimate."""
 _LONE_STEP_SECONDS = 2.0
@@ -18,6 +21,17 @@ _ATTENTION_SPAN = 4096
 
 def token_cost(position: int) -> float:
     return 1 + position / _ATTENTION_SPAN
+
+
+def image_seconds(step_seconds: float) -> float:
+    """How long to work on images after a step of this length. To pause that work costs nothing, so it is never long."""
+    return min(max(_SHARED_STEP_SECONDS - step_seconds, step_seconds / 2), _SHARED_STEP_SECONDS)
+
+
+def ends_within(pieces: Iterator[None], seconds: float) -> bool:
+    """Do one piece of work, and more until the time is up. Return whether none is left."""
+    deadline = time.perf_counter() + seconds
+    return all(time.perf_counter() < deadline for _ in pieces)
 
 
 class Pacer:

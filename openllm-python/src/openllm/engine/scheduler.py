@@ -8,6 +8,7 @@ import attrs
 from openllm.engine.cache.cache import Cache
 from openllm.engine.cache.needs import blocks_for
 from openllm.engine.cache.stops import leader_of
+from openllm.engine.encodings import Encodings
 from openllm.engine.pacing import Pacer, token_cost
 from openllm.engine.sequence import Sequence
 from openllm.engine.waiting import WaitingQueue
@@ -32,7 +33,8 @@ class Work:
         sequence = self.sequence
         token_ids = sequence.token_ids[self.start : self.end] + self.guesses
         num_logits = max(0, self.end - max(self.start, sequence.first_wanted)) + len(self.guesses)
-        return self.chunk_of(token_ids, self.start, num_logits, sequence.adapter)
+        chunk = self.chunk_of(token_ids, self.start, num_logits, sequence.adapter)
+        return chunk._replace(images=sequence.images, encoded=sequence.encoded) if sequence.images else chunk
 
     def chunk_of(self, token_ids: list[int], start: int, num_logits: int, adapter: str | None = None) -> Chunk:
         sequence, (blocks, *more_blocks) = self.sequence, self.sequence.tables
@@ -58,12 +60,22 @@ class Scheduler:
     `on_release` hears the id of each sequence that loses its blocks, by ending or by preemption.
     """
 
-    def __init__(self, cache: Cache, max_num_seqs: int, pacer: Pacer, on_release: Callable[[int], None]) -> None:
+    def __init__(
+        self,
+        cache: Cache,
+        max_num_seqs: int,
+        pacer: Pacer,
+        on_release: Callable[[int], None],
+        encodings: Encodings | None = None,
+    ) -> None:
         self.cache = cache
         self.pool = cache.pool
         self.waiting = WaitingQueue()
         self.running: list[Sequence] = []  # oldest first
         self.num_preemptions = 0
+        self.encodings = encodings
+        self.whole_work: Work | None = None
+        """A chunk that may not be cut, and so is computed between the steps and not in one. Its sequence is held."""
         self._max_num_seqs = max_num_seqs
         self._pacer = pacer
         self._on_release = on_release
@@ -165,8 +177,12 @@ class Scheduler:
             num_tokens = round(budget / token_cost(start)) or int(not plan)
             if sequence.num_scored is not None:
                 num_tokens = min(num_tokens, num_rows_left)
-            end = self.cache.reserve(sequence, _chunk_end(sequence, num_tokens))
+            end = self._reserve_chunk(sequence, _chunk_end(sequence, num_tokens))
             if end <= start:
+                continue
+            if sequence.meets_whole(end):
+                self.whole_work = Work(sequence, start, end)
+                sequence.is_held, sequence.num_planned = True, end
                 continue
             plan.append(Work(sequence, start, end))
             in_flight.update(_hashes_written(sequence, start, end))
@@ -176,6 +192,16 @@ class Scheduler:
             elif end < sequence.next_pause:
                 break  # the budget is spent, but for what rounding to a block left
         return plan
+
+    def _reserve_chunk(self, sequence: Sequence, end: int) -> int:
+        """Return where its next chunk ends. A prompt that must wait for an image leaves the step to others."""
+        start = sequence.num_computed
+        if self.encodings is None or not start < min(end, sequence.images_end):
+            return self.cache.reserve(sequence, end)
+        end = sequence.cut_after(end)
+        is_supplied = self.encodings.supply(sequence, end)
+        sequence.awaits_image = not is_supplied or (self.whole_work is not None and sequence.meets_whole(end))
+        return start if sequence.awaits_image else sequence.cut_before(self.cache.reserve(sequence, end))
 
     def _prefills_in_turn(self) -> list[Sequence]:
         """Oldest first and shortest first, by turns: no short prompt waits for a long one, and none starves."""
@@ -196,6 +222,10 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self.cache.close(sequence)
+        if self.encodings:
+            self.encodings.release(sequence)
+        if self.whole_work and self.whole_work.sequence is sequence:
+            self.whole_work = None
         self._on_release(sequence.id)
 
 

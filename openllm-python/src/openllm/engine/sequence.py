@@ -4,11 +4,11 @@ import itertools
 from array import array
 from collections import abc, deque
 from hashlib import blake2b
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import attrs
 
-from openllm.runners.step import BLOCK_SIZE, State
+from openllm.runners.step import BLOCK_SIZE, PlacedImage, State
 
 _ids = itertools.count()
 
@@ -44,6 +44,9 @@ class Sequence:
     """Positions at which later prompts are likely to part from this one."""
     marked_token: int | None = None
     """They are likely to part from its reply too, where this token first stands."""
+    images: abc.Sequence[PlacedImage] = ()
+    cache_salt: bytes = b""
+    """The request's own. It keeps encoded images apart even where `salt` is None."""
 
     id: int = attrs.field(init=False, factory=_ids.__next__)
     tables: list[list[int]] = attrs.field(init=False, factory=lambda: [[]])
@@ -62,10 +65,18 @@ class Sequence:
     num_cached_tokens: int = attrs.field(init=False, default=0)
     """How many prompt tokens came from the cache."""
     is_held: bool = attrs.field(init=False, default=False)
-    """Its last logits have yet to be used, so there is nothing to compute."""
+    """Its last chunk is under way, or its logits have yet to be used, so there is nothing to compute."""
     is_long: bool = attrs.field(init=False, default=False)
     """It is past the length at which the model switches its RoPE."""
+    encoded: dict[bytes, Any] = attrs.field(init=False, factory=dict)
+    """By digest, the encoded images that it has been given and has yet to get past."""
+    awaits_image: bool = attrs.field(init=False, default=False)
+    images_end: int = attrs.field(init=False)
+    """From here on it is only text."""
     _hashes: list[bytes] = attrs.field(init=False, factory=list)
+
+    def __attrs_post_init__(self) -> None:
+        self.images_end = max((max(image.source.end, image.whole.stop) for image in self.images), default=0)
 
     @property
     def num_pending(self) -> int:
@@ -73,7 +84,7 @@ class Sequence:
 
     @property
     def is_decoding(self) -> bool:
-        return self.num_scored is None and len(self.token_ids) - self.num_computed == 1
+        return self.num_scored is None and len(self.token_ids) - 1 == self.num_computed >= self.images_end
 
     @property
     def first_wanted(self) -> int:
@@ -107,10 +118,38 @@ class Sequence:
         state = self.state
         return state is not None and state.blocks is state.next_blocks and state.after(self.num_planned) is state
 
+    def images_ahead(self, end: int) -> list[PlacedImage]:
+        """Those with a slot that it has yet to compute below `end`."""
+        start = self.num_computed
+        return [each for each in self.images if each.slots and each.slots[0] < end and each.slots[-1] >= start]
+
+    def drop_passed_images(self) -> None:
+        ahead = {image.source.digest for image in self.images_ahead(self.images_end)}
+        self.encoded = {digest: rows for digest, rows in self.encoded.items() if digest in ahead}
+
+    def cut_after(self, position: int) -> int:
+        """The first position from this one on at which a chunk may end."""
+        for image in self.images:
+            if position in image.whole[1:]:
+                position = image.whole.stop
+        return position
+
+    def cut_before(self, position: int) -> int:
+        """The last position up to this one at which a chunk may end."""
+        for image in reversed(self.images):
+            if position in image.whole[1:]:
+                position = image.whole.start
+        return position
+
+    def meets_whole(self, end: int) -> bool:
+        """Whether a chunk up to `end` would hold positions that must be computed together."""
+        return any(self.num_computed <= image.whole.start < end for image in self.images if image.whole)
+
     def forget_blocks(self) -> None:
         self.tables, self.state, self.stops, self.unloaded, self.loaded = [[]], None, {}, deque(), []
         self.num_computed = self.num_planned = 0
-        self.is_held = False
+        self.is_held = self.awaits_image = False
+        self.encoded = {}
         if len(self.token_ids) == self.num_prompt_tokens:
             self.num_cached_tokens = 0
 
@@ -119,11 +158,15 @@ class Sequence:
         self._hashes.clear()
 
     def block_hash(self, index: int) -> bytes:
-        """Identify a full block by the weights, their RoPE, its own tokens and all those before it."""
+        """Identify a full block by the weights, their RoPE, its own tokens and images, and all those before it."""
         hashes = self._hashes
         while len(hashes) <= index:
             start = len(hashes) * BLOCK_SIZE
             parent = hashes[-1] if hashes else (self.salt or b"") + bytes([self.is_long])
             tokens = array("i", self.token_ids[start : start + BLOCK_SIZE])
-            hashes.append(blake2b(parent + tokens.tobytes(), digest_size=16).digest())
+            digest = blake2b(parent + tokens.tobytes(), digest_size=16)
+            for image, *_ in self.images:
+                if image.start < start + BLOCK_SIZE and image.end > start:
+                    digest.update(array("i", (image.start, image.end, len(image.digest))).tobytes() + image.digest)
+            hashes.append(digest.digest())
         return hashes[index]

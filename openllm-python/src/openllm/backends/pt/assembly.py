@@ -3,7 +3,7 @@
 import logging
 
 from openllm.engine.cache.blocks import BlockPool
-from openllm.engine.cache.budget import fit_context, plan_pool
+from openllm.engine.cache.budget import encoded_budget, fit_context, plan_pool
 from openllm.engine.cache.cache import Cache
 from openllm.engine.cache.disk import DiskCache
 from openllm.engine.cache.needs import tokens_that_fit, with_draft
@@ -47,7 +47,8 @@ def assemble(spec: ModelSpec, target: Chosen, *, is_encoder_decoder: bool) -> tu
     )
     speculator = Speculator(prompt_lookup=spec.engine.prompt_lookup is not False, drafter=drafter)
     cache = Cache(pool, _open_disk_cache(spec, pool, runners))
-    return Engine(target.runner, cache, spec.engine.max_num_seqs, speculator), context_length
+    max_encoded_bytes = encoded_budget(pool, target.runner.block_bytes)
+    return Engine(target.runner, cache, spec.engine.max_num_seqs, speculator, max_encoded_bytes), context_length
 
 
 def _asked_length(asked: int | None, target: Chosen) -> int:

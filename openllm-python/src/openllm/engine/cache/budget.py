@@ -15,6 +15,9 @@ _HOST_SHARE = 0.5
 _IDLE_SHARE = 0.25
 """Of the free memory, for prefixes that no request is using."""
 _RESIDENT_TOKENS = 16384
+_ENCODED_SHARE = 0.125
+"""Encoded images may take this much again as past prompts do. A token's row is about a tenth of its keys and values."""
+_MOST_ENCODED_BYTES = 2**28
 
 
 def plan_pool(
@@ -47,6 +50,11 @@ def plan_pool(
     if config.kv_cache_size is not None or gpu_bytes is not None:
         return BlockPool(min(num_blocks, max(num_running, available_memory() // block_bytes)), needs=needs)
     return BlockPool(min(num_blocks, num_running + idle_share(0)), idle_share(0), needs, idle_share)
+
+
+def encoded_budget(pool: BlockPool, block_bytes: int) -> int:
+    """The bytes for encoded images that no request is using."""
+    return min(int(pool.max_cached * block_bytes * _ENCODED_SHARE), _MOST_ENCODED_BYTES)
 
 
 def num_states(config: EngineConfig, state_bytes: int, num_weight_bytes: int = 0) -> int:

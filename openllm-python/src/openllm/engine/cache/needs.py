@@ -2,8 +2,9 @@
 
 import bisect
 import itertools
+from collections.abc import Sequence
 
-from openllm.runners.step import BLOCK_SIZE, CacheNeeds
+from openllm.runners.step import BLOCK_SIZE, CacheNeeds, PlacedImage
 
 
 def blocks_for(num_tokens: int) -> int:
@@ -23,6 +24,14 @@ def page_blocks(needs: CacheNeeds, num_places: int) -> int:
 def blocks_needed(needs: CacheNeeds, num_places: int) -> int:
     """With those of its recurrent state, and of a snapshot that it goes on from."""
     return page_blocks(needs, num_places) + 2 * needs.state_blocks + needs.recent_blocks
+
+
+def with_images(needs: CacheNeeds, images: Sequence[PlacedImage]) -> CacheNeeds:
+    """While positions are computed together, a table holds them all, and its window before the first."""
+    if not images:
+        return needs
+    longest = max(len(image.whole) for image in images)
+    return needs._replace(windows=tuple(window and window + longest for window in needs.windows))
 
 
 def tokens_that_fit(needs: CacheNeeds, num_blocks: int, most: int) -> int:

@@ -41,7 +41,8 @@ def reach(sequence: Sequence, needs: CacheNeeds, has: Callable[[bytes], object])
             fork = place + 1
         firsts = (first_place(window, (place + 1) * BLOCK_SIZE) for window in needs.windows)
         has_pages = all(gap < first for gap, first in zip(last_gaps, firsts, strict=True))
-        if has_pages and (not needs.state_blocks or has(snapshot(sequence, place + 1).key)):
+        may_end = not sequence.images or sequence.cut_before((place + 1) * BLOCK_SIZE) == (place + 1) * BLOCK_SIZE
+        if has_pages and may_end and (not needs.state_blocks or has(snapshot(sequence, place + 1).key)):
             best = place + 1
     return Reach(best, fork)
 

@@ -19,6 +19,7 @@ def plan_stops(sequence: Sequence, cached: Reach, others: Iterable[Sequence]) ->
     """Give a newcomer its stops. Return those of the `others` that are to stop too, where it parts from them."""
     # A chat template writes the last few tokens of a prompt differently once the reply has joined the history.
     places = [len(sequence.token_ids) // BLOCK_SIZE - 1, *(mark // BLOCK_SIZE for mark in sequence.marks)]
+    places.append(sequence.images_end // BLOCK_SIZE)  # for another question about the same images
     worthwhile = range(cached.place + _LEAST_FORK_GAIN, sequence.reusable_blocks.stop + 1)
     places += [cached.fork] if cached.fork in worthwhile else []
     helpers = []
@@ -47,7 +48,7 @@ def leader_of(sequence: Sequence, running: Iterable[Sequence]) -> Sequence:
     wanted = {stop for place, stop in sequence.stops.items() if place <= sequence.reusable_blocks.stop}
     if not wanted:
         return sequence
-    ready = (each for each in running if not (each.is_held or each.unloaded))
+    ready = (each for each in running if each is sequence or not (each.is_held or each.unloaded or each.awaits_image))
     bound_there = (each for each in ready if not wanted.isdisjoint(each.stops.values()))
     return max(bound_there, key=lambda each: each.num_computed)
 

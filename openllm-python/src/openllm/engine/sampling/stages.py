@@ -38,7 +38,8 @@ class PromptScoring:
         self.logprobs: list[Logprobs | None] = [None]
         self._prompt = sequence.token_ids.copy()
         self._num_likeliest = num_likeliest
-        sequence.token_ids.pop()  # nothing follows the last token, so its logits score nothing
+        if sequence.images_end < len(self._prompt):  # or earlier tokens may attend to it
+            sequence.token_ids.pop()  # nothing follows the last token, so its logits score nothing
         sequence.num_scored = 0
         self._unscored = dict.fromkeys([sequence] if sequence.token_ids else [])
 
@@ -47,7 +48,7 @@ class PromptScoring:
         return self._unscored.keys()
 
     def consume(self, sequence: Sequence, logits: Floats, guesses: list[int]) -> int:
-        for row in logits:
+        for row in logits[: len(self._prompt) - len(self.logprobs)]:
             self.logprobs.append(logprobs_at(row, self._prompt[len(self.logprobs)], self._num_likeliest))
         sequence.num_scored = len(self.logprobs) - 1
         if len(self.logprobs) == len(self._prompt):

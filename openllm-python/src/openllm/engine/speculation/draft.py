@@ -1,18 +1,21 @@
 """A small model that guesses for a large one."""
 
+from collections.abc import Iterator
+
 from openllm.engine.scheduler import Work
 from openllm.runners.step import Chunk, Runner
 
 _PRIOR_HIT_RATE = 0.7
 _LEARNING_RATE = 0.06
 _RECOVERY_RATE = 0.003
+_TOKENS_PER_PIECE = 64
 
 
 class Drafter:
     """Keeps its keys and values under the target's block ids, so prefix sharing and preemption serve both.
 
     For that it computes every chunk that the target does, whether it guesses or not. `cost` is the time of its step
-    over the target's.
+    over the target's. It sees no images, only the tokens that stand for them.
     """
 
     def __init__(self, runner: Runner, vocab_size: int, cost: float) -> None:
@@ -38,6 +41,12 @@ class Drafter:
                 work.guesses.append(int(row[: self._vocab_size].argmax()))
             works = [work for work in works if len(work.guesses) < counts[work]]
             chunks = [work.chunk_of(work.guesses[-1:], work.end + len(work.guesses) - 1, 1) for work in works]
+
+    def follow(self, work: Work) -> Iterator[None]:
+        """Compute a long chunk that the target reads between steps, a piece at a time."""
+        for start in range(work.start, work.end, _TOKENS_PER_PIECE):
+            self.run([Work(work.sequence, start, min(start + _TOKENS_PER_PIECE, work.end))], {})
+            yield
 
     def record(self, work: Work, num_accepted: int) -> None:
         sequence_id = work.sequence.id

@@ -40,6 +40,7 @@ class FusedRunner:
         self.context_length = architecture.context_length
         self.block_bytes = cache.block_bytes
         self.weights = file
+        self.image_reader = None
         self._architecture = architecture
         self._plan = cache
         self._program = program = Program(architecture, file, adapters, cache)
