@@ -61,10 +61,12 @@ MULTIMODAL: dict[str, Mapping[str, Any]] = {
     "gemma3": {"model_type": "gemma3_text", "final_logit_softcapping": None},
     "gemma4": {"model_type": "gemma4_text"},
     "gemma4_unified": {"model_type": "gemma4_unified_text"},
-    "mistral3": {},
+    **{name: {} for name in ("idefics3", "mistral3", "smolvlm")},
     **{name: {"model_type": f"{name}_text"} for name in ("qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe")},
 }
 """The types that hold a text model, each with what it means for that model's config, whatever `text_config` says."""
+_ASSUMED: dict[str, tuple[str, bool]] = dict.fromkeys(("idefics3", "smolvlm"), ("llama", False))
+"""The text model's type, and whether its head is tied, where a config is silent and they are not Mistral 3's."""
 
 ONLY_WITH_IMAGES = ("diffusion_gemma", "idefics", "kosmos-2", "paligemma", "pi05", "shieldgemma2")
 """In transformers these look like decoders, but they insist on an image or do not read from left to right."""
@@ -75,6 +77,7 @@ def text_config(stored: Mapping[str, Any]) -> Mapping[str, Any]:
     if (implied := MULTIMODAL.get(str(stored.get("model_type")))) is None:
         return stored
     inner = stored.get("text_config") or {}
-    outer = {"tie_word_embeddings": stored.get("tie_word_embeddings", True) or inner.get("tie_word_embeddings", False)}
+    model_type, is_tied = _ASSUMED.get(stored["model_type"], ("mistral", True))
+    outer = {"tie_word_embeddings": stored.get("tie_word_embeddings", is_tied) or inner.get("tie_word_embeddings", False)}
     outer["quantization_config"] = stored.get("quantization_config")
-    return {"model_type": "mistral", **inner, **outer, **implied}
+    return {"model_type": model_type, **inner, **outer, **implied}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import attrs
 from numpy.typing import NDArray
 
-_TEXT_MODEL = re.compile(r"^(model\.)?language_model\.(model\.)?")
+_TEXT_MODEL = re.compile(r"^(model\.)?(language|text)_model\.(model\.)?")
 _TEXT_MODULES = (
     "lm_head",
     "model.embed_tokens.",

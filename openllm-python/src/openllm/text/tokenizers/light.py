@@ -34,6 +34,8 @@ _CLASS_BY_MODEL_TYPE = {
     **dict.fromkeys(("qwen3_5_text", "qwen4", "qwen4_text", "qwen4_moe", "qwen4_moe_text"), _AS_DECLARED),
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
     "qwen2": "Qwen2Tokenizer",
+    "idefics3": _AS_DECLARED,
+    "smolvlm": "TokenizersBackend",
 }
 """What `AutoTokenizer` picks. A type that is not listed is left to transformers, which only costs its import."""
 
