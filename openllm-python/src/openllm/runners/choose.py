@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from openllm.runners.fused import load_fused
+from openllm.runners.seeing.checkpoints import sees
+from openllm.runners.seeing.runner import SeeingRunner
 from openllm.runners.step import Runner
 from openllm.store.folders import is_gguf
 from openllm.weights.adapters import Adapter
 from openllm_core.backend import ModelSpec
 from openllm_core.engine_config import EngineConfig
-from openllm_core.exceptions import UnsupportedError
+from openllm_core.exceptions import ModelLoadError, UnsupportedError
 
 logger = logging.getLogger("openllm")
 
@@ -22,6 +24,8 @@ class Chosen(NamedTuple):
     """The transformers model, if the runner needed one."""
     reason: str | None = None
     """Why no faster runner would do."""
+    needs_images: bool = False
+    """Whether the model cannot continue a text without one."""
 
 
 def choose_runner(spec: ModelSpec, adapters: Mapping[str, Adapter], role: str = "model") -> Chosen:
@@ -33,6 +37,19 @@ def choose_runner(spec: ModelSpec, adapters: Mapping[str, Adapter], role: str = 
         reason = f" ({chosen.reason})" if chosen.reason else ""
         logger.info("The %s runs on the %s runner%s.", role, chosen.name, reason)
     return chosen
+
+
+def with_images(chosen: Chosen, spec: ModelSpec, adapters: Mapping[str, Adapter]) -> Runner:
+    """Its runner, and transformers beside it if the model has a tower that the runner does not compute."""
+    if chosen.runner.image_reader or not sees(spec.files.path, trust_remote_code=spec.trust_remote_code):
+        return chosen.runner
+    if chosen.model is None:
+        return SeeingRunner(chosen.runner, spec, adapters, None)
+    from openllm.runners.pytorch.model import has_tower
+
+    if has_tower(chosen.model):
+        return SeeingRunner(chosen.runner, spec, adapters, chosen.model)
+    return chosen.runner if spec.load_model else SeeingRunner(chosen.runner, spec, adapters, None)
 
 
 def _load(spec: ModelSpec, adapters: Mapping[str, Adapter]) -> Chosen:
@@ -52,9 +69,18 @@ def _load(spec: ModelSpec, adapters: Mapping[str, Adapter]) -> Chosen:
     from openllm.runners.paged.runner import load_paged
     from openllm.runners.plain.runner import load_plain
     from openllm.runners.pytorch.hub_kernels import hub_kernels_allowed
-    from openllm.runners.pytorch.model import load_transformers_model
+    from openllm.runners.pytorch.model import load_transformers_model, needs_images
 
-    model = load_transformers_model(spec)
+    takes_images = sees(spec.files.path, trust_remote_code=spec.trust_remote_code)
+    # An adapter names its layers as in the class that it was trained on, which for some models is that of the text.
+    model = load_transformers_model(spec, with_tower=takes_images and not adapters)
+    if needs_images(model):
+        from openllm.runners.seeing.no_text import NoTextRunner
+
+        if not takes_images:
+            raise ModelLoadError(f"{spec.files.path} answers only about images, and has no preprocessor_config.json.")
+        unless_forced("paged", wanted, UnsupportedError("it answers only about images"))
+        return Chosen("plain", NoTextRunner(model, spec.engine), model, needs_images=True)
     with hub_kernels_allowed(spec.trust_remote_code):  # Some are fetched at the first pass, which is the trial.
         if wanted != "plain":
             try:

@@ -1,11 +1,13 @@
 """Two runners over one set of weights: a few adapters' requests go the plain way, and the rest stay paged."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from openllm.runners.step import CacheNeeds, Chunk, Runner
+
+_Run = Callable[[Sequence[Chunk]], NDArray[np.float32]]
 
 
 class SplitRunner:
@@ -28,14 +30,9 @@ class SplitRunner:
         self._plain.allocate(num_blocks)
 
     def run(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
-        row_is_paged = np.repeat(
-            [self.is_paged(chunk.adapter) for chunk in chunks], [chunk.num_logits for chunk in chunks]
+        return run_apart(
+            chunks, lambda chunk: self.is_paged(chunk.adapter), self._paged.run, self._plain.run, self.vocab_size
         )
-        logits = np.empty((len(row_is_paged), self.vocab_size), np.float32)
-        for runner, paged in ((self._paged, True), (self._plain, False)):
-            if share := [chunk for chunk in chunks if self.is_paged(chunk.adapter) == paged]:
-                logits[row_is_paged == paged] = runner.run(share)
-        return logits
 
     def release(self, sequence_id: int) -> None:
         self._paged.release(sequence_id)
@@ -44,3 +41,15 @@ class SplitRunner:
     def close(self) -> None:
         self._paged.close()
         self._plain.close()
+
+
+def run_apart(
+    chunks: Sequence[Chunk], is_first: Callable[[Chunk], bool], first: _Run, second: _Run, vocab_size: int
+) -> NDArray[np.float32]:
+    """Give each of two runners its share of a step, and return the rows in the chunks' order."""
+    row_is_first = np.repeat([is_first(chunk) for chunk in chunks], [chunk.num_logits for chunk in chunks])
+    logits = np.empty((len(row_is_first), vocab_size), np.float32)
+    for run, side in ((first, True), (second, False)):
+        if share := [chunk for chunk in chunks if is_first(chunk) == side]:
+            logits[row_is_first == side] = run(share)
+    return logits

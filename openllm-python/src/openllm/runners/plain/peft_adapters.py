@@ -1,5 +1,8 @@
 """Load any PEFT adapter onto a module tree of its own, so that nothing of it can reach another request."""
 
+import contextlib
+from collections.abc import Iterator
+
 import peft
 import torch
 from transformers import PreTrainedModel
@@ -14,6 +17,20 @@ from openllm_core.exceptions import UnsupportedError
 
 
 def load_adapted(model: PreTrainedModel, adapter: Adapter, *, coarse: bool) -> PlainModel:
+    adapted = adapt(model, adapter)
+    is_prompt = adapted.active_peft_config.is_prompt_learning
+    with _fitting(adapter):
+        return PlainModel(
+            adapted.get_base_model(),
+            coarse=coarse,
+            adapted=adapted,
+            num_virtual_tokens=adapter.config["num_virtual_tokens"] if is_prompt else 0,
+            # An activated LoRA looks for its invocation in the whole sequence, at every pass.
+            use_cache=not adapter.config.get("alora_invocation_tokens"),
+        )
+
+
+def adapt(model: PreTrainedModel, adapter: Adapter) -> peft.PeftModel:
     _check_fit(model, adapter)
     saved_shapes = set(adapter.weight_shapes.values())
 
@@ -21,7 +38,7 @@ def load_adapted(model: PreTrainedModel, adapter: Adapter, *, coarse: bool) -> P
         # PEFT copies saved biases and embeddings into the base. It renames keys on the way, so go by the shape.
         return adapter.rewrites_base or tuple(weight.shape) in saved_shapes
 
-    try:
+    with _fitting(adapter):
         adapted = peft.PeftModel.from_pretrained(
             clone_sharing_weights(model, may_be_overwritten),
             adapter.path,
@@ -29,17 +46,15 @@ def load_adapted(model: PreTrainedModel, adapter: Adapter, *, coarse: bool) -> P
             torch_device=str(model.device),
             strict_adapter_check="error",
         )
-        config = adapted.active_peft_config
-        if any(isinstance(module, QuantizedLinear) and module.is_overwritten for module in adapted.modules()):
-            raise _needs_real_weights(adapter)
-        return PlainModel(
-            adapted.get_base_model(),
-            coarse=coarse,
-            adapted=adapted,
-            num_virtual_tokens=adapter.config["num_virtual_tokens"] if config.is_prompt_learning else 0,
-            # An activated LoRA looks for its invocation in the whole sequence, at every pass.
-            use_cache=not adapter.config.get("alora_invocation_tokens"),
-        )
+    if any(isinstance(module, QuantizedLinear) and module.is_overwritten for module in adapted.modules()):
+        raise _needs_real_weights(adapter)
+    return adapted
+
+
+@contextlib.contextmanager
+def _fitting(adapter: Adapter) -> Iterator[None]:
+    try:
+        yield
     except UnsupportedError:
         raise
     except Exception as error:

@@ -36,11 +36,11 @@ def load_plain(model: PreTrainedModel, spec: ModelSpec, adapters: Mapping[str, A
             models[name] = load_adapted(model, adapter, coarse=coarse)
     num_reserved = max(each.num_reserved_positions for each in models.values())
     return PlainRunner(
-        models, context_length(model.config, spec.engine.max_model_len, num_reserved), _block_bytes(model)
+        models, context_length(model.config, spec.engine.max_model_len, num_reserved), estimated_block_bytes(model)
     )
 
 
-def _block_bytes(model: PreTrainedModel) -> int:
+def estimated_block_bytes(model: PreTrainedModel) -> int:
     """An estimate. Nothing is stored in blocks here, but the scheduler's count of them still bounds the caches."""
     config = model.config.get_text_config()
     num_layers = getattr(config, "num_hidden_layers", None) or getattr(config, "num_layers", 1)

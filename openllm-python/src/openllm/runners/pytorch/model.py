@@ -17,7 +17,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from openllm.machine.cpus import usable_cpus
 from openllm.machine.memory import available_memory, check_room_for_weights
-from openllm.models.families import ONLY_WITH_IMAGES
+from openllm.models.families import ONLY_WITH_IMAGES, WRITE_NO_REPLY
 from openllm.patches import stop_bitsandbytes_repacking
 from openllm.runners.pytorch.devices import choose_dtype, gpu_allowance, select_gpus, visible_gpus
 from openllm.runners.pytorch.hub_kernels import built_in_implementations, check_loader_options, hub_kernels_allowed
@@ -34,8 +34,11 @@ from openllm_core.imports import import_optional, pip_install
 from openllm_core.json_files import clean_folder, read_json
 
 
-def load_transformers_model(spec: ModelSpec) -> PreTrainedModel:
-    """The model on its devices, ready for inference. `spec.loader_kwargs` win over what we would choose."""
+def load_transformers_model(spec: ModelSpec, *, with_tower: bool = False) -> PreTrainedModel:
+    """The model on its devices, ready for inference. `spec.loader_kwargs` win over what we would choose.
+
+    Some vision models have a class for their text alone, which is taken unless `with_tower`.
+    """
     torch.set_num_threads(spec.engine.threads or usable_cpus())
     gpus = select_gpus(spec.engine.device, visible_gpus())
     if not spec.trust_remote_code:
@@ -43,7 +46,7 @@ def load_transformers_model(spec: ModelSpec) -> PreTrainedModel:
     with hub_kernels_allowed(spec.trust_remote_code):
         if spec.load_model is None:
             with loading(spec.files.path):
-                return _load_gguf(spec) if is_gguf(spec.files.path) else _load(spec, gpus)
+                return _load_gguf(spec) if is_gguf(spec.files.path) else _load(spec, gpus, with_tower)
         if spec.engine.quantize not in (None, *AT_LOAD):
             check_quantize(spec.files.path, spec.engine.quantize)
         custom = spec.load_model(**_loader_options(spec, gpus, None) | dict(spec.loader_kwargs))
@@ -58,28 +61,28 @@ def check_config(path: Path, engine: EngineConfig, trust_remote_code: bool, *, m
             _auto_class(config, trust_remote_code)
             context_length(config, engine.max_model_len)
             if checkpoint_method(path) not in METHODS:
-                with _quietly():
+                with quietly():
                     stored_quantization(config, may_use_hub_kernels=trust_remote_code)
 
 
 def empty_model(path: Path, trust_remote_code: bool, auto_class: Any = None) -> PreTrainedModel:
     """The model that would be loaded, without its weights. With no class given, it is one that generates."""
-    with loading(path), hub_kernels_allowed(trust_remote_code), _quietly():
+    with loading(path), hub_kernels_allowed(trust_remote_code), quietly():
         config = read_config(path, trust_remote_code)
         auto_class = auto_class or _auto_class(config, trust_remote_code)
         model: PreTrainedModel = _skeleton(auto_class, config, path, trust_remote_code)
         return model
 
 
-def _load(spec: ModelSpec, gpus: list[int]) -> PreTrainedModel:
+def _load(spec: ModelSpec, gpus: list[int], with_tower: bool) -> PreTrainedModel:
     path = spec.files.path
     config = read_config(path, spec.trust_remote_code)
-    auto_class = _auto_class(config, spec.trust_remote_code)
+    auto_class = _auto_class(config, spec.trust_remote_code, with_tower=with_tower)
     options = _loader_options(spec, gpus, config) | dict(spec.loader_kwargs)
     on_gpu = bool(gpus) or options.get("device_map") not in (None, "auto", "cpu", {"": "cpu"})
     if quantization := check_quantize(path, spec.engine.quantize, on_gpu=on_gpu):
         return _load_quantized(spec, quantization, auto_class, config, options)
-    with _quietly():
+    with quietly():
         stored = stored_quantization(config, may_use_hub_kernels=spec.trust_remote_code and on_gpu)
     if getattr(stored, "dequantize", False):
         options.setdefault("quantization_config", stored)
@@ -212,7 +215,7 @@ def from_pretrained(
         options = built_in_implementations(path) | options | {"use_kernels": False}
     if not may_stay_mapped:
         options = _without_map(path) | options
-    with _quietly(), hub_kernels_allowed(is_trusted):
+    with quietly(), hub_kernels_allowed(is_trusted):
         model, report = auto_class.from_pretrained(None if "state_dict" in options else path, **options | fixed)
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(optional)):
         raise ModelLoadError(
@@ -228,7 +231,7 @@ def from_pretrained(
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """Without the progress bar and the table of weights, whose faults we report ourselves."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
@@ -248,7 +251,8 @@ def _needs_remote_code(model_type: str | None) -> ModelLoadError:
     )
 
 
-def _auto_class(config: PreTrainedConfig, trust_remote_code: bool) -> Any:
+def _auto_class(config: PreTrainedConfig, trust_remote_code: bool, *, with_tower: bool = False) -> Any:
+    with_vision = (transformers.AutoModelForImageTextToText, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
     choices = [
         (transformers.AutoModelForCausalLM, transformers.MODEL_FOR_CAUSAL_LM_MAPPING),
         (transformers.AutoModelForSeq2SeqLM, transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING),
@@ -256,6 +260,10 @@ def _auto_class(config: PreTrainedConfig, trust_remote_code: bool) -> Any:
     remote = getattr(config, "auto_map", None) or {}
     if config.is_encoder_decoder:  # BART's decoder alone is a causal model too.
         del choices[0]
+    choices.insert(0 if with_tower else len(choices), with_vision)
+    if config.model_type in WRITE_NO_REPLY:
+        message = f"A {config.model_type!r} model does not answer text or images token by token. Choose another model."
+        raise UnsupportedError(message, param="model")
     # BERT and its kin have a causal class, which gives nonsense unless the checkpoint was trained as a decoder.
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not (
         config.is_encoder_decoder or getattr(config, "is_decoder", False)
@@ -267,24 +275,31 @@ def _auto_class(config: PreTrainedConfig, trust_remote_code: bool) -> Any:
             if not trust_remote_code:
                 raise _needs_remote_code(config.model_type)
             return auto_class
-    if type(config) in (with_vision := transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING):
-        if not _continues_text(config, with_vision[type(config)]):
-            message = f"A {config.model_type!r} model cannot continue a text by itself, and OpenLLM gives it no images."
-            raise UnsupportedError(f"{message} Choose another model.", param="model")
-        return transformers.AutoModelForImageTextToText
     raise UnsupportedError(
         f"A {config.model_type!r} model does not generate text from text. For embeddings or reranking, "
         "pass it as --embedding-model or --rerank-model."
     )
 
 
-def _continues_text(config: PreTrainedConfig, model_class: Any) -> bool:
-    """Whether a vision model is a causal decoder that runs on token ids alone."""
+def has_tower(model: PreTrainedModel) -> bool:
+    """False for the text's class of a vision model."""
+    known, kind = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, type(model.config)
+    return isinstance(model, known[kind]) if kind in known else model.is_remote_code()
+
+
+def needs_images(model: PreTrainedModel) -> bool:
+    """Whether it is a vision model that is no causal decoder, or that does not run on token ids alone."""
+    config, model_class = model.config, type(model)
+    if model.is_remote_code() or not has_tower(model):
+        return False
+    for_text = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING)
+    if any(type(config) in known and known[type(config)] is model_class for known in for_text):
+        return False
     _, *parameters = inspect.signature(model_class.forward).parameters.values()
     names = {each.name for each in parameters}
     required = {each.name for each in parameters if each.default is each.empty and each.kind != each.VAR_KEYWORD}
     is_decoder = "input_ids" in names and bool(names & {"cache", "past_key_values"}) and not config.is_encoder_decoder
-    return is_decoder and required <= {"input_ids"} and config.model_type not in ONLY_WITH_IMAGES
+    return not is_decoder or bool(required - {"input_ids"}) or config.model_type in ONLY_WITH_IMAGES
 
 
 def _loader_options(spec: ModelSpec, gpus: list[int], config: PreTrainedConfig | None) -> dict[str, Any]:

@@ -1,0 +1,137 @@
+"""A checkpoint's own processor, given the whole prompt: many write more than the images' tokens into it."""
+
+import functools
+import importlib.util
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from PIL import Image
+
+from openllm.models.vision.processor import ProcessedPrompt
+from openllm.runners.pytorch.model import loading, one_line, quietly
+from openllm.runners.seeing.features import size_of
+from openllm_core.backend import ModelFiles
+from openllm_core.exceptions import ContextLengthError, MissingDependencyError, ModelLoadError, ValidationError
+from openllm_core.imports import pip_install
+
+_CUT = "<|openllm-cut|>"
+"""A token that only this processor's tokenizer knows. It parts a user's text where that spells a control token."""
+_BY_TOKEN = ("input_ids", "attention_mask", "cross_attention_mask", "image_attention_mask", "image_patches_indices")
+_BATCH_SIZE = 4
+_MAX_INPUT_BYTES = 2 * 2**30
+
+
+class TransformersProcessor:
+    """It is loaded when the first image comes."""
+
+    def __init__(self, files: ModelFiles, *, trust_remote_code: bool) -> None:
+        self._files = files
+        self._trust_remote_code = trust_remote_code
+        self._lock = threading.Lock()  # A call sets its padding on the tokenizer, which no other may be using.
+
+    @property
+    def placeholder(self) -> str:
+        return str(getattr(self._processor, "image_token", None) or "<image>")
+
+    def process(
+        self, pieces: Sequence[str], pictures: Sequence[Callable[[], Image.Image]], max_tokens: int
+    ) -> ProcessedPrompt:
+        with self._lock:
+            tokenizer = self._processor.tokenizer
+            if len(pictures) > _BATCH_SIZE:
+                self._check_size(pictures, max_tokens)
+            if len(pieces) > 1:
+                tokenizer.add_tokens([transformers.AddedToken(_CUT, normalized=False, special=True)], True)
+            text = self._text(_CUT.join(pieces))
+            # As in transformers' `apply_chat_template`.
+            options = {"add_special_tokens": False} if text.startswith(tokenizer.bos_token or _CUT) else {}
+            inputs = self._call(text, pictures, **options)
+            bare_ids = tokenizer.encode(text, verbose=False, **options)
+            if len(pieces) > 1:
+                cut_id = tokenizer.convert_tokens_to_ids(_CUT)
+                inputs, bare_ids = _without(cut_id, inputs), [each for each in bare_ids if each != cut_id]
+        return ProcessedPrompt(inputs["input_ids"][0].tolist(), bare_ids, inputs)
+
+    def _text(self, text: str) -> str:
+        return text.replace(self.placeholder, "") if self._places_images else text
+
+    def _call(self, text: str, pictures: Sequence[Callable[[], Image.Image]], **options: Any) -> dict[str, Any]:
+        images = [picture() for picture in pictures]
+        if self._places_images and len(images) > 1:
+            raise ValidationError("This model takes one image at a time.", param="messages")
+        try:
+            with quietly():
+                inputs = dict(self._processor(text=[text], images=[images], return_tensors="pt", **options))
+        except Exception as error:  # Each processor has its own limits, and its own errors for them.
+            raise ValidationError(f"The model's processor refuses this: {one_line(error)}", param="messages") from error
+        inputs.pop("labels", None)
+        return inputs
+
+    def _check_size(self, pictures: Sequence[Callable[[], Image.Image]], max_tokens: int) -> None:
+        """Many small files can make gigabytes of arrays, so they are first measured a few at a time."""
+        num_tokens = num_bytes = 0
+        for start in range(0, len(pictures) - 1, _BATCH_SIZE):
+            batch = pictures[start : start + _BATCH_SIZE]
+            inputs = self._call(self._text(self.placeholder * len(batch)), batch)
+            num_tokens, num_bytes = num_tokens + inputs["input_ids"].numel(), num_bytes + size_of(inputs)
+            if num_tokens > max_tokens:
+                raise ContextLengthError(
+                    f"The model's maximum context length is {max_tokens} tokens, but the first "
+                    f"{start + len(batch)} images take {num_tokens}. Send fewer.",
+                    param="messages",
+                )
+            if num_bytes > _MAX_INPUT_BYTES:
+                message = f"These images take over {_MAX_INPUT_BYTES >> 30} GiB once they are prepared. Send fewer."
+                raise ValidationError(message, param="messages")
+
+    @functools.cached_property
+    def _places_images(self) -> bool:
+        """Whether it puts an image before the text by itself, as those of models without a chat template may."""
+        if self._processor.chat_template:
+            return False
+        try:
+            with quietly():
+                inputs = self._processor(text=["a"], images=[[Image.new("RGB", (64, 64))]], return_tensors="pt")
+        except Exception:
+            return False
+        token_id = getattr(self._processor, "image_token_id", None)
+        return token_id is None or token_id in inputs["input_ids"]
+
+    @functools.cached_property
+    def _processor(self) -> Any:
+        path = self._files.path
+        with self._files.reading(), loading(path), quietly():
+            processor = load_processor(path, trust_remote_code=self._trust_remote_code)
+        if not (hasattr(processor, "image_processor") and hasattr(processor, "tokenizer")):
+            raise ModelLoadError(f"{path} has no processor for images and text: save one there with save_pretrained.")
+        return processor
+
+
+def load_processor(path: Path, *, trust_remote_code: bool) -> Any:
+    """Without torchvision transformers takes its Pillow processors, but it has none for videos."""
+    load = functools.partial(transformers.AutoProcessor.from_pretrained, path, trust_remote_code=trust_remote_code)
+    if importlib.util.find_spec("torchvision"):
+        return load()
+    try:
+        try:
+            return load()
+        except (ImportError, ValueError):
+            from transformers.video_processing_utils import VideoProcessorMixin
+
+            return load(video_processor=VideoProcessorMixin())  # It is never given a video.
+    except (ImportError, ValueError) as error:
+        if "torchvision" not in str(error).lower() and "VideoProcessorMixin" not in str(error):
+            raise
+        # Named with it, torch stays as it is, and pip finds the release that goes with it.
+        command = pip_install("torchvision", f"torch=={torch.__version__}")
+        raise MissingDependencyError(f"This model's images need torchvision: run `{command}`.") from error
+
+
+def _without(token_id: int, inputs: dict[str, Any]) -> dict[str, Any]:
+    is_kept = inputs["input_ids"][0] != token_id
+    by_token = [name for name in inputs if name in _BY_TOKEN or name.endswith(("token_type_ids", "embeds_position_mask"))]
+    return inputs | {name: inputs[name][:, is_kept] for name in by_token}
