@@ -66,6 +66,25 @@ def load_rows(_: Any, source: Any, like: Any) -> Any:
 
 
 @intrinsic
+def transposed(_: Any, source: Any, stride: Any) -> Any:
+    """A tile of 16 rows, whose row `r` holds element `r` of each of 16 rows in memory."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        rows = [emit_load(builder, start, FLOATS) for start in _row_starts(builder, *arguments, LANES)]
+        for bit in (8, 4, 2, 1):  # Each round exchanges one bit of the row's number with that of the lane's.
+            for low in (index for index in range(LANES) if not index & bit):
+                lanes = [lane + LANES - bit if lane & bit else lane for lane in range(LANES)]
+                pair = rows[low], rows[low + bit]
+                rows[low], rows[low + bit] = (
+                    pick(builder, *pair, lanes),
+                    pick(builder, *pair, [at + bit for at in lanes]),
+                )
+        return stack(builder, rows)
+
+    return TileType(types.float32, LANES)(source, types.int64), emit
+
+
+@intrinsic
 def store_rows(_: Any, target: Any, stride: Any, tile: Any, num_rows: Any, accumulate: Any) -> Any:
     """Write a tile's first rows, or add them to what is there."""
 

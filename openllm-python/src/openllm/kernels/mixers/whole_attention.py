@@ -1,26 +1,27 @@
 """An encoder's attention, in which each token sees all of its own input.
 
-Each input has a run of slots, padded to whole panels. A KV head's keys lie as [panel, dimension, slot] and its values
-as [16 dimensions, slot, dimension], in float32, so both of attention's products use the ordinary tile.
+Each token has a slot, and a head's queries, keys and values lie as [slot, dimension], in float32. Queries go 16 at a
+time, one in each lane. So keys and values are read as they lie, and the softmax never works across lanes.
 """
 
 import numpy as np
 
-from openllm.kernels.jit import kernel
-from openllm.kernels.memory import FLOAT32, load, store, store_rows
-from openllm.kernels.mixers.softmax import cap_scores, mask_scores, soften
+from openllm.kernels.jit import inlined_kernel, kernel
+from openllm.kernels.memory import column, load, load_rows, store, store_rows, transposed
+from openllm.kernels.mixers.softmax import cap_scores
 from openllm.kernels.pointers import Pointer, pointer, record_at
-from openllm.kernels.products import FLOAT_HEIGHT, SPARE_ROWS, Rows, add_float_product
+from openllm.kernels.products import FLOAT_HEIGHT
 from openllm.kernels.program import ADDRESS, FLOAT, INT, ROWS, Record, operation, record_type, row_of
-from openllm.kernels.rows import rms_norm, rotate
+from openllm.kernels.rows import exp, rms_norm, rotate
 from openllm.kernels.team import Seat, share
-from openllm.kernels.tiles import LANES, zeros
+from openllm.kernels.tiles import LANES, Tile, absolute, fma, maximum, where_less, zeros
 
-ROWS_PER_TASK = 48
-_STRETCH = 256
+ROWS_PER_TASK = 8 * LANES
+_STRETCH = 96
 """Keys scored at a time. Stretches start at fixed positions, so that results do not depend on how rows are cut up."""
-_SCORE_STRIDE = _STRETCH + LANES
+_LOWER_HEIGHT = FLOAT_HEIGHT * 2 // 3
 _FLOAT32_MAX = 3e38
+_LANE_NUMBERS = np.arange(LANES, dtype=np.float32)
 
 INPUT_RUN = record_type(first=INT, count=INT, position=INT, slot=INT, length=INT)
 """A short run of one input's rows, with that input's first slot and its length. A batch's `runs` are these, its
@@ -33,7 +34,7 @@ TURNING = record_type(table=ADDRESS, stride=INT, num_pairs=INT, num_sections=INT
 
 def scratch_size(head_size: int) -> int:
     """The floats that one thread needs."""
-    return (ROWS_PER_TASK + SPARE_ROWS) * (_SCORE_STRIDE + head_size + 2 * LANES)
+    return _STRETCH * LANES + ROWS_PER_TASK * 2 * (head_size + 2 * LANES)
 
 
 @kernel
@@ -42,21 +43,37 @@ def _padded(size: int) -> int:
 
 
 @kernel
-def _head(batch: Record, array: int, head: int, size: int) -> Pointer:
-    return pointer(batch.cache, np.float32) + (array + head * _padded(size)) * batch.num_places
+def _head(batch: Record, array: int, head: int, size: int, slot: int) -> Pointer:
+    return pointer(batch.cache, np.float32) + ((array + head * _padded(size)) * batch.num_places + slot * _padded(size))
+
+
+@inlined_kernel
+def _copy_head(source: Pointer, gain: int, op: Record, target: Pointer) -> None:
+    if gain:
+        rms_norm(source, pointer(gain, np.float32), op.heads.size, op.epsilon, target)
+    else:
+        for i in range(0, op.heads.size, LANES):
+            store(target + i, load(source + i))
 
 
 @kernel
-def _position(op: Record, row: int, head: Pointer, gain: int) -> None:
-    size, turning = op.heads.size, op.turning
-    if gain:
-        rms_norm(head, pointer(gain, np.float32), size, op.epsilon, head)
-    cos, count = (
-        pointer(turning.table, np.float32) + (row * turning.stride + 1),
-        turning.num_pairs // turning.num_sections,
-    )
-    for first in range(0, turning.num_pairs, max(count, 1)):
-        rotate(head + 2 * first, cos + first, cos + (turning.num_pairs + first), count)
+def _turn(turning: Record, run: Record, heads: Pointer, width: int) -> None:
+    count = turning.num_pairs // turning.num_sections
+    for row in range(run.count if count else 0):
+        cos = pointer(turning.table, np.float32) + ((run.first + row) * turning.stride + 1)
+        for first in range(0, turning.num_pairs, count):
+            rotate(heads + (row * width + 2 * first), cos + first, cos + (turning.num_pairs + first), count)
+
+
+@kernel
+def _lay_out_heads(op: Record, batch: Record, run: Record, rows: Record, array: int, count: int, gain: int) -> None:
+    size, width = op.heads.size, _padded(op.heads.size)
+    for row in range(run.count):
+        source, target = row_of(rows, run.first + row), _head(batch, array, 0, size, run.slot + run.position + row)
+        for head in range(count):
+            _copy_head(source + head * size, gain, op, target + head * width * batch.num_places)
+    for head in range(count if array != op.heads.values else 0):
+        _turn(op.turning, run, _head(batch, array, head, size, run.slot + run.position), width)
 
 
 @operation(
@@ -69,97 +86,152 @@ def _position(op: Record, row: int, head: Pointer, gain: int) -> None:
     key_gain=ADDRESS,
     value_gain=ADDRESS,
     epsilon=FLOAT,
-    scale=FLOAT,
 )
 def lay_out(seat: Seat, op: Record, batch: Record, scratch: Pointer) -> None:
-    """Write the rows' queries, keys and values to their slots. Values that have a norm may be the keys themselves."""
-    heads, size, scale = op.heads, op.heads.size, np.float32(op.scale)
-    for task in share(seat, batch.num_runs * heads.count):
-        index, head = divmod(task, heads.count)
-        run = record_at(batch.runs, index, INPUT_RUN)
-        keys, values = _head(batch, heads.keys, head, size), _head(batch, heads.values, head, size)
-        for row in range(run.first, run.first + run.count):
-            slot = run.slot + run.position + row - run.first
-            key, value = row_of(op.keys, row) + head * size, row_of(op.values, row) + head * size
-            if op.value_gain:
-                rms_norm(value, pointer(op.value_gain, np.float32), size, op.epsilon, scratch)
-                value = scratch
-            for i in range(0, size, LANES):
-                store(values + (i * batch.num_places + slot * LANES), load(value + i))
-            _position(op, row, key, op.key_gain)
-            panel = keys + ((slot - slot % LANES) * size + slot % LANES)
-            for i in range(size):
-                panel[i * LANES] = key[i]
-            for own in range(head * heads.group_size, (head + 1) * heads.group_size):
-                query = row_of(op.queries, row) + own * size
-                _position(op, row, query, op.query_gain)
-                target = _head(batch, heads.queries, own, size) + slot * _padded(size)
-                for i in range(0, size, LANES):
-                    store(target + i, load(query + i) * scale)
+    """Write the rows' queries, keys and values to their slots, through their norms and RoPE."""
+    heads = op.heads
+    for task in share(seat, 3 * batch.num_runs):
+        run = record_at(batch.runs, task // 3, INPUT_RUN)
+        if task % 3 == 0:
+            _lay_out_heads(op, batch, run, op.queries, heads.queries, heads.count * heads.group_size, op.query_gain)
+        elif task % 3 == 1:
+            _lay_out_heads(op, batch, run, op.keys, heads.keys, heads.count, op.key_gain)
+        else:
+            _lay_out_heads(op, batch, run, op.values, heads.values, heads.count, op.value_gain)
+
+
+@inlined_kernel
+def _product(sums: Tile, x: Pointer, row_stride: int, step: int, panel: Pointer, depth: int) -> Tile:
+    for i in range(depth):
+        sums = fma(column(x + i * step, row_stride, sums), load(panel + i * LANES), sums)
+    return sums
 
 
 @kernel
-def _multiply(x: Rows, num_rows: int, panel: Pointer, depth: int, out: Rows, accumulate: bool) -> None:
-    weights = pointer(panel, np.uint8)
-    for row in range(0, num_rows, FLOAT_HEIGHT):
-        rows, target, left = (x[0] + row * x[1], x[1]), out[0] + row * out[1], num_rows - row
-        tile = add_float_product(zeros(FLOAT_HEIGHT), rows, weights, depth, FLOAT32, weights, 0)
-        store_rows(target, out[1], tile, left, accumulate)
+def _score(keys: Pointer, count: int, width: int, queries: Pointer, size: int, scores: Pointer) -> None:
+    for key in range(0, count, FLOAT_HEIGHT):
+        tile = _product(zeros(FLOAT_HEIGHT), keys + key * width, width, 1, queries, size)
+        store_rows(scores + key * LANES, LANES, tile, FLOAT_HEIGHT, False)
 
 
 @kernel
 def _add_biases(scores: Pointer, count: int, biases: Pointer, reach: int, first_distance: int) -> None:
-    low = min(max(-reach - first_distance, 0), count)
-    high = min(max(reach - first_distance, low), count)
-    for i in range(low):
-        scores[i] += biases[0]
-    near = biases + (reach + first_distance)
-    for i in range(low, high):
-        scores[i] += near[i]
-    for i in range(high, count):
-        scores[i] += biases[2 * reach]
+    for key in range(count):
+        distance = min(max(first_distance + key, -reach), reach + LANES - 1)
+        store(scores + key * LANES, load(scores + key * LANES) + load(biases + (reach + LANES - 1 - distance)))
 
 
-@operation(heads=HEADS, window=INT, score_cap=FLOAT, biases=ADDRESS, reach=INT, out=ROWS)
+@kernel
+def _mask(scores: Pointer, count: int, window: int, first_distance: int) -> None:
+    distances = np.float32(first_distance) - load(pointer(_LANE_NUMBERS, np.float32))
+    for i in range(0, count * LANES, LANES):
+        store(scores + i, where_less(absolute(distances), np.float32(window), load(scores + i), -np.inf))
+        distances = distances + 1.0
+
+
+@kernel
+def _soften(scores: Pointer, count: int, peaks: Pointer, totals: Pointer) -> Tile:
+    """One stretch of a running softmax: turn scores into weights. Return the factor for what earlier stretches gave."""
+    peak = other = load(peaks)
+    for key in range(-(-count // 2)):
+        peak, other = (
+            maximum(load(scores + key * LANES), peak),
+            maximum(load(scores + (count - 1 - key) * LANES), other),
+        )
+    peak = maximum(peak, other)
+    fade, added = exp(load(peaks) - peak), zeros(1)
+    for i in range(0, count * LANES, LANES):
+        weights = exp(load(scores + i) - peak)
+        store(scores + i, weights)
+        added = added + weights
+    store(peaks, peak)
+    store(totals, fma(load(totals), fade, added))
+    return fade
+
+
+@kernel
+def _add_values(
+    values: Pointer, count: int, width: int, weights: Pointer, size: int, fade: Tile, sums: Pointer
+) -> None:
+    done = 0
+    while done < size:
+        target, left = sums + done * LANES, size - done
+        if left <= _LOWER_HEIGHT or left == 2 * _LOWER_HEIGHT:
+            few = _product(load_rows(target, zeros(_LOWER_HEIGHT)) * fade, values + done, 1, width, weights, count)
+            store_rows(target, LANES, few, _LOWER_HEIGHT, False)
+            done += _LOWER_HEIGHT
+        else:
+            full = _product(load_rows(target, zeros(FLOAT_HEIGHT)) * fade, values + done, 1, width, weights, count)
+            store_rows(target, LANES, full, FLOAT_HEIGHT, False)
+            done += FLOAT_HEIGHT
+
+
+@kernel
+def _state_size(width: int) -> int:
+    """Of 16 queries: they themselves, their peaks, their totals, and their sums with room for a last tile."""
+    return (2 * width + 2 + FLOAT_HEIGHT) * LANES
+
+
+@kernel
+def _begin(source: Pointer, width: int, scale: np.float32, state: Pointer) -> None:
+    for i in range(0, width, LANES):
+        store_rows(state + i * LANES, LANES, transposed(source + i, width) * scale, LANES, False)
+    store(state + width * LANES, zeros(1) - _FLOAT32_MAX)
+    for i in range((width + 1) * LANES, _state_size(width), LANES):
+        store(state + i, zeros(1))
+
+
+@kernel
+def _end(totals: Pointer, size: int, num_rows: int, out: Pointer, stride: int) -> None:
+    inverse, sums, whole = 1.0 / load(totals), totals + LANES, size - size % LANES
+    for i in range(0, size * LANES, LANES):
+        store(sums + i, load(sums + i) * inverse)
+    for i in range(0, whole, LANES):
+        store_rows(out + i, stride, transposed(sums + i * LANES, LANES), num_rows, False)
+    for i in range(whole, size):
+        for row in range(min(num_rows, LANES)):
+            out[row * stride + i] = sums[i * LANES + row]
+
+
+@operation(heads=HEADS, scale=FLOAT, window=INT, score_cap=FLOAT, biases=ADDRESS, reach=INT, out=ROWS)
 def attend_whole(seat: Seat, op: Record, batch: Record, scratch: Pointer) -> None:
-    """`biases` has what each head adds to the score of a key from `-reach` to `reach` places after its query."""
+    """`biases` has what each head adds to a score by how far the query lies after the key, up to `reach` either way.
+
+    The outermost are repeated 15 more times.
+    """
     heads, size, width = op.heads, op.heads.size, _padded(op.heads.size)
-    scores, sums = scratch, scratch + (ROWS_PER_TASK + SPARE_ROWS) * _SCORE_STRIDE
-    peaks, totals = sums + ROWS_PER_TASK * width, sums + ROWS_PER_TASK * (width + 1)
-    for task in share(seat, heads.count * heads.group_size * batch.num_runs):
-        head, index = divmod(task, batch.num_runs)
+    scores, states, num_heads = scratch, scratch + _STRETCH * LANES, heads.count * heads.group_size
+    for task in share(seat, batch.num_runs * num_heads):
+        index, head = divmod(task, num_heads)
         run = record_at(batch.runs, index, INPUT_RUN)
-        queries = _head(batch, heads.queries, head, size) + (run.slot + run.position) * width
-        keys = _head(batch, heads.keys, head // heads.group_size, size) + run.slot * size
-        values = _head(batch, heads.values, head // heads.group_size, size) + run.slot * LANES
-        for row in range(run.count):
-            peaks[row], totals[row] = -_FLOAT32_MAX, 0
-        for i in range(0, run.count * width, LANES):
-            store(sums + i, zeros(1))
+        queries = _head(batch, heads.queries, head, size, run.slot + run.position)
+        keys = _head(batch, heads.keys, head // heads.group_size, size, run.slot)
+        values = _head(batch, heads.values, head // heads.group_size, size, run.slot)
+        biases = pointer(op.biases, np.float32) + head * (2 * (op.reach + LANES) - 1)
+        for row in range(0, run.count, LANES):
+            _begin(queries + row * width, width, np.float32(op.scale), states + row // LANES * _state_size(width))
 
-        oldest, end = max(0, run.position + 1 - op.window), min(run.length, run.position + run.count - 1 + op.window)
-        for stretch in range(oldest - oldest % _STRETCH, end, _STRETCH):
-            first = max(stretch, oldest - oldest % LANES)
-            count = min(end, stretch + _STRETCH) - first
-            for i in range(0, count, LANES):
-                _multiply(
-                    (queries, width), run.count, keys + (first + i) * size, size, (scores + i, _SCORE_STRIDE), False
-                )
-            for row in range(run.count):
-                weights, own = scores + row * _SCORE_STRIDE, run.position + row - first
+        oldest = max(0, run.position + 1 - op.window)
+        for stretch in range(
+            oldest - oldest % _STRETCH, min(run.length, run.position + run.count + op.window), _STRETCH
+        ):
+            for row in range(0, run.count, LANES):
+                position, state = run.position + row, states + row // LANES * _state_size(width)
+                first = max(stretch, position + 1 - op.window)
+                count = min(run.length, position + LANES - 1 + op.window, stretch + _STRETCH) - first
+                if count <= 0:
+                    continue
+                _score(keys + first * width, count, width, state, size, scores)
                 if op.biases:
-                    _add_biases(
-                        weights, count, pointer(op.biases, np.float32) + head * (2 * op.reach + 1), op.reach, -own
-                    )
+                    _add_biases(scores, count, biases, op.reach, first - position)
                 if op.score_cap:
-                    cap_scores(weights, count, np.float32(op.score_cap))
-                mask_scores(weights, _padded(count), own + 1 - op.window, min(own + op.window, count))
-                soften(weights, count, peaks + row, totals + row, sums + row * width, width)
-            for i in range(0, width, LANES):
-                panel = values + (i * batch.num_places + first * LANES)
-                _multiply((scores, _SCORE_STRIDE), run.count, panel, count, (sums + i, width), True)
+                    cap_scores(scores, count * LANES, np.float32(op.score_cap))
+                if op.window < run.length:
+                    _mask(scores, count, op.window, first - position)
+                peaks = state + width * LANES
+                fade = _soften(scores, count, peaks, peaks + LANES)
+                _add_values(values + first * width, count, width, scores, size, fade, peaks + 2 * LANES)
 
-        for row in range(run.count):
-            source, target, inverse = sums + row * width, row_of(op.out, run.first + row) + head * size, 1 / totals[row]
-            for i in range(size):
-                target[i] = source[i] * np.float32(inverse)
+        for row in range(0, run.count, LANES):
+            totals = states + (row // LANES * _state_size(width) + (width + 1) * LANES)
+            _end(totals, size, run.count - row, row_of(op.out, run.first + row) + head * size, op.out.stride)

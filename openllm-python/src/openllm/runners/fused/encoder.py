@@ -13,7 +13,6 @@ from numpy.typing import ArrayLike, NDArray
 
 from openllm.kernels.matrix import address, aligned_zeros, round_up
 from openllm.kernels.mixers.whole_attention import ROWS_PER_TASK
-from openllm.kernels.products import SPARE_ROWS
 from openllm.kernels.program import BATCH, Words, run
 from openllm.kernels.quantize import BITS
 from openllm.kernels.team import team_of
@@ -31,6 +30,7 @@ from openllm_core.exceptions import UnsupportedError
 
 Result = TypeVar("Result")
 
+_FEWEST_PASS_ROWS = 48
 _PIECE_PRODUCTS = 5e9
 """Multiplications in a piece of work, for each thread: about a tenth of a second."""
 
@@ -126,7 +126,7 @@ class FusedEncoder:
     def _pass_rows(self, length: int) -> int:
         """How many rows of an input of this length make one piece of work."""
         affordable = _PIECE_PRODUCTS * self._team.size / (self._stage_weights + 2 * length * self._attention_width + 1)
-        return min(max(int(affordable), ROWS_PER_TASK), MOST_ROWS)
+        return min(max(int(affordable), _FEWEST_PASS_ROWS), MOST_ROWS)
 
     def _groups(self, lengths: Sequence[int]) -> Iterator[list[int]]:
         """Inputs that fill one pass, or a single one that takes more."""
@@ -142,9 +142,9 @@ class FusedEncoder:
             yield group
 
     def _encode_group(self, hidden: Floats, positions: Floats, lengths: list[int]) -> Iterator[None]:
-        *slots, num_slots = itertools.accumulate((round_up(length, LANES) for length in lengths), initial=0)
-        passes = [*_passes(hidden, positions, lengths, slots, self._pass_rows(lengths[0] if len(lengths) == 1 else 0))]
-        size = (num_slots + SPARE_ROWS) * self._program.slot_size
+        num_slots = len(hidden)
+        passes = [*_passes(hidden, positions, lengths, self._pass_rows(lengths[0] if len(lengths) == 1 else 0))]
+        size = (num_slots + LANES) * self._program.slot_size  # Tiles read past the last slot.
         is_small = num_slots <= 4 * MOST_ROWS
         memory = self._spare_slots.pop() if is_small and self._spare_slots else aligned_zeros(1, 0)
         memory = memory if memory.size >= size else aligned_zeros(1, size)
@@ -193,13 +193,14 @@ class FusedEncoder:
         self._team.run(run, words, batch, self._scratch)
 
 
-def _passes(hidden: Floats, positions: Floats, lengths: list[int], slots: list[int], most_rows: int) -> Iterator[_Pass]:
+def _passes(hidden: Floats, positions: Floats, lengths: list[int], most_rows: int) -> Iterator[_Pass]:
     """The fewest even parts, each with its INPUT_RUNs."""
-    size, starts = -(-len(hidden) // -(-len(hidden) // most_rows)), [*itertools.accumulate(lengths, initial=0)]
+    size = round_up(-(-len(hidden) // -(-len(hidden) // most_rows)), LANES)
+    starts = [*itertools.accumulate(lengths, initial=0)]
     for first in range(0, len(hidden), size):
         runs = [
-            (row - first, min(ROWS_PER_TASK, end - row), row - start, slot, length)
-            for start, length, slot in zip(starts, lengths, slots, strict=False)
+            (row - first, min(ROWS_PER_TASK, end - row), row - start, start, length)
+            for start, length in zip(starts, lengths, strict=False)
             for end in [min(start + length, first + size)]
             for row in range(max(start, first), end, ROWS_PER_TASK)
         ]

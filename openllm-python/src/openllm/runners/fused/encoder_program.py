@@ -88,17 +88,18 @@ class EncoderProgram:
             key_gain=mixer.key_norm and code.array(mixer.key_norm),
             value_gain=np.ones(size, np.float32) if mixer.normalizes_values else None,
             epsilon=code.epsilon,
-            scale=mixer.scale,
         )
-        code.emit(instruction, size)
+        code.emit(instruction)
         self.stages.append(self._take())
 
         biases, attended = mixer.distance_biases, code.buffer("attended", mixer.out.depth)
+        buckets = np.pad(biases.buckets[::-1], LANES - 1, "edge") if biases else []
         instruction = attend_whole(
             heads=heads,
+            scale=mixer.scale,
             window=mixer.window or _NO_WINDOW,
             score_cap=mixer.score_cap,
-            biases=biases and np.ascontiguousarray(code.array(biases.table)[list(biases.buckets)].T, np.float32),
+            biases=biases and np.ascontiguousarray(code.array(biases.table)[buckets].T, np.float32),
             reach=len(biases.buckets) // 2 if biases else 0,
             out=attended,
         )
