@@ -7,6 +7,7 @@ import openllm_client as client
 from openllm.llm.auto import AutoFlaxLLM, AutoLLM, AutoTFLLM, AutoVLLM, Runner
 from openllm.llm.llm import LLM
 from openllm.store import import_model, list_models
+from openllm.text.images.picture import ImageCaps
 from openllm_core import (
     CONFIG_MAPPING,
     AdapterType,
@@ -76,6 +77,7 @@ __all__ = [
     "GenerationInput",
     "GenerationOutput",
     "GpuNotAvailableError",
+    "ImageCaps",
     "LLMConfig",
     "LLMRunnable",
     "LLMRunner",

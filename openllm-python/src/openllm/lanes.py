@@ -37,7 +37,7 @@ def size_of(*values: object) -> int:
     size, unread = 0, list(values)
     while unread and size < _LARGE:
         value = unread.pop()
-        if isinstance(value, str):
+        if isinstance(value, str | bytes):
             size += len(value)
         elif isinstance(value, Mapping | list | tuple):
             size += _ITEM_SIZE * len(value)

@@ -13,6 +13,7 @@ from openllm.llm.blocking import in_thread
 from openllm.llm.pipeline import LimitTooHighError, Pipeline, encode_text, open_chat
 from openllm.llm.request import GenerationRequest, Keywords, P, Prompt, cache_scope, salted
 from openllm.llm.streams import ChatStream, GenerationStream, RevisedStream, WholeStream
+from openllm.text.templates.content import text_in, with_text
 from openllm.text.templates.conversation import Conversation
 from openllm.text.templates.literal_text import passing_through_hook
 from openllm.text.templates.messages import Message
@@ -89,8 +90,9 @@ class HookedPipeline:
     def batch_places(self) -> int:
         return self._pipeline.engine.max_num_seqs
 
-    async def check_chat(self, request: GenerationRequest[Conversation]) -> None:
+    async def check_chat(self, request: GenerationRequest[Conversation]) -> Callable[[], Awaitable[ChatStream]]:
         """Nothing can be refused before the hooks have run, since they may mend it."""
+        return functools.partial(self.chat, request)
 
     async def _open_generation(self, prompt: Prompt, keywords: Keywords) -> GenerationStream:
         for_postprocess: Keywords = {}
@@ -138,8 +140,8 @@ class HookedPipeline:
         sanitized, last = list(messages), None
         for position, message in enumerate(messages):
             if message["role"] == "user":
-                last = await self._sanitize(message["content"], keywords)
-                sanitized[position] = {**message, "content": last[0]}
+                last = await self._sanitize(text_in(message["content"]), keywords)
+                sanitized[position] = {**message, "content": with_text(message["content"], last[0])}
         return sanitized, *(last or await self._sanitize("", keywords))[1:]
 
     async def _open_own_generate(self, prompt: str, keywords: Keywords, for_postprocess: Keywords) -> GenerationStream:

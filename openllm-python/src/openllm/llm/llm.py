@@ -1,5 +1,6 @@
 """`LLM`: a model to call from Python. Each blocking method runs its async twin."""
 
+import functools
 import json
 import os
 import threading
@@ -16,10 +17,11 @@ from openllm.llm.batches import naming_position, run_batch, when_there_is_room
 from openllm.llm.hooks import REQUEST_HOOKS, SIZE_FIELDS, HookedPipeline, is_in_hook, marked_as_hook
 from openllm.llm.loader import Loader
 from openllm.llm.pipeline import Pipeline, encode_text, read_token_ids
-from openllm.llm.request import GenerationRequest, Keywords, Prompt
+from openllm.llm.request import GenerationRequest, Keywords, Prompt, salted
 from openllm.llm.settings import LLMSettings
 from openllm.llm.streams import ChatStream, GenerationStream
 from openllm.llm.traits import Traits
+from openllm.text.image_spans import pictures_of
 from openllm.text.images.picture import DEFAULT_CAPS, ImageCaps
 from openllm.text.templates.conversation import Conversation
 from openllm.text.templates.literal_text import control_tokens, cut_markers
@@ -197,6 +199,8 @@ class LLM:
     def tokenize(self, text: str, add_special_tokens: bool = True, *, parse_special: bool = True) -> list[int]:
         """The ids that `generate` would give the model. Without `parse_special`, control tokens' names stay text."""
         tokenizer = self._loader.tokenizer()
+        if pictures_of(text) and parse_special:
+            text = self._loader.sight().expand(text, salted())
         text = text if parse_special else cut_markers(text, control_tokens(tokenizer))
         return encode_text(tokenizer, text, add_special_tokens=add_special_tokens)
 
@@ -359,17 +363,21 @@ class LLM:
         async def finish(position: int) -> ChatOutput | OpenLLMException:
             try:
                 with naming_position("conversations", position):
-                    request = await read(position)
-                    return (await (await when_there_is_room(lambda: pipeline.chat(request))).collect())[0]
+                    chat = checked.pop(position, None) or functools.partial(pipeline.chat, await read(position))
+                    return (await (await when_there_is_room(chat)).collect())[0]
             except OpenLLMException as error:
                 if return_exceptions:
                     return error
                 raise
 
         positions = range(len(conversations))
+        checked: dict[int, Callable[[], Awaitable[ChatStream]]] = {}
         for position in () if return_exceptions else positions:
             with naming_position("conversations", position):
-                await pipeline.check_chat(await read(position))
+                request = await read(position)
+                chat = await when_there_is_room(functools.partial(pipeline.check_chat, request))
+            if not request.prompt.pictures:  # Images are read again, so that a batch never holds all of them.
+                checked[position] = chat
         return await run_batch(positions, finish, window=pipeline.batch_places // shared.width)
 
     def chat_iterator(self, messages: Messages, **kwargs: Any) -> Generator[ChatOutput, None, None]:
@@ -412,7 +420,7 @@ class LLM:
         return self._loader.chat_format(adapter_name).render(conversation)
 
     def tokenize_chat(self, messages: Messages, **kwargs: Any) -> list[int]:
-        """The token ids of `render_chat`."""
+        """The token ids of `render_chat`, with all those that stand for its images."""
         return self.tokenize(self.render_chat(messages, **kwargs))
 
     # Embeddings

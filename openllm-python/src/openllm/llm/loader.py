@@ -244,9 +244,9 @@ class Loader:
     def chat_format(self, adapter: str | None = None) -> ChatFormat:
         """The model's, or that of an adapter with a template of its own."""
         if adapter is None:
-            return self._chat_format.get(self._load_chat_format)
+            return self._chat_format.get(lambda: self._with_sight(self._load_chat_format()))
         check_adapter(adapter, self._adapter_formats)
-        return self._adapter_formats[adapter].get(lambda: self._load_adapter_format(adapter))
+        return self._adapter_formats[adapter].get(lambda: self._with_sight(self._load_adapter_format(adapter)))
 
     def sight(self) -> Sight:
         return self._sight.get(self._make_sight)
@@ -350,7 +350,11 @@ class Loader:
     def _make_sight(self) -> Sight:
         files, trusts_code = self.stored().files, self.settings.model.trust_remote_code
         find = functools.partial(find_image_processor, files, self.tokenizer(), trust_remote_code=trusts_code)
-        return Sight(self.settings.model_id, self.backend_name(), find)
+        return Sight(self.settings.model_id, self.backend_name(), self.tokenizer(), find)
+
+    def _with_sight(self, chat_format: ChatFormat) -> ChatFormat:
+        chat_format.image_placeholder = self.sight().placeholder
+        return chat_format
 
     def _load_chat_format(self) -> ChatFormat:
         tokenizer, config = self.tokenizer(), self.settings.config
@@ -411,12 +415,14 @@ class Loader:
             tokenizer_json=tokenizer.to_json,
         )
         backend = load_backend(self.backend_name(), spec)
+        self.sight().attach(backend)
         return Pipeline(
             backend,
             tokenizer,
             config,
             engine,
             chat_formats={adapter: self._format_or_refusal(adapter) for adapter in (None, *spec.adapters)},
+            sight=self.sight(),
             end_ids=self._named_ends(),
             is_encoder_decoder=bool(self.model_config.get("is_encoder_decoder")),
         )

@@ -16,8 +16,10 @@ from openllm.forks import Owner, finalize
 from openllm.lanes import in_lane, size_of
 from openllm.llm.batches import batch_places, run_batch, when_there_is_room
 from openllm.llm.request import GenerationRequest, Keywords, P, Prompt, read_request
+from openllm.llm.sight import Sight, in_lane_for
 from openllm.llm.streams import ChatStream, GenerationStream, LiveStream, RevisedStream
 from openllm.text.chat_plan import ChatPlan, plan_chat
+from openllm.text.image_spans import pictures_of
 from openllm.text.infill import InfillFormat, Surroundings
 from openllm.text.replies.choice import ChoiceText, Detokenizer
 from openllm.text.response_format import Structure
@@ -26,7 +28,7 @@ from openllm.text.templates.chat_format import ChatFormat, common_length
 from openllm.text.templates.conversation import Conversation
 from openllm.text.templates.prompt import ChatPrompt
 from openllm.text.tokenizers.tokenizer import Tokenizer
-from openllm_core.backend import Backend, Constraint, Request
+from openllm_core.backend import Backend, Constraint, PromptImage, Request
 from openllm_core.configuration import LLMConfig
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import ContextLengthError, UnsupportedError, ValidationError
@@ -70,6 +72,7 @@ class Pipeline:
         engine: EngineConfig,
         *,
         chat_formats: Mapping[str | None, ChatFormat | ValidationError],
+        sight: Sight,
         end_ids: Sequence[int],
         is_encoder_decoder: bool,
     ) -> None:
@@ -80,6 +83,7 @@ class Pipeline:
         self.batch_places = batch_places(engine)
         self._config = config
         self._chat_formats = chat_formats
+        self._sight = sight
         self._adapters = [name for name in chat_formats if name is not None]
         self._end_ids: dict[str | None, tuple[int, ...]] = {}
         for name, chat_format in chat_formats.items():
@@ -98,13 +102,16 @@ class Pipeline:
     async def generate(self, request: GenerationRequest[Prompt]) -> GenerationStream:
         """Queue it. Any refusal is raised here, before the first delta."""
         size = len(request.prompt) if isinstance(request.prompt, Sequence) else 0
-        if request.around or size > _SHORT_PROMPT_LENGTH:
+        pictures = pictures_of(request.prompt)
+        if request.around or pictures or size > _SHORT_PROMPT_LENGTH:
             size += len(request.around.text) if request.around else 0
-            return await self._submit(await in_lane(size, lambda: self._prepare(request)))
+            return await self._submit(await in_lane_for(pictures, size, lambda: self._prepare(request)))
         return await self._submit(self._prepare(request))
 
     async def chat(self, request: GenerationRequest[Conversation]) -> ChatStream:
-        plan = await self.plan(request.prompt, request.structure, request.adapter)
+        return await self._chat(request, await self.plan(request.prompt, request.structure, request.adapter))
+
+    async def _chat(self, request: GenerationRequest[Conversation], plan: ChatPlan) -> ChatStream:
         rendered = cast("GenerationRequest[Prompt]", request)
 
         def open_stream(constraint: Constraint | None) -> Awaitable[GenerationStream]:
@@ -115,19 +122,21 @@ class Pipeline:
     async def batch(self, requests: Sequence[GenerationRequest[Prompt]]) -> list[GenerationOutput]:
         # Every prompt is checked first, so that a bad one does not waste the work on the others.
         size = size_of([request.prompt for request in requests])
-        prepared = await in_lane(size, lambda: [self._prepare(request) for request in requests])
+        pictures = [picture for request in requests for picture in pictures_of(request.prompt)]
+        prepared = await in_lane_for(pictures, size, lambda: [self._prepare(request) for request in requests])
 
         async def finish(each: _Prepared) -> GenerationOutput:
             return await (await when_there_is_room(lambda: self._submit(each))).collect()
 
         return await run_batch(prepared, finish, window=self.batch_places // requests[0].width)
 
-    async def check_chat(self, request: GenerationRequest[Conversation]) -> None:
-        """Raise what `chat` would before it asks the backend."""
+    async def check_chat(self, request: GenerationRequest[Conversation]) -> Callable[[], Awaitable[ChatStream]]:
+        """Raise what `chat` would before it asks the backend. The result is `chat`, without rendering again."""
         plan = await self.plan(request.prompt, request.structure, request.adapter)
         rendered = cast("GenerationRequest[Prompt]", request)
         rendered = attrs.evolve(rendered, prompt=plan.prompt, structure=Structure(plan.constraints[-1]))
-        await in_lane(len(plan.prompt), lambda: self._prepare(rendered))
+        await in_lane_for(plan.prompt.pictures, len(plan.prompt), lambda: self._prepare(rendered))
+        return functools.partial(self._chat, request, plan)
 
     async def plan(self, conversation: Conversation, structure: Structure, adapter: str | None) -> ChatPlan:
         """Render the conversation, and learn what its reply will look like."""
@@ -170,11 +179,17 @@ class Pipeline:
             final |= {"n": asked.best_of, "logprobs": asked.logprobs or 0}
 
         param = "messages" if isinstance(prompt, ChatPrompt) else "prompt"
+        whole: Prompt = prompt
+        images: Sequence[PromptImage] = ()
         if request.around:
             token_ids = self._encode_gap(prompt, request.around)
             end_ids += tuple(id_ for id_ in self._infill_format.end_ids if id_ < self.backend.vocab_size)
         else:
             token_ids = self._encode(prompt, asked, param=param)
+        if isinstance(prompt, str) and pictures_of(prompt):
+            shown = self._sight.show(prompt, request.cache_salt, self.backend.context_length - len(token_ids))
+            whole, token_ids = shown.text, encode_text(self.tokenizer, shown.text, add_special_tokens=True)
+            images = self._sight.locate(shown, token_ids)
         final["eos_token_id"] = end_ids
         config = asked.updated(**final, max_new_tokens=self._room(len(token_ids), request, param=param))
         token_ids = read_token_ids(token_ids, self.backend.vocab_size, param=param)
@@ -187,10 +202,11 @@ class Pipeline:
             id=request.id or uuid.uuid4().hex,
             token_ids=token_ids,
             config=config,
+            images=images,
             adapter=request.adapter,
             constraint=constraint,
             cache_salt=request.cache_salt,
-            marks=self._marks(prompt, token_ids) if isinstance(prompt, ChatPrompt) else (),
+            marks=self._marks(whole, token_ids) if isinstance(whole, ChatPrompt) else (),
             marked_token=prompt.call_token if isinstance(prompt, ChatPrompt) else None,
         )
         return _Prepared(text, for_backend, asked)

@@ -4,11 +4,14 @@ import attrs
 
 from openllm.llm.loader import Loader
 from openllm.llm.ollama import OllamaChatFormat
+from openllm.llm.pipeline import encode_text
+from openllm.llm.request import salted
 from openllm.text.infill import InfillFormat
 from openllm.text.replies.declared import THOUGHT_FIELDS
 from openllm.text.templates.chat_format import ChatFormat
+from openllm.text.templates.conversation import Conversation
 from openllm.text.tokenizers.tokenizer import Tokenizer
-from openllm_core.exceptions import ValidationError
+from openllm_core.exceptions import ContextLengthError, ValidationError
 
 
 @attrs.frozen
@@ -48,6 +51,18 @@ class Traits:
     def sees(self) -> bool:
         """Whether its chats may hold images, on its backend."""
         return self._loader.sight().is_able()
+
+    def count_tokens(self, conversation: Conversation, limit: int) -> int:
+        """Those of its prompt. Above the `limit` it may stop counting, and leave images undecoded."""
+        prompt, tokenizer = self.chat_format().render(conversation), self.tokenizer()
+        count = len(encode_text(tokenizer, prompt, add_special_tokens=True))
+        if not prompt.pictures:
+            return count
+        try:
+            whole = self._loader.sight().expand(prompt, salted(), limit - count)
+        except ContextLengthError:
+            return limit + 1
+        return len(encode_text(tokenizer, whole, add_special_tokens=True))
 
     def fills_gaps(self) -> bool:
         return InfillFormat.find(self.tokenizer()) is not None

@@ -13,6 +13,7 @@ from openllm.text.replies.lark_writer import LarkWriter
 from openllm.text.replies.parser import Parser, ReplyFormat, ReplyParser
 from openllm.text.response_format import Structure
 from openllm.text.templates.chat_format import ChatFormat
+from openllm.text.templates.content import text_in
 from openllm.text.templates.conversation import Conversation
 from openllm.text.templates.prompt import ChatPrompt
 from openllm.text.templates.tools import ToolUse
@@ -93,7 +94,7 @@ def _begun_json(conversation: Conversation, prompt: ChatPrompt, framing: Framing
     """The start of the answer, if the message that is continued holds one."""
     if not prompt.is_unfinished or prompt.is_thinking:
         return ""
-    text: str = conversation.messages[-1]["content"].lstrip()
+    text = text_in(conversation.messages[-1]["content"]).lstrip()
     if framing.thought_open and text.startswith(framing.thought_open):
         text = text.partition(framing.thought_close)[2].lstrip()
     return text if text.startswith(("{", "[", '"')) else ""

@@ -7,6 +7,7 @@ from typing import TypeVar
 import attrs
 
 from openllm.text.infill import Surroundings
+from openllm.text.templates.content import text_in, with_text_end
 from openllm.text.templates.messages import Message
 
 T = TypeVar("T")
@@ -25,7 +26,8 @@ def shorten_chat(
 ) -> Sequence[Message]:
     """The oldest exchanges go first, and then the beginnings of the last one's texts. System messages stay whole.
 
-    The last one is not cut for the sake of the reply's room, but only if it fills the whole `window`.
+    The last one is not cut for the sake of the reply's room, but only if it fills the whole `window`. It keeps its
+    images.
     """
     starts = [place for place, message in enumerate(messages) if message["role"] == "user"]
 
@@ -37,13 +39,13 @@ def shorten_chat(
         return [message for place, message in enumerate(messages) if place >= start or message["role"] == "system"]
 
     def text_ends(length: int) -> Sequence[Message]:
-        return [m if m["role"] == "system" else {**m, "content": m["content"][-length:]} for m in last_exchanges(1)]
+        return [m if m["role"] == "system" else {**m, "content": with_text_end(m["content"], length)} for m in last]
 
     if kept := _largest(last_exchanges, len(starts) + 1, fits):
         return kept
     if size_of(last := last_exchanges(1)) < window:
         return last
-    return _largest(text_ends, max(len(message["content"]) for message in last), fits) or last
+    return _largest(text_ends, max(len(text_in(message["content"])) for message in last), fits) or last
 
 
 def shorten_gap(prefix: str, around: Surroundings, fits: Callable[[Gap], bool]) -> Gap:

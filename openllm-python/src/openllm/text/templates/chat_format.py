@@ -4,24 +4,26 @@ import bisect
 import contextlib
 import itertools
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import attrs
 
 from openllm.text.replies.declared import check_response_template
 from openllm.text.replies.formats import FRAMINGS, CallFormat, Framing
+from openllm.text.templates.content import text_in
 from openllm.text.templates.conversation import Conversation
 from openllm.text.templates.fitting import Fitting, probe_messages
 from openllm.text.templates.literal_text import Guards
 from openllm.text.templates.messages import Message
+from openllm.text.templates.placing import Placing, marked, numbers_in
 from openllm.text.templates.prompt import ChatPrompt
 from openllm.text.templates.template import FAMILY_TEMPLATE, PLAIN_STOPS, PLAIN_TEMPLATE, PROBE_TOOLS, ChatTemplate
 from openllm.text.templates.tools import teach_tools, with_all_fields
 from openllm.text.templates.turn_end import TurnEnd, find_turn_end
 from openllm.text.tokenizers.tokenizer import Tokenizer
-from openllm_core.exceptions import ValidationError
+from openllm_core.exceptions import UnsupportedError, ValidationError
 
 _MARK = "\ue000mark\ue000"
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -42,6 +44,8 @@ class ChatFormat:
         self.source = templates.get("default", "")
         self.turn_end = TurnEnd(stops=() if "default" in templates else PLAIN_STOPS)
         self.response_template = response_template
+        self.image_placeholder: Callable[[], str] = _refuse_images
+        """It is asked only for a conversation with images, and raises if the model takes none."""
         self._tokenizer = tokenizer
         self._default = ChatTemplate(templates.get("default", PLAIN_TEMPLATE), constants)
         for_tools = templates.get("tool_use")
@@ -50,6 +54,7 @@ class ChatFormat:
             check_response_template(response_template)
         has_own_calls = "tool_calls" in (response_template or {}).get("fields", ())
         self._fittings = {each: Fitting(each, has_own_calls=has_own_calls) for each in (self._default, self._for_tools)}
+        self._placings: dict[ChatTemplate, Placing] = {}
 
     @classmethod
     def for_model(
@@ -107,9 +112,12 @@ class ChatFormat:
         return tokenizer.special_ids.union(tags)
 
     def render(self, conversation: Conversation) -> ChatPrompt:
-        guarded = self._render(conversation)
-        text, cuts = self._guards.take_out(guarded)
+        pictures = conversation.pictures
+        placeholder = self.image_placeholder() if pictures else ""
+        guarded, order = self._render(conversation, placeholder)
+        text, cuts = (self._image_guards if pictures else self._guards).take_out(guarded)
         prompt = ChatPrompt(text)
+        prompt.pictures, prompt.placeholder = [pictures[number] for number in order], placeholder
         prompt.cuts, prompt.has_special_tokens, prompt.turn_ends = cuts, self.writes_special_tokens, self.turn_end.stops
         last = conversation.messages[-1]
         prompt.is_unfinished = bool(conversation.continue_final_message and (last["content"] or _thoughts_of(last)))
@@ -132,22 +140,31 @@ class ChatFormat:
                 forks.append(common_length(text, prompt))
         return tuple(forks)
 
-    def _render(self, conversation: Conversation) -> str:
-        """With guards in all that the caller wrote."""
-        messages = [self._guarded(message) for message in conversation.messages]
+    def _render(self, conversation: Conversation, placeholder: str) -> tuple[str, list[int]]:
+        """With guards in all that the caller wrote. The numbers say which image each placeholder stands for."""
         thoughts = self._unfinished_thoughts(conversation)
         if thoughts is not None:
-            opening = self._render(attrs.evolve(conversation, messages=messages[:-1], continue_final_message=None))
-            return self._opened(opening) + str(self._guards.put_in(thoughts))
+            earlier = attrs.evolve(conversation, messages=conversation.messages[:-1], continue_final_message=None)
+            opening, order = self._render(earlier, placeholder)
+            return self._opened(opening) + str(self._guards.put_in(thoughts)), order
+        numbers = itertools.count()
+        messages = [self._guarded(message, numbers) for message in conversation.messages]
+        num_images = next(numbers)
         if conversation.continue_final_message:
             messages[-1] = {**messages[-1], "content": messages[-1]["content"] + _MARK}
         opens_reply = conversation.add_generation_prompt is not False and not conversation.continue_final_message
         refusals = []
         try:
-            for template, variables in self._attempts(conversation, messages):
+            for template, variables in self._attempts(conversation, messages, placeholder):
+                order = numbers_in(variables["messages"]) if placeholder else []
+                if placeholder:
+                    variables["messages"] = self._placing(template, placeholder).written(variables["messages"])
                 try:
                     prompt = template.render({**variables, "add_generation_prompt": opens_reply})
-                    return _up_to_mark(prompt) if conversation.continue_final_message else prompt
+                    prompt = _up_to_mark(prompt) if conversation.continue_final_message else prompt
+                    if placeholder:
+                        _check_images(prompt.count(placeholder), len(order), num_images)
+                    return prompt, order
                 except ValidationError as error:
                     if isinstance(error.__cause__, OverflowError):
                         raise
@@ -157,12 +174,14 @@ class ChatFormat:
         raise refusals[0]
 
     def _attempts(
-        self, conversation: Conversation, messages: Sequence[Message]
+        self, conversation: Conversation, messages: Sequence[Message], placeholder: str
     ) -> Iterator[tuple[ChatTemplate, dict[str, Any]]]:
         """No probe foresees every schema and every order of turns, so a refusal is met with plainer input."""
         tools = self._guards.put_in(conversation.tools)
         template = self._for_tools if tools or any("tool_calls" in each for each in messages) else self._default
         fitting, variables = self._fittings[template], dict(conversation.variables)
+        placing = self._placing(template, placeholder) if placeholder else None
+        messages = placing.moved(messages) if placing else messages
         if "documents" in variables:
             variables["documents"] = self._guards.put_in(variables["documents"])
         if (effort := variables.get("reasoning_effort")) in _EFFORTS:
@@ -174,13 +193,18 @@ class ChatFormat:
                 yield template, {**variables, "messages": fitting.fit(messages), "tools": with_all_fields(tools)}
             messages = teach_tools(messages, tools, fitting.written_format)
             yield template, {**variables, "messages": fitting.fit(messages)}
+        messages = placing.moved(messages, is_plain=True) if placing else messages
         yield template, {**variables, "messages": fitting.fit(messages, is_plain=True)}
 
-    def _guarded(self, message: Message) -> Message:
-        """Thoughts that come back at the start of a reply's text keep their markers."""
+    def _placing(self, template: ChatTemplate, placeholder: str) -> Placing:
+        return self._placings.setdefault(template, Placing(template, self._fittings[template], placeholder))
+
+    def _guarded(self, message: Message, numbers: Iterator[int]) -> Message:
+        """Its images become marks. Thoughts that come back at the start of a reply's text keep their markers."""
         guarded: dict[str, Any] = self._guards.put_in(message)
+        guarded["content"] = marked(guarded["content"], numbers)
         opening, closing = self.framing.thought_open, self.framing.thought_close
-        if opening and message["role"] == "assistant" and message["content"].lstrip().startswith(opening):
+        if opening and message["role"] == "assistant" and text_in(message["content"]).lstrip().startswith(opening):
             for marker in (opening, closing):
                 guarded["content"] = guarded["content"].replace(self._guards.put_in(marker), marker, 1)
         return guarded
@@ -188,11 +212,14 @@ class ChatFormat:
     def _unfinished_thoughts(self, conversation: Conversation) -> str | None:
         """Those within which a last message ends, if it is to be continued."""
         *earlier, last = conversation.messages
-        opening, closing, text = self.framing.thought_open, self.framing.thought_close, last["content"].lstrip()
+        opening, closing = self.framing.thought_open, self.framing.thought_close
         if not (conversation.continue_final_message and opening and earlier and last["role"] == "assistant"):
             return None
+        if not isinstance(last["content"], str):  # It has images, and so an answer.
+            return None
+        text = last["content"].lstrip()
         if text.startswith(opening) and closing not in text:
-            return str(text.removeprefix(opening))
+            return text.removeprefix(opening)
         return None if text else _thoughts_of(last)
 
     def _opened(self, prompt: str) -> str:
@@ -207,6 +234,11 @@ class ChatFormat:
     @cached_property
     def _guards(self) -> Guards:
         return Guards(self.markers)
+
+    @cached_property
+    def _image_guards(self) -> Guards:
+        """A placeholder need not be a special token."""
+        return Guards([*self.markers, self.image_placeholder()])
 
     @cached_property
     def _shown(self) -> str:
@@ -231,6 +263,19 @@ class ChatFormat:
 def common_length(first: Sequence[object], second: Sequence[object]) -> int:
     lengths = range(1, min(len(first), len(second)) + 1)
     return bisect.bisect(lengths, False, key=lambda length: first[:length] != second[:length])
+
+
+def _refuse_images() -> NoReturn:
+    raise UnsupportedError("This model takes only text.", param="messages")
+
+
+def _check_images(num_shown: int, num_given: int, num_images: int) -> None:
+    if not num_shown == num_given == num_images:
+        raise ValidationError(
+            f"The chat template has places for {num_shown} images, but the messages hold {num_images}. Give them in "
+            "the user's messages, and not in one that is continued.",
+            param="messages",
+        )
 
 
 def _thoughts_of(message: Message) -> str | None:

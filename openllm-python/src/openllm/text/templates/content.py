@@ -29,5 +29,25 @@ def text_in(content: Content) -> str:
     return "".join(piece for piece in pieces_in(content) if isinstance(piece, str))
 
 
+def with_text(content: Content, text: str) -> Content:
+    """The images stay. Unless the text is the same, it all stands where the last of the old one did."""
+    if text == text_in(content):
+        return content
+    pieces = pieces_in(content)
+    last = max((place for place, piece in enumerate(pieces) if isinstance(piece, str)), default=len(pieces))
+    return content_of([*(piece for piece in pieces[:last] if not isinstance(piece, str)), text, *pieces[last + 1 :]])
+
+
+def with_text_end(content: Content, length: int) -> Content:
+    """All the images, and the last `length` characters."""
+    kept: list[Piece] = []
+    num_dropped = max(0, len(text_in(content)) - length)
+    for piece in pieces_in(content):
+        if isinstance(piece, str):
+            piece, num_dropped = piece[num_dropped:], max(0, num_dropped - len(piece))
+        kept.append(piece)
+    return content_of(kept)
+
+
 def pictures_in(content: Content) -> list[Picture]:
     return [piece for piece in pieces_in(content) if isinstance(piece, Picture)]

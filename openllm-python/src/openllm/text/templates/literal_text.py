@@ -11,7 +11,7 @@ import contextvars
 import itertools
 import json
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from openllm.text.tokenizers.tokenizer import Tokenizer, encode_with_one_bos
@@ -80,9 +80,12 @@ def cut_markers(text: str, markers: Collection[str]) -> CutText:
     return cut
 
 
+def cuts_of(text: str) -> Sequence[int]:
+    return text.cuts if isinstance(text, CutText) else _cuts_from_hook(text)
+
+
 def encode(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool) -> list[int]:
-    cuts = text.cuts if isinstance(text, CutText) else _cuts_from_hook(text)
-    first, *others = (text[start:end] for start, end in itertools.pairwise([0, *cuts, len(text)]))
+    first, *others = (text[start:end] for start, end in itertools.pairwise([0, *cuts_of(text), len(text)]))
     token_ids = tokenizer.encode(first, add_special_tokens=False) if others or not add_special_tokens else []
     # After a line break, so that a piece gets no space in front as the start of a text may.
     lead = tokenizer.encode("\n", add_special_tokens=False) if others else []
@@ -106,6 +109,10 @@ def passing_through_hook(prompt: str) -> Iterator[None]:
         yield
     finally:
         _in_hook.reset(token)
+
+
+def prompt_in_hook() -> CutText | None:
+    return _in_hook.get()
 
 
 def _cuts_from_hook(text: str) -> list[int]:

@@ -1,7 +1,8 @@
 """A rendered conversation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from openllm.text.images.picture import Picture
 from openllm.text.replies.parser import Parser
 from openllm.text.templates.literal_text import CutText
 
@@ -15,6 +16,9 @@ class ChatPrompt(CutText):
     """It ends within a message, which the reply continues."""
     is_thinking: bool = False
     """It ends within the reply's thoughts."""
+    pictures: Sequence[Picture] = ()
+    placeholder: str = ""
+    """It stands for each of the `pictures` in turn, except where it has a cut within it."""
     forks: tuple[int, ...] = ()
     """How many of its characters later prompts are likely to share."""
     call_token: int | None = None
