@@ -5,6 +5,7 @@ import hashlib
 import os
 import threading
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, Self
 from urllib.parse import unquote
 
@@ -146,7 +147,7 @@ def read_picture(given: object, caps: ImageCaps = DEFAULT_CAPS, name: str = "The
 
 def _read_file(path: os.PathLike[str], limit: int) -> bytes:
     try:
-        with open(os.path.expanduser(path), "rb") as file:
+        with Path(path).expanduser().open("rb") as file:
             return file.read(limit)
     except OSError as error:
         message = f"Cannot read the image {os.fspath(path)}: {error.strerror}."
