@@ -39,7 +39,11 @@ class PromptImage:
     picture: Callable[[], Any]
     """Gives it as an upright Pillow image in RGB."""
     inputs: Mapping[str, Any]
-    """The arrays that the model's processor made of it."""
+    """The arrays that the model's processor made of it.
+
+    transformers' processor takes a prompt whole. All its images then have the same arrays, and the first one's span
+    covers the others, whose own are empty.
+    """
 
 
 @attrs.frozen(kw_only=True)
@@ -108,7 +112,10 @@ class Backend(Protocol):
 
     @property
     def capabilities(self) -> frozenset[str]:
-        """The generation fields that it honours, and `constraint`, `adapter`, `images` and `marks` if it does."""
+        """The generation fields that it honours, and `constraint`, `adapter`, `images` and `marks` if it does.
+
+        With `whole_prompts`, each image's `inputs` must be what transformers' processor makes of the whole prompt.
+        """
 
     @property
     def context_length(self) -> int:

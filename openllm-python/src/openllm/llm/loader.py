@@ -26,12 +26,15 @@ from openllm.llm.request import check_adapter
 from openllm.llm.served_version import ServedVersion, load_whole
 from openllm.llm.settings import LLMSettings
 from openllm.llm.sight import Sight
+from openllm.llm.whole_prompts import find_whole_prompts
+from openllm.models.image_types import ONLY_WITH_IMAGES
 from openllm.store import entries
 from openllm.store.folders import is_gguf
 from openllm.store.importing import find_adapter
 from openllm.store.ollama import Modelfile
 from openllm.text.templates.chat_format import ChatFormat
 from openllm.text.templates.given import checked_templates, read_given_templates
+from openllm.text.templates.template import BARE_TEMPLATE
 from openllm.text.tokenizers.auto_tokenizer import TransformersTokenizer, load_transformers_tokenizer
 from openllm.text.tokenizers.files import (
     find_templates,
@@ -350,7 +353,8 @@ class Loader:
     def _make_sight(self) -> Sight:
         files, trusts_code = self.stored().files, self.settings.model.trust_remote_code
         find = functools.partial(find_image_processor, files, self.tokenizer(), trust_remote_code=trusts_code)
-        return Sight(self.settings.model_id, self.backend_name(), self.tokenizer(), find)
+        find_whole = functools.partial(find_whole_prompts, _clean_files(files), trust_remote_code=trusts_code)
+        return Sight(self.settings.model_id, self.backend_name(), self.tokenizer(), find, find_whole)
 
     def _with_sight(self, chat_format: ChatFormat) -> ChatFormat:
         chat_format.image_placeholder = self.sight().placeholder
@@ -364,6 +368,8 @@ class Loader:
             raise no_template(self.settings.model_id)
         if config.template and not tokenizer.chat_templates:
             return ChatFormat.for_instructions(config.template, config.system_message, tokenizer)
+        if not tokenizer.chat_templates and self.model_config.get("model_type") in ONLY_WITH_IMAGES:
+            return self._format_of({"default": BARE_TEMPLATE}, {})
         return self._format_of(tokenizer.chat_templates, {})
 
     def _load_adapter_format(self, adapter: str) -> ChatFormat:

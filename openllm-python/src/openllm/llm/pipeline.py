@@ -186,7 +186,10 @@ class Pipeline:
             end_ids += tuple(id_ for id_ in self._infill_format.end_ids if id_ < self.backend.vocab_size)
         else:
             token_ids = self._encode(prompt, asked, param=param)
-        if isinstance(prompt, str) and pictures_of(prompt):
+        if isinstance(prompt, str) and pictures_of(prompt) and (processor := self._sight.whole()):
+            processed = processor.process(prompt, request.cache_salt, self.backend.context_length)
+            whole, token_ids, images = [], processed.within(self.backend.vocab_size), processed.images
+        elif isinstance(prompt, str) and pictures_of(prompt):
             shown = self._sight.show(prompt, request.cache_salt, self.backend.context_length - len(token_ids))
             whole, token_ids = shown.text, encode_text(self.tokenizer, shown.text, add_special_tokens=True)
             images = self._sight.locate(shown, token_ids)

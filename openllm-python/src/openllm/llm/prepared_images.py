@@ -5,6 +5,7 @@ import os
 import threading
 import weakref
 from collections import OrderedDict
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from openllm.text.images.picture import Picture
@@ -23,7 +24,7 @@ _LEAST_BYTES = 2**16
 """What an entry counts for at least, which bounds their number."""
 
 
-class _Inputs(dict[str, Any]):
+class Inputs(dict[str, Any]):
     """Unlike a plain dict, it can be watched for when the last request lets go of it."""
 
     @functools.cached_property
@@ -33,7 +34,7 @@ class _Inputs(dict[str, Any]):
 
 class Prepared(NamedTuple):
     text: str
-    inputs: _Inputs
+    inputs: Inputs
 
 
 class PreparedImages:
@@ -43,7 +44,7 @@ class PreparedImages:
         self.processor = processor
         self._lock = threading.Lock()
         self._kept: OrderedDict[tuple[bytes, bytes], Prepared] = OrderedDict()
-        self._held: weakref.WeakValueDictionary[int, _Inputs] = weakref.WeakValueDictionary()
+        self._held: weakref.WeakValueDictionary[int, Inputs] = weakref.WeakValueDictionary()
         self._texts: weakref.WeakKeyDictionary[Picture, str] = weakref.WeakKeyDictionary()
 
     def get(self, picture: Picture, salt: bytes) -> Prepared:
@@ -60,9 +61,7 @@ class PreparedImages:
 
     def check_room(self) -> None:
         with self._lock:
-            num_bytes = sum(inputs.num_bytes for inputs in self._held.values())
-        if num_bytes > MAX_HELD_BYTES:
-            raise OverloadedError("Too many images are waiting. Try again later.")
+            check_held(self._held.values())
 
     def _prepare(self, picture: Picture) -> Prepared:
         image = picture.decode()
@@ -73,7 +72,7 @@ class PreparedImages:
             raise
         except ValueError as error:  # As transformers refuses an image that is far wider than high.
             picture.refuse(f"cannot be prepared for this model: {str(error).rstrip('.')}")
-        return Prepared(text, _Inputs(inputs))
+        return Prepared(text, Inputs(inputs))
 
     def _recall(self, key: tuple[bytes, bytes]) -> Prepared | None:
         with self._lock:
@@ -88,6 +87,11 @@ class PreparedImages:
             while num_bytes > MAX_KEPT_BYTES and len(self._kept) > 1:
                 num_bytes -= self._kept.popitem(last=False)[1].inputs.num_bytes
         return prepared
+
+
+def check_held(held: Iterable[Inputs]) -> None:
+    if sum(inputs.num_bytes for inputs in held) > MAX_HELD_BYTES:
+        raise OverloadedError("Too many images are waiting. Try again later.")
 
 
 @functools.cache

@@ -1,12 +1,14 @@
 """Whether a model takes images, and what those of a prompt become for its backend."""
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from openllm.lanes import in_lane
 from openllm.llm.once import Once
 from openllm.llm.prepared_images import Prepared, PreparedImages
+from openllm.llm.whole_prompts import WholePrompts
 from openllm.text.image_spans import expanded, find_spans, pictures_of
 from openllm.text.images.picture import Picture
 from openllm.text.templates.prompt import ChatPrompt
@@ -16,6 +18,8 @@ from openllm_core.exceptions import ContextLengthError, OpenLLMException, Unsupp
 
 if TYPE_CHECKING:
     from openllm.models.vision.processor import ImageProcessor
+
+logger = logging.getLogger("openllm")
 
 T = TypeVar("T")
 
@@ -35,30 +39,52 @@ class Shown(NamedTuple):
 
 class Sight:
     def __init__(
-        self, model_id: str, backend_name: str, tokenizer: Tokenizer, find: "Callable[[], ImageProcessor | None]"
+        self,
+        model_id: str,
+        backend_name: str,
+        tokenizer: Tokenizer,
+        find: "Callable[[], ImageProcessor | None]",
+        find_whole: Callable[[], WholePrompts | None] = lambda: None,
     ) -> None:
-        """`find` gives None for a model that takes only text."""
+        """`find` gives our own processor, and `find_whole` transformers'. Each gives None if the model has none."""
         self._model_id = model_id
         self._backend_name = backend_name
         self._has_capability = backend_name not in _BLIND_BACKENDS
         self._tokenizer = tokenizer
         self._find = find
         self._found = Once[tuple[PreparedImages | None]]()
+        self._find_whole = find_whole
+        self._found_whole = Once[tuple[WholePrompts | None]]()
+        self._needs_whole = False
 
     def attach(self, backend: Backend) -> None:
         """The processor's files are read with the weights, since a user's folder may be overwritten afterwards."""
         self._has_capability = "images" in backend.capabilities
-        if self._has_capability:
-            self.is_able()
+        self._needs_whole = "whole_prompts" in backend.capabilities
+        # For the fused runner that would import torch, which its text does not need.
+        if self.is_able() and getattr(backend, "runner_name", None) != "fused" and (whole := self.whole()):
+            try:
+                whole.processor()
+            except OpenLLMException as error:
+                logger.warning("Requests cannot hold images. %s", error)
 
     def is_able(self) -> bool:
         with contextlib.suppress(OpenLLMException):  # The first image gets the reason.
-            return self._has_capability and bool(self._images())
+            return self._has_capability and bool(self.whole() or self._images())
         return False
 
     def placeholder(self) -> str:
         """Raises why the model cannot see, if it cannot."""
-        return self._images().processor.placeholder
+        return (whole.processor() if (whole := self.whole()) else self._images().processor).placeholder
+
+    def whole(self) -> WholePrompts | None:
+        """What takes the place of `expand`, `show` and `locate`, if transformers' processor prepares the images."""
+        if not self._needs_whole and self._own():
+            return None
+        [whole] = self._found_whole.get(lambda: (self._find_whole(),))
+        if whole:
+            self._check_capability()
+        return whole
 
     def expand(self, prompt: str, salt: bytes, room: int | None = None) -> str:
         """The text to tokenize. `room` is for the tokens that its images add."""
@@ -106,19 +132,24 @@ class Sight:
     def _count(self, text: str) -> int:
         return len(self._tokenizer.encode(text, add_special_tokens=False))
 
+    def _own(self) -> PreparedImages | None:
+        return self._found.get(lambda: (PreparedImages(found) if (found := self._find()) else None,))[0]
+
     def _images(self) -> PreparedImages:
-        [images] = self._found.get(lambda: (PreparedImages(found) if (found := self._find()) else None,))
-        if images is None:
+        if (images := self._own()) is None:
             raise UnsupportedError(
                 f"{self._model_id} takes only text. For images, use a model that sees, such as "
                 "HuggingFaceTB/SmolVLM-256M-Instruct. One in a GGUF file needs its mmproj file.",
                 param="messages",
             )
+        self._check_capability()
+        return images
+
+    def _check_capability(self) -> None:
         if not self._has_capability:
             cure = "leave them out" if self._backend_name in ("pt", "vllm") else "use the pt or the vllm backend"
             message = f"The {self._backend_name} backend cannot give images to {self._model_id}: {cure}."
             raise UnsupportedError(message, param="messages")
-        return images
 
 
 async def in_lane_for(pictures: Iterable[Picture], size: int, work: Callable[[], T]) -> T:

@@ -68,12 +68,6 @@ MULTIMODAL: dict[str, Mapping[str, Any]] = {
 _ASSUMED: dict[str, tuple[str, bool]] = dict.fromkeys(("idefics3", "smolvlm"), ("llama", False))
 """The text model's type, and whether its head is tied, where a config is silent and they are not Mistral 3's."""
 
-WRITE_NO_REPLY = ("diffusion_gemma", "pi0", "pi05", "shieldgemma2")
-"""transformers lists these among the models that answer about images, but they denoise, steer a robot or classify."""
-
-ONLY_WITH_IMAGES = ("idefics", "kosmos-2", "paligemma")
-"""In transformers these look like decoders, but they insist on an image or do not read from left to right."""
-
 
 def text_config(stored: Mapping[str, Any]) -> Mapping[str, Any]:
     """The config itself, or that of the text model within it."""

@@ -29,8 +29,11 @@ logger = logging.getLogger("openllm")
 _DEFAULT_DRAFT_COST = 0.1
 
 
-def assemble(spec: ModelSpec, target: Chosen, *, is_encoder_decoder: bool) -> tuple[Engine, int]:
-    """Return the engine and its context length, which is lowered if the KV cache cannot hold one whole context."""
+def assemble(spec: ModelSpec, target: Chosen, runner: Runner, *, is_encoder_decoder: bool) -> tuple[Engine, int]:
+    """Return the engine and its context length, which is lowered if the KV cache cannot hold one whole context.
+
+    `runner` is the target's own, or one around it.
+    """
     drafter = None if spec.draft is None else _load_drafter(spec, spec.draft, target)
     runners = [target.runner] if drafter is None else [target.runner, drafter.runner]
     num_contexts = 2 if is_encoder_decoder else 1  # its prompt and its output may each fill the context
@@ -40,15 +43,15 @@ def assemble(spec: ModelSpec, target: Chosen, *, is_encoder_decoder: bool) -> tu
         needs = with_draft(needs, drafter.runner.cache_needs)
     pool = _plan_pool(spec, target, runners, num_contexts * full_length, needs)
     _log_size(pool, sum(runner.block_bytes for runner in runners), target.runner.is_paged(None))
-    for runner in runners:
-        runner.allocate(pool.num_blocks)
+    for each in runners:
+        each.allocate(pool.num_blocks)
     context_length = fit_context(
         full_length, tokens_that_fit(needs, pool.num_blocks, num_contexts * full_length) // num_contexts
     )
     speculator = Speculator(prompt_lookup=spec.engine.prompt_lookup is not False, drafter=drafter)
     cache = Cache(pool, _open_disk_cache(spec, pool, runners))
     max_encoded_bytes = encoded_budget(pool, target.runner.block_bytes)
-    return Engine(target.runner, cache, spec.engine.max_num_seqs, speculator, max_encoded_bytes), context_length
+    return Engine(runner, cache, spec.engine.max_num_seqs, speculator, max_encoded_bytes), context_length
 
 
 def _asked_length(asked: int | None, target: Chosen) -> int:

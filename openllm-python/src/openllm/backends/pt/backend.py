@@ -12,11 +12,12 @@ from openllm.backends.pt.assembly import assemble
 from openllm.engine.constraints.grammar import GrammarCompiler
 from openllm.machine.devices import detect_machine
 from openllm.machine.gpus import is_named
-from openllm.runners.choose import choose_runner
+from openllm.runners.choose import choose_runner, with_images
 from openllm.runners.pytorch.opening import opening_of
 from openllm.store.folders import is_gguf
 from openllm.weights.adapters import read_adapter
-from openllm_core.backend import ModelSpec
+from openllm_core.backend import ModelSpec, Request, TokenStream
+from openllm_core.exceptions import UnsupportedError
 
 logger = logging.getLogger("openllm")
 
@@ -29,14 +30,14 @@ class PtBackend(OwnEngineBackend):
         spec = attrs.evolve(spec, engine=spec.engine.updated(device="cpu") if is_for_cpu else for_torch(spec.engine))
         adapters = {name: read_adapter(name, path) for name, path in spec.adapters.items()}
         chosen = choose_runner(spec, adapters)
-        runner = chosen.runner
+        runner = with_images(chosen, spec, adapters)
         self.runner_name = chosen.name
         self._spec = spec
         self._model = chosen.model
         self._model_lock = threading.Lock()
         decoder_opening = opening_of(chosen.model)
         salts = {None: b""} | {name: adapter.fingerprint for name, adapter in adapters.items()}
-        engine, context_length = assemble(spec, chosen, is_encoder_decoder=bool(decoder_opening))
+        engine, context_length = assemble(spec, chosen, runner, is_encoder_decoder=bool(decoder_opening))
         super().__init__(
             engine,
             spec.engine,
@@ -46,6 +47,14 @@ class PtBackend(OwnEngineBackend):
             grammars=GrammarCompiler.from_json(spec.tokenizer_json, runner.vocab_size),
             decoder_opening=decoder_opening,
         )
+        self._needs_images = chosen.needs_images
+        if runner is not chosen.runner:
+            self.capabilities |= {"whole_prompts"}
+
+    async def submit(self, request: Request) -> TokenStream:
+        if self._needs_images and not request.images:
+            raise UnsupportedError("This model answers only about an image: send one in a chat.", param="messages")
+        return await super().submit(request)
 
     @property
     def model(self) -> Any:

@@ -17,6 +17,7 @@ from openllm.backends.vllm.messages import Load
 from openllm.backends.vllm.parallel import split_model
 from openllm.machine.memory import available_memory
 from openllm.models.config_values import asked_length
+from openllm.runners.seeing.checkpoints import sees
 from openllm.weights.quantized_config import checkpoint_method
 from openllm_core.backend import ModelSpec
 from openllm_core.engine_config import EngineConfig
@@ -36,13 +37,17 @@ def engine_arguments(command: Load, adapters: Adapters) -> AsyncEngineArgs:
     config = _read_config(spec)
     on_cpu = _is_on_cpu(command)
     tensor_size, pipeline_size = split_model(engine, command.num_gpus, config)
+    takes_images = command.has_tokenizer and sees(spec.files.path, trust_remote_code=spec.trust_remote_code)
     arguments = AsyncEngineArgs(
         model=str(spec.files.path),
         runner="generate",
         trust_remote_code=spec.trust_remote_code,
         tokenizer_mode="hf",
         skip_tokenizer_init=not command.has_tokenizer,
-        language_model_only=True,
+        language_model_only=not takes_images,
+        limit_mm_per_prompt={"video": 0, "audio": 0},
+        # Its two halves take 4 GiB each, and would disagree after a request that we refuse once it is prepared.
+        mm_processor_cache_gb=0,
         generation_config="vllm",  # The checkpoint's defaults are in each request already.
         seed=secrets.randbits(31),  # With vLLM's 0, every worker and every start would sample alike.
         dtype=_dtype(spec, on_cpu),

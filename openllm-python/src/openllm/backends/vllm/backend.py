@@ -2,20 +2,24 @@
 
 import asyncio
 import logging
+import threading
 from typing import Any
 
 import attrs
 
 from openllm.backends.vllm.dispatcher import Dispatcher
+from openllm.backends.vllm.images import Pictures, pictures_in
 from openllm.backends.vllm.messages import Load
 from openllm.backends.vllm.process import HostProcess, host_environment
-from openllm.engine.constraints.grammar import GrammarCompiler, compile_constraint
+from openllm.engine.constraints.grammar import Grammar, GrammarCompiler, compile_constraint
 from openllm.forks import finalize
 from openllm.machine.devices import detect_machine, select_gpus
 from openllm_core.backend import BackendStats, ModelSpec, Request, TokenStream
 from openllm_core.exceptions import UnsupportedError
 
 logger = logging.getLogger("openllm")
+
+_POLL_SECONDS = 0.02
 
 
 class VllmBackend:
@@ -32,6 +36,7 @@ class VllmBackend:
         self.vocab_size = loaded.vocab_size
         self.capabilities = loaded.capabilities
         self._grammars = GrammarCompiler.from_json(spec.tokenizer_json, self.vocab_size, is_follower=True)
+        self._decoding = threading.Lock()  # Decoded images are large, so one request's at a time are on their way.
         logger.info("The model runs on %s.", loaded.description)
         for warning in loaded.warnings:
             logger.warning(warning)
@@ -44,7 +49,17 @@ class VllmBackend:
     async def submit(self, request: Request) -> TokenStream:
         self._dispatcher.check_room(request.config.n)  # so that a refusal costs no compiling
         grammar = await compile_constraint(self._grammars, request.constraint, request.cache_salt)
-        stream, verdict = self._dispatcher.submit(request, grammar, keep_alive=self)
+        if not request.images:
+            return await self._start(request, grammar, None)
+        while not self._decoding.acquire(blocking=False):  # Callers may be on different event loops.
+            await asyncio.sleep(_POLL_SECONDS)
+        try:
+            return await self._start(request, grammar, await asyncio.to_thread(pictures_in, request))
+        finally:
+            self._decoding.release()
+
+    async def _start(self, request: Request, grammar: Grammar | None, pictures: Pictures | None) -> TokenStream:
+        stream, verdict = self._dispatcher.submit(request, grammar, keep_alive=self, pictures=pictures)
         try:
             if refusal := await asyncio.wrap_future(verdict):
                 raise refusal

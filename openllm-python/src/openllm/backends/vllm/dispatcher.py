@@ -10,6 +10,7 @@ from functools import partial
 
 import attrs
 
+from openllm.backends.vllm.images import Pictures
 from openllm.backends.vllm.messages import Start, Step, Stop, Verdict
 from openllm.backends.vllm.process import HostProcess
 from openllm.engine.constraints.grammar import Grammar
@@ -135,7 +136,9 @@ class Dispatcher:
             raise GenerationError(self._end_reason)
         check_capacity(width, self._num_accepted, self._capacity)
 
-    def submit(self, request: Request, grammar: Grammar | None, keep_alive: object) -> tuple[Stream, PendingVerdict]:
+    def submit(
+        self, request: Request, grammar: Grammar | None, keep_alive: object, pictures: Pictures | None = None
+    ) -> tuple[Stream, PendingVerdict]:
         width, root = request.config.n, Continuation(request.config, list(request.token_ids))
         if grammar:
             _check_cost(grammar, width)
@@ -146,9 +149,8 @@ class Dispatcher:
             self.check_room(width)
             self._num_accepted += width
             self._jobs[job.id] = job
-            self._errands.put(
-                partial(self._host.send, Start(job.id, request, grammar.process.compiled.lark if grammar else None))
-            )
+            lark = grammar.process.compiled.lark if grammar else None
+            self._errands.put(partial(self._host.send, Start(job.id, attrs.evolve(request, images=()), lark, pictures)))
 
         def stop(index: int | None) -> None:
             self._errands.put(partial(self._stop, job, index))  # takes no lock, so a finalizer may call it

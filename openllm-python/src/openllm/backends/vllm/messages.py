@@ -6,6 +6,7 @@ import socket
 from collections.abc import Generator
 from typing import Any, NamedTuple
 
+from openllm.backends.vllm.images import Pictures
 from openllm_core.backend import BackendStats, Event, ModelSpec, Request
 from openllm_core.exceptions import OpenLLMException
 
@@ -34,6 +35,8 @@ class Start(NamedTuple):
     request: Request
     lark: str | None
     """The request's constraint, as we have translated and tried it."""
+    pictures: Pictures | None = None
+    """In place of the request's own images."""
 
 
 class Stop(NamedTuple):

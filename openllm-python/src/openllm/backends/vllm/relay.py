@@ -1,20 +1,24 @@
 """Inside the host process: gives each choice to `AsyncLLM` as a request of its own, and sends back what comes."""
 
 import asyncio
+import dataclasses
 import gc
 import socket
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import vllm
 from vllm.exceptions import VLLMClientError
-from vllm.inputs import tokens_input
+from vllm.inputs import TokensPrompt, tokens_input
 from vllm.logprobs import Logprob
+from vllm.multimodal.inputs import PlaceholderRange
 from vllm.outputs import PoolingRequestOutput, RequestOutput
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.output_processor import RequestOutputCollector
 
 from openllm.backends.vllm.adapters import Adapters
 from openllm.backends.vllm.arguments import check_stages, engine_arguments, warnings_about
+from openllm.backends.vllm.images import Pictures, find_runs
 from openllm.backends.vllm.messages import Load, Loaded, Start, Step, Stop, Verdict, send
 from openllm.backends.vllm.sampling import Translator
 from openllm.backends.vllm.stats import StatsRecorder
@@ -50,10 +54,11 @@ class Relay:
         model, parallel = self._engine.model_config, self._engine.vllm_config.parallel_config
         dtype = str(model.dtype).removeprefix("torch.")
         split = f"{parallel.tensor_parallel_size} tensor by {parallel.pipeline_parallel_size} pipeline"
+        others = {"constraint": self._load.has_tokenizer, "images": model.supports_multimodal_inputs}
         return Loaded(
             context_length=model.max_model_len,
             vocab_size=model.get_vocab_size(),
-            capabilities=self._translator.capabilities | ({"constraint"} if self._load.has_tokenizer else set()),
+            capabilities=self._translator.capabilities | {name for name, is_able in others.items() if is_able},
             stats=self._recorder.stats,
             description=f"vLLM {vllm.__version__}, as {dtype}" + (f", split {split}" * (parallel.world_size > 1)),
             warnings=warnings_about(self._load.spec, dtype, model.max_model_len),
@@ -76,23 +81,45 @@ class Relay:
         commands.put_nowait(None)
 
     async def _start(self, command: Start) -> None:
-        job_id, request, lark = command
+        job_id, request, lark, pictures = command
         refusal: OpenLLMException | None = None
         try:
             adapter = self._adapters.named(request.adapter)
-            for index, params in enumerate(self._translator.choices_of(request, lark)):
+            choices, salt = self._translator.choices_of(request, lark), request.cache_salt.hex() or None
+            shown = await self._with_images(request.token_ids, pictures, salt) if pictures else None
+            for index, params in enumerate(choices):
                 name = _name(job_id, index)
-                prompt = tokens_input(list(request.token_ids), cache_salt=request.cache_salt.hex() or None)
+                prompt = shown or tokens_input(list(request.token_ids), cache_salt=salt)
                 outputs = await self._engine.add_request(name, prompt, params, lora_request=adapter)
                 self._followers[name] = asyncio.create_task(self._follow(job_id, index, outputs))
         except OpenLLMException as error:
             refusal = error
         except VLLMClientError as error:
             param = getattr(error, "parameter", None) or ("response_format" if request.constraint else None)
-            refusal = ValidationError(f"vLLM refuses the request: {' '.join(str(error).split())[:300]}", param=param)
+            refusal = ValidationError(f"vLLM refuses the request: {_brief(error)}", param=param)
         except Exception as error:
             refusal = _failure(error)
         send(self._channel, Verdict(job_id, refusal))
+
+    async def _with_images(self, token_ids: Sequence[int], pictures: Pictures, salt: str | None) -> Any:
+        """vLLM's arrays, and our own tokens: usage and prompt logprobs count those, and a user's text stays text."""
+        prompt = TokensPrompt(
+            prompt_token_ids=pictures.bare_ids,
+            multi_modal_data={"image": pictures.images},
+            multi_modal_uuids={"image": pictures.names},
+        )
+        if salt:
+            prompt["cache_salt"] = salt
+        try:
+            shown: Any = (await self._engine.renderer.render_cmpl_async([prompt]))[0]
+        except (ValueError, VLLMClientError) as error:
+            raise ValidationError(f"vLLM refuses the images: {_brief(error)}", param="messages") from error
+        if (theirs := shown["prompt_token_ids"]) != list(token_ids):
+            places = [_trimmed(place) for place in shown["mm_placeholders"]["image"]]
+            starts = find_runs(token_ids, [theirs[place.offset : place.offset + place.length] for place in places])
+            moved = [dataclasses.replace(place, offset=start) for place, start in zip(places, starts, strict=True)]
+            shown |= {"prompt_token_ids": list(token_ids), "mm_placeholders": {"image": moved}}
+        return shown
 
     async def _stop(self, command: Stop) -> None:
         names = [name for index in command.indices if (name := _name(command.job_id, index)) in self._followers]
@@ -120,6 +147,19 @@ class Relay:
     def _send_step(self) -> None:
         news, self._news, self._is_send_due = self._news, [], False
         send(self._channel, Step(news, self._recorder.stats))
+
+
+def _trimmed(place: PlaceholderRange) -> PlaceholderRange:
+    """From the first token that takes a row of the image to the last."""
+    if place.is_embed is None:
+        return place
+    slots = place.is_embed.nonzero().flatten().tolist()
+    first, end = slots[0], slots[-1] + 1
+    return PlaceholderRange(offset=place.offset + first, length=end - first, is_embed=place.is_embed[first:end])
+
+
+def _brief(error: Exception) -> str:
+    return " ".join(str(error).split())[:300]
 
 
 def _name(job_id: int, index: int) -> str:

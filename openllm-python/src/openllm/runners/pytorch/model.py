@@ -17,7 +17,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from openllm.machine.cpus import usable_cpus
 from openllm.machine.memory import available_memory, check_room_for_weights
-from openllm.models.families import ONLY_WITH_IMAGES, WRITE_NO_REPLY
+from openllm.models.image_types import ONLY_WITH_IMAGES, WRITE_NO_REPLY
 from openllm.patches import stop_bitsandbytes_repacking
 from openllm.runners.pytorch.devices import choose_dtype, gpu_allowance, select_gpus, visible_gpus
 from openllm.runners.pytorch.hub_kernels import built_in_implementations, check_loader_options, hub_kernels_allowed

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from openllm.models.families import FAMILIES, MULTIMODAL
 from openllm_core.json_files import read_json
 
 
@@ -11,9 +10,13 @@ def sees(folder: Path, *, trust_remote_code: bool) -> bool:
     if not folder.is_dir():
         return False
     settings = read_json(folder / "preprocessor_config.json") | read_json(folder / "processor_config.json")
+    if not settings:
+        return False
+    from openllm.models.families import FAMILIES, MULTIMODAL  # They bring NumPy.
+
     config = read_json(folder / "config.json")
     model_type = str(config.get("model_type"))
-    if not settings or model_type in FAMILIES:
+    if model_type in FAMILIES:
         return False
     if model_type in MULTIMODAL:
         return bool(config.get("vision_config"))

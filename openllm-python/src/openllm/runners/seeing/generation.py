@@ -60,7 +60,9 @@ class Generation:
         model, num_rows = self._model, max(1, num_logits)
         if "logits_to_keep" in self._keywords:
             self._keywords["logits_to_keep"] = num_rows
-        output = model(**model.prepare_inputs_for_generation(self._token_ids, **step, **self._keywords), return_dict=True)
+        output = model(
+            **model.prepare_inputs_for_generation(self._token_ids, **step, **self._keywords), return_dict=True
+        )
         # Despite its underscore, this is the method by which a model says how its masks and positions grow.
         self._keywords = model._update_model_kwargs_for_generation(
             output, self._keywords, is_encoder_decoder=model.config.is_encoder_decoder

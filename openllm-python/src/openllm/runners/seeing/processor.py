@@ -2,90 +2,94 @@
 
 import functools
 import importlib.util
-import threading
+import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 from PIL import Image
 
-from openllm.models.vision.processor import ProcessedPrompt
 from openllm.runners.pytorch.model import loading, one_line, quietly
 from openllm.runners.seeing.features import size_of
+from openllm.runners.seeing.limits import MAX_INPUT_BYTES
 from openllm_core.backend import ModelFiles
 from openllm_core.exceptions import ContextLengthError, MissingDependencyError, ModelLoadError, ValidationError
 from openllm_core.imports import pip_install
 
-_CUT = "<|openllm-cut|>"
+_Pictures = Sequence[Callable[[], Image.Image]]
+
+_CUT = f"<|{uuid.uuid4().hex}|>"
 """A token that only this processor's tokenizer knows. It parts a user's text where that spells a control token."""
 _BY_TOKEN = ("input_ids", "attention_mask", "cross_attention_mask", "image_attention_mask", "image_patches_indices")
 _BATCH_SIZE = 4
-_MAX_INPUT_BYTES = 2 * 2**30
+
+
+class Processed(NamedTuple):
+    token_ids: list[int]
+    bare_ids: list[int]
+    """Those of the text as it was given, with its placeholders."""
+    inputs: dict[str, Any]
+    """All that the model takes, for all the images together."""
 
 
 class TransformersProcessor:
-    """It is loaded when the first image comes."""
+    """For one thread at a time."""
 
-    def __init__(self, files: ModelFiles, *, trust_remote_code: bool) -> None:
-        self._files = files
-        self._trust_remote_code = trust_remote_code
-        self._lock = threading.Lock()  # A call sets its padding on the tokenizer, which no other may be using.
+    def __init__(self, files: ModelFiles, trust_remote_code: bool) -> None:
+        with files.reading(), loading(files.path), quietly():
+            self._processor = load_processor(files.path, trust_remote_code=bool(trust_remote_code))
+        if not (hasattr(self._processor, "image_processor") and hasattr(self._processor, "tokenizer")):
+            raise ModelLoadError(f"{files.path} has no processor for images: save one there with save_pretrained.")
+        self.placeholder = str(getattr(self._processor, "image_token", None) or "<image>")
 
-    @property
-    def placeholder(self) -> str:
-        return str(getattr(self._processor, "image_token", None) or "<image>")
-
-    def process(
-        self, pieces: Sequence[str], pictures: Sequence[Callable[[], Image.Image]], max_tokens: int
-    ) -> ProcessedPrompt:
-        with self._lock:
-            tokenizer = self._processor.tokenizer
-            if len(pictures) > _BATCH_SIZE:
-                self._check_size(pictures, max_tokens)
-            if len(pieces) > 1:
-                tokenizer.add_tokens([transformers.AddedToken(_CUT, normalized=False, special=True)], True)
-            text = self._text(_CUT.join(pieces))
-            # As in transformers' `apply_chat_template`.
-            options = {"add_special_tokens": False} if text.startswith(tokenizer.bos_token or _CUT) else {}
-            inputs = self._call(text, pictures, **options)
-            bare_ids = tokenizer.encode(text, verbose=False, **options)
-            if len(pieces) > 1:
-                cut_id = tokenizer.convert_tokens_to_ids(_CUT)
-                inputs, bare_ids = _without(cut_id, inputs), [each for each in bare_ids if each != cut_id]
-        return ProcessedPrompt(inputs["input_ids"][0].tolist(), bare_ids, inputs)
+    def process(self, pieces: Sequence[str], pictures: _Pictures, max_tokens: int | None) -> Processed:
+        """No token spans two `pieces`. Images that take over `max_tokens` may be refused early."""
+        tokenizer = self._processor.tokenizer
+        if len(pictures) > _BATCH_SIZE:
+            self._check_size(pictures, max_tokens)
+        if len(pieces) > 1:
+            tokenizer.add_tokens([transformers.AddedToken(_CUT, normalized=False, special=True)], special_tokens=True)
+        text = self._text(_CUT.join(pieces))
+        # As in transformers' `apply_chat_template`.
+        options = {"add_special_tokens": False} if tokenizer.bos_token and text.startswith(tokenizer.bos_token) else {}
+        inputs = self._call(text, pictures, **options)
+        bare_ids = tokenizer.encode(text, verbose=False, **options)
+        if len(pieces) > 1:
+            cut_id = tokenizer.convert_tokens_to_ids(_CUT)
+            inputs, bare_ids = _without(cut_id, inputs), [each for each in bare_ids if each != cut_id]
+        return Processed(inputs["input_ids"][0].tolist(), bare_ids, inputs)
 
     def _text(self, text: str) -> str:
         return text.replace(self.placeholder, "") if self._places_images else text
 
-    def _call(self, text: str, pictures: Sequence[Callable[[], Image.Image]], **options: Any) -> dict[str, Any]:
+    def _call(self, text: str, pictures: _Pictures, **options: Any) -> dict[str, Any]:
         images = [picture() for picture in pictures]
         if self._places_images and len(images) > 1:
             raise ValidationError("This model takes one image at a time.", param="messages")
         try:
-            with quietly():
-                inputs = dict(self._processor(text=[text], images=[images], return_tensors="pt", **options))
+            inputs = dict(self._processor(text=[text], images=[images], return_tensors="pt", **options))
         except Exception as error:  # Each processor has its own limits, and its own errors for them.
             raise ValidationError(f"The model's processor refuses this: {one_line(error)}", param="messages") from error
         inputs.pop("labels", None)
         return inputs
 
-    def _check_size(self, pictures: Sequence[Callable[[], Image.Image]], max_tokens: int) -> None:
+    def _check_size(self, pictures: _Pictures, max_tokens: int | None) -> None:
         """Many small files can make gigabytes of arrays, so they are first measured a few at a time."""
         num_tokens = num_bytes = 0
         for start in range(0, len(pictures) - 1, _BATCH_SIZE):
             batch = pictures[start : start + _BATCH_SIZE]
             inputs = self._call(self._text(self.placeholder * len(batch)), batch)
             num_tokens, num_bytes = num_tokens + inputs["input_ids"].numel(), num_bytes + size_of(inputs)
-            if num_tokens > max_tokens:
+            if max_tokens is not None and num_tokens > max_tokens:
                 raise ContextLengthError(
                     f"The model's maximum context length is {max_tokens} tokens, but the first "
                     f"{start + len(batch)} images take {num_tokens}. Send fewer.",
                     param="messages",
                 )
-            if num_bytes > _MAX_INPUT_BYTES:
-                message = f"These images take over {_MAX_INPUT_BYTES >> 30} GiB once they are prepared. Send fewer."
+            if num_bytes > MAX_INPUT_BYTES:
+                message = f"These images take over {MAX_INPUT_BYTES >> 30} GiB once they are prepared. Send fewer."
                 raise ValidationError(message, param="messages")
 
     @functools.cached_property
@@ -100,15 +104,6 @@ class TransformersProcessor:
             return False
         token_id = getattr(self._processor, "image_token_id", None)
         return token_id is None or token_id in inputs["input_ids"]
-
-    @functools.cached_property
-    def _processor(self) -> Any:
-        path = self._files.path
-        with self._files.reading(), loading(path), quietly():
-            processor = load_processor(path, trust_remote_code=self._trust_remote_code)
-        if not (hasattr(processor, "image_processor") and hasattr(processor, "tokenizer")):
-            raise ModelLoadError(f"{path} has no processor for images and text: save one there with save_pretrained.")
-        return processor
 
 
 def load_processor(path: Path, *, trust_remote_code: bool) -> Any:
@@ -133,5 +128,7 @@ def load_processor(path: Path, *, trust_remote_code: bool) -> Any:
 
 def _without(token_id: int, inputs: dict[str, Any]) -> dict[str, Any]:
     is_kept = inputs["input_ids"][0] != token_id
-    by_token = [name for name in inputs if name in _BY_TOKEN or name.endswith(("token_type_ids", "embeds_position_mask"))]
+    by_token = [
+        name for name in inputs if name in _BY_TOKEN or name.endswith(("token_type_ids", "embeds_position_mask"))
+    ]
     return inputs | {name: inputs[name][:, is_kept] for name in by_token}

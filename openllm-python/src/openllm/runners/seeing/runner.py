@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
+from openllm.runners.seeing.limits import MAX_LOGIT_BYTES
 from openllm.runners.split import run_apart
 from openllm.runners.step import Chunk, PlacedImage, Runner
 from openllm.weights.adapters import Adapter
@@ -17,8 +18,6 @@ from openllm_core.exceptions import UnsupportedError
 if TYPE_CHECKING:
     from openllm.runners.seeing.models import Models, Running
     from openllm.runners.seeing.pieces import PausingThread
-
-_MAX_LOGIT_BYTES = 2 * 2**30
 
 
 class _Prompt(NamedTuple):
@@ -47,7 +46,9 @@ class SeeingRunner:
     def run(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
         if not any(chunk.images for chunk in chunks):
             return self.text.run(chunks)
-        return run_apart(chunks, lambda chunk: bool(chunk.images), self.image_reader.run, self.text.run, self.vocab_size)
+        return run_apart(
+            chunks, lambda chunk: bool(chunk.images), self.image_reader.run, self.text.run, self.vocab_size
+        )
 
     def release(self, sequence_id: int) -> None:
         self.image_reader.release(sequence_id)
@@ -74,7 +75,7 @@ class TransformersReader:
     def place(self, request: Request) -> Sequence[PlacedImage]:
         if request.adapter is not None:
             _check_adapter(self._adapters[request.adapter])
-        max_scored = _MAX_LOGIT_BYTES // (4 * self._vocab_size)
+        max_scored = MAX_LOGIT_BYTES // (4 * self._vocab_size)
         if request.config.prompt_logprobs is not None and len(request.token_ids) > max_scored:
             message = f"With images, this model gives prompt_logprobs for {max_scored} tokens at most: omit them."
             raise UnsupportedError(message, param="prompt_logprobs")

@@ -17,6 +17,9 @@ PLAIN_TEMPLATE = r"""
 PLAIN_STOPS = ("\nUser:", "\nAssistant:", "\nSystem:")
 """Such a model has no token that ends a turn, and would go on to write the next."""
 
+BARE_TEMPLATE = r"{{ messages | map(attribute='content') | join('\n') }}"
+"""For a model that knows no turns, and answers one prompt about an image, such as `caption en`."""
+
 FAMILY_TEMPLATE = r"""
 {%- set state = namespace(system=system_message) %}
 {%- for message in messages %}

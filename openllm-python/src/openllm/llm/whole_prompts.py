@@ -1,0 +1,77 @@
+"""Prompts with images for a model whose processor is transformers' own, which is given each one whole."""
+
+import itertools
+import threading
+import weakref
+from typing import TYPE_CHECKING, NamedTuple
+
+from openllm.llm.once import Once
+from openllm.llm.prepared_images import Inputs, check_held
+from openllm.runners.seeing.checkpoints import sees
+from openllm.runners.seeing.limits import check_pixels
+from openllm.text.image_spans import pictures_of
+from openllm.text.templates import literal_text
+from openllm.text.templates.chat_format import common_length
+from openllm_core.backend import ModelFiles, PromptImage
+
+if TYPE_CHECKING:
+    from openllm.runners.seeing.processor import TransformersProcessor
+
+
+class WholePrompt(NamedTuple):
+    token_ids: list[int]
+    images: list[PromptImage]
+
+    def within(self, vocab_size: int) -> list[int]:
+        """Its ids for the sampler. Mllama's image token has no logit, so another of the prompt stands in for it."""
+        stand_in = next((token_id for token_id in self.token_ids if token_id < vocab_size), 0)
+        return [token_id if token_id < vocab_size else stand_in for token_id in self.token_ids]
+
+
+class WholePrompts:
+    """Neither torch nor transformers is imported before the processor is needed. Any thread may call it."""
+
+    def __init__(self, files: ModelFiles, *, trust_remote_code: bool) -> None:
+        self._files = files
+        self._trust_remote_code = trust_remote_code
+        self._processor: Once[TransformersProcessor] = Once()
+        self._lock = threading.Lock()  # A call sets its padding on the tokenizer, which no other may be using.
+        self._last: tuple[object, WholePrompt] | None = None
+        """A request may be counted and checked before it is sent."""
+        self._held: weakref.WeakValueDictionary[int, Inputs] = weakref.WeakValueDictionary()
+
+    def processor(self) -> "TransformersProcessor":
+        from openllm.runners.seeing.processor import TransformersProcessor
+
+        return self._processor.get(lambda: TransformersProcessor(self._files, self._trust_remote_code))
+
+    def process(self, prompt: str, salt: bytes, max_tokens: int | None = None) -> WholePrompt:
+        pictures = pictures_of(prompt)
+        check_pixels(sum(picture.num_pixels for picture in pictures))
+        pieces = [prompt[start:end] for start, end in itertools.pairwise([0, *literal_text.cuts_of(prompt), None])]
+        key = salt, pieces, [picture.digest for picture in pictures]
+        with self._lock:
+            if self._last and self._last[0] == key:
+                return self._last[1]
+            self._last = None
+            check_held(self._held.values())
+            token_ids, bare_ids, arrays = self.processor().process(pieces, [p.decode for p in pictures], max_tokens)
+            inputs = Inputs(arrays)
+            self._held[id(inputs)] = inputs
+            # The processor does not say where each image lies, so the first one's span covers all that it changed.
+            start = common_length(token_ids, bare_ids)
+            num_after = common_length(token_ids[start:][::-1], bare_ids[start:][::-1])
+            end = len(token_ids) - num_after
+            spans = [(start, bare_ids[start : len(bare_ids) - num_after])] + [(end, [])] * (len(pictures) - 1)
+            images = [
+                PromptImage(digest=p.digest, start=first, end=end, placeholder=bare, picture=p.decode, inputs=inputs)
+                for p, (first, bare) in zip(pictures, spans, strict=True)
+            ]
+            self._last = key, WholePrompt(token_ids, images)
+            return self._last[1]
+
+
+def find_whole_prompts(files: ModelFiles, *, trust_remote_code: bool) -> WholePrompts | None:
+    with files.reading():
+        is_able = sees(files.path, trust_remote_code=trust_remote_code)
+    return WholePrompts(files, trust_remote_code=trust_remote_code) if is_able else None
