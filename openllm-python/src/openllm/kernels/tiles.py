@@ -178,6 +178,11 @@ def bits_as_float(_: Any, tile: Any) -> Any:
 
 
 @intrinsic
+def float_as_bits(_: Any, tile: Any) -> Any:
+    return elementwise(lambda b, x: b.bitcast(x, INTS), tile, dtype=types.int32)
+
+
+@intrinsic
 def swap_pairs(_: Any, tile: Any) -> Any:
     """Exchange lanes 0 and 1, 2 and 3, and so on."""
     return elementwise(lambda b, x: pick(b, x, x, [lane ^ 1 for lane in range(LANES)]), tile)

@@ -6,11 +6,12 @@ from openllm.kernels.jit import inlined_kernel, kernel
 from openllm.kernels.memory import load, store
 from openllm.kernels.pointers import Pointer
 from openllm.kernels.program import FLOAT, INT, ROWS, Record, operation, record_type, row_of
-from openllm.kernels.rows import exp
+from openllm.kernels.rows import exp, exp2
 from openllm.kernels.team import Seat, share
 from openllm.kernels.tiles import LANES, Tile, absolute, fma, maximum, minimum
 
 _PEAK_DENSITY = (2 * np.pi) ** -0.5
+_HALF_LOG2_E = 0.5 / float(np.log(2))
 
 ACTIVATION = record_type(slope=FLOAT, cubic=FLOAT, limit=FLOAT, up_offset=FLOAT, is_relu=INT, is_erf=INT, is_gated=INT)
 """`gate * sigmoid(slope * gate + cubic * gate**3) * (up + up_offset)`, which covers SiLU and GELU's tanh form.
@@ -26,7 +27,7 @@ def _gelu(x: Tile) -> Tile:
     size = absolute(x)
     t = 1.0 / fma(size, 0.2316419, 1.0)
     series = fma(fma(fma(fma(t, 1.330274429, -1.821255978), t, 1.781477937), t, -0.356563782), t, 0.319381530)
-    return maximum(x, 0.0) - size * (t * _PEAK_DENSITY) * series * exp(x * x * -0.5)
+    return maximum(x, 0.0) - size * (t * _PEAK_DENSITY) * series * exp2(x * x * -_HALF_LOG2_E)
 
 
 @kernel

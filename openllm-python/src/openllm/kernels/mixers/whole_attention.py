@@ -12,7 +12,7 @@ from openllm.kernels.mixers.softmax import cap_scores
 from openllm.kernels.pointers import Pointer, pointer, record_at
 from openllm.kernels.products import FLOAT_HEIGHT
 from openllm.kernels.program import ADDRESS, FLOAT, INT, ROWS, Record, operation, record_type, row_of
-from openllm.kernels.rows import exp, rms_norm, rotate
+from openllm.kernels.rows import exp2, rms_norm, rotate
 from openllm.kernels.team import Seat, share
 from openllm.kernels.tiles import LANES, Tile, absolute, fma, maximum, where_less, zeros
 
@@ -139,9 +139,9 @@ def _soften(scores: Pointer, count: int, peaks: Pointer, totals: Pointer) -> Til
             maximum(load(scores + (count - 1 - key) * LANES), other),
         )
     peak = maximum(peak, other)
-    fade, added = exp(load(peaks) - peak), zeros(1)
+    fade, added = exp2(load(peaks) - peak), zeros(1)
     for i in range(0, count * LANES, LANES):
-        weights = exp(load(scores + i) - peak)
+        weights = exp2(load(scores + i) - peak)
         store(scores + i, weights)
         added = added + weights
     store(peaks, peak)
@@ -197,7 +197,7 @@ def _end(totals: Pointer, size: int, num_rows: int, out: Pointer, stride: int) -
 def attend_whole(seat: Seat, op: Record, batch: Record, scratch: Pointer) -> None:
     """`biases` has what each head adds to a score by how far the query lies after the key, up to `reach` either way.
 
-    The outermost are repeated 15 more times.
+    The outermost are repeated 15 more times. Weights are powers of 2, so `scale`, the cap and biases hold log2(e).
     """
     heads, size, width = op.heads, op.heads.size, _padded(op.heads.size)
     scores, states, num_heads = scratch, scratch + _STRETCH * LANES, heads.count * heads.group_size

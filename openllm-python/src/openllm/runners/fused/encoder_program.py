@@ -1,5 +1,6 @@
 """Turns an encoder's description and its packed weights into stages of instructions."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -14,6 +15,7 @@ from openllm.runners.fused.builder import Floats, StackBuilder
 from openllm.weights.packed_file import PackedFile
 
 _NO_WINDOW = 2**40
+_LOG2_E = math.log2(math.e)
 
 
 class EncoderProgram:
@@ -96,10 +98,10 @@ class EncoderProgram:
         buckets = np.pad(biases.buckets[::-1], LANES - 1, "edge") if biases else []
         instruction = attend_whole(
             heads=heads,
-            scale=mixer.scale,
+            scale=mixer.scale * _LOG2_E,
             window=mixer.window or _NO_WINDOW,
-            score_cap=mixer.score_cap,
-            biases=biases and np.ascontiguousarray(code.array(biases.table)[buckets].T, np.float32),
+            score_cap=mixer.score_cap * _LOG2_E,
+            biases=biases and np.ascontiguousarray(code.array(biases.table)[buckets].T, np.float32) * _LOG2_E,
             reach=len(biases.buckets) // 2 if biases else 0,
             out=attended,
         )
