@@ -69,6 +69,10 @@ def share_cores() -> None:
     _shared = _shared or Cores()
 
 
+def are_cores_shared() -> bool:
+    return _shared is not None
+
+
 class Turn:
     """One model's place. Its thread calls `take` before each step, and `give_up` before it rests."""
 

@@ -1,4 +1,4 @@
-"""Embeddings and reranking, from sentence-transformers checkpoints. torch is imported only when a model loads."""
+"""Embeddings and reranking, from sentence-transformers checkpoints. Nothing heavy is imported before one loads."""
 
 from openllm.embedding.embedder import Embedder
 from openllm.embedding.recipe import Kind, is_embedding_model, kind_of

@@ -1,14 +1,16 @@
-"""Gather the inputs of concurrent requests into batches of like length, and compute them on one thread."""
+"""Gather the inputs of concurrent requests into batches, and compute them on one thread."""
 
 import asyncio
 import contextlib
 import functools
+import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeAlias, TypeVar
 
+from openllm.embedding.transformer import Input, Work
 from openllm.forks import Owner
 from openllm.lanes import in_lane
 from openllm.turns import Turn
@@ -23,12 +25,6 @@ _SLICE_SIZE = 2**15
 """About how many characters are tokenized at a time."""
 
 
-class Input(NamedTuple):
-    token_ids: Sequence[int]
-    type_ids: Sequence[int] | None = None
-    num_prompt_tokens: int = 0
-
-
 class _PendingCall(Generic[Result]):
     def __init__(self, inputs: Sequence[Input]) -> None:
         self.inputs = inputs
@@ -40,14 +36,20 @@ class _PendingCall(Generic[Result]):
         return len(self.inputs[index].token_ids)
 
 
+_Batch: TypeAlias = list[tuple[_PendingCall[Result], int]]
+
+
 class Batcher(Generic[Result]):
-    """Requests take turns to set a batch's length, so a small one never waits for all of a large one.
+    """Requests take turns to lead a batch, so a small one never waits for all of a large one.
 
     Nothing waits for a batch to fill: what arrives during one batch shares the next.
     """
 
-    def __init__(self, compute: Callable[[list[Input]], Sequence[Result]], max_batch_tokens: int) -> None:
+    def __init__(
+        self, compute: Callable[[list[Input]], Work[Sequence[Result]]], max_batch_tokens: int, *, is_padded: bool
+    ) -> None:
         self._compute = compute
+        self._fill = self._of_like_length if is_padded else self._end_to_end
         self._max_batch_tokens = max_batch_tokens
         self._jobs: deque[_PendingCall[Result]] = deque()
         self._num_admitted = 0
@@ -92,35 +94,61 @@ class Batcher(Generic[Result]):
 
     def _compute_all(self) -> None:
         while batch := self._next_batch():
-            self._turn.take()
             try:
-                results = self._compute([job.inputs[index] for job, index in batch])
+                results = self._work_through(batch)
             except Exception as cause:
                 for job, _ in batch:
                     _fail(job, cause)
+                continue
+            if results is None:
                 continue
             for (job, index), result in zip(batch, results, strict=True):
                 job.results[index] = result
                 if len(job.results) == len(job.inputs) and job.future.set_running_or_notify_cancel():
                     job.future.set_result([job.results[position] for position in range(len(job.inputs))])
 
-    def _next_batch(self) -> list[tuple[_PendingCall[Result], int]]:
+    def _work_through(self, batch: _Batch[Result]) -> Sequence[Result] | None:
+        """None if all its callers leave meanwhile."""
+        jobs = {job for job, _ in batch}
+        with contextlib.closing(self._compute([job.inputs[index] for job, index in batch])) as work:
+            while not all(job.future.done() for job in jobs):
+                self._turn.take()
+                try:
+                    next(work)
+                except StopIteration as end:
+                    results: Sequence[Result] = end.value
+                    return results
+        return None
+
+    def _next_batch(self) -> _Batch[Result]:
         with self._lock:
             self._jobs = deque(job for job in self._jobs if job.waiting and not job.future.done())
-            if not self._jobs:
-                return []
-            longest = self._jobs[0].length(self._jobs[0].waiting[0])
-            shortest = longest - max(4, longest // 8)
-            room = max(1, self._max_batch_tokens // longest)
-            batch: list[tuple[_PendingCall[Result], int]] = []
-            for job in self._jobs:
-                for index in [index for index in job.waiting if shortest <= job.length(index) <= longest][
-                    : room - len(batch)
-                ]:
-                    job.waiting.remove(index)
-                    batch.append((job, index))
+            batch = self._fill() if self._jobs else []
             self._jobs.rotate(-1)
             return batch
+
+    def _of_like_length(self) -> _Batch[Result]:
+        longest = self._jobs[0].length(self._jobs[0].waiting[0])
+        shortest = longest - max(4, longest // 8)
+        room = max(1, self._max_batch_tokens // longest)
+        batch: _Batch[Result] = []
+        for job in self._jobs:
+            for index in [index for index in job.waiting if shortest <= job.length(index) <= longest][
+                : room - len(batch)
+            ]:
+                job.waiting.remove(index)
+                batch.append((job, index))
+        return batch
+
+    def _end_to_end(self) -> _Batch[Result]:
+        """Each request gives its longest inputs while they fit, and its shortest fill the gap."""
+        batch: _Batch[Result] = []
+        room = self._max_batch_tokens
+        for job, end in itertools.product(self._jobs, (0, -1)):
+            while job.waiting and (not batch or job.length(job.waiting[end]) <= room):
+                batch.append((job, job.waiting.pop(end)))
+                room -= job.length(batch[-1][1])
+        return batch
 
 
 def _slices(sizes: Sequence[int]) -> Iterator[slice]:

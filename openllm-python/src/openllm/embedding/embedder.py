@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from openllm.embedding.batcher import Batcher, Input
-from openllm.embedding.recipe import read_recipe
+from openllm.embedding.batcher import Batcher
+from openllm.embedding.layers import normalize
+from openllm.embedding.recipe import following, read_json, read_recipe
+from openllm.embedding.transformer import Floats, Input, Work, finish
 from openllm.lanes import in_lane
 from openllm_core.backend import ModelFiles
 from openllm_core.engine_config import EngineConfig
@@ -21,31 +22,29 @@ _FEW_VECTORS = 16
 
 
 class Embedder:
-    """Loads the model at once. Of `engine` it takes the device and the threads."""
+    """Loads the model at once."""
 
     def __init__(self, files: ModelFiles, trust_remote_code: bool = False, engine: EngineConfig | None = None) -> None:
-        from openllm.embedding.encoder import Encoder
+        from openllm.embedding.choose import load_transformer
         from openllm.embedding.head import Head
-        from openllm.runners.pytorch.model import loading
+        from openllm.embedding.inputs import InputReader
 
-        with loading(files.path):
-            self._recipe = read_recipe(files.path)
-            encoder = Encoder(
-                self._recipe, engine or EngineConfig(), classify=False, trust_remote_code=trust_remote_code
-            )
-            is_causal = encoder.architecture.endswith("ForCausalLM") and getattr(encoder.config, "is_causal", True)
-            head = Head(self._recipe.stages, "lasttoken" if is_causal else "mean").to(encoder.device)
-            head.requires_grad_(False)
-            width = self._recipe.settings.get("truncate_dim")
+        with following(files.path):
+            self._recipe = recipe = read_recipe(files.path)
+            config = read_json(recipe.transformer_path / "config.json", {})
+            generates = (config.get("architectures") or [""])[0].endswith("ForCausalLM")
+            self._head = head = Head(recipe.stages, "lasttoken" if generates and config.get("is_causal", True) else "mean")
+            transformer = load_transformer(files, recipe, engine or EngineConfig(), head.task, trust_remote_code)
+            self._reader = InputReader(recipe, transformer, trust_remote_code)
 
-            def compute(batch: list[Input]) -> list[NDArray[np.float32]]:
-                vectors = head(*encoder.forward(batch), [item.num_prompt_tokens for item in batch])
-                return list(vectors[:, :width].cpu().numpy())
+            def compute(batch: Sequence[Input]) -> Work[list[Floats]]:
+                states = yield from transformer.run(batch)
+                vectors = head(states, [item.num_prompt_tokens for item in batch])
+                return list(vectors[:, : recipe.settings.get("truncate_dim")])
 
-            self.num_dimensions = len(compute([Input([0])])[0])
-        self.max_length = encoder.max_length
-        self._encoder, self._head = encoder, head
-        self._batcher = Batcher(compute, encoder.max_batch_tokens)
+            self.num_dimensions = len(finish(compute([Input([0])]))[0])
+        self.max_length, self.runner_name = self._reader.max_length, transformer.runner_name
+        self._batcher = Batcher(compute, transformer.max_batch_tokens, is_padded=transformer.is_padded)
 
     async def embed(
         self,
@@ -65,7 +64,7 @@ class Embedder:
         are_texts = [isinstance(item, str) for item in inputs]
         if not any(are_texts) and prompt_name is not None:
             raise ValidationError("prompt_name applies to texts, not to token ids.", param="prompt_name")
-        encode = functools.partial(self._encode_texts, prompt) if all(are_texts) else self._encoder.accept_tokens
+        encode = functools.partial(self._encode_texts, prompt) if all(are_texts) else self._reader.accept_tokens
         results = await self._batcher.run(
             [operator.length_hint(item) for item in inputs],
             lambda part: encode(inputs[part], first=part.start, truncate=truncate, param="input"),
@@ -80,15 +79,15 @@ class Embedder:
     def _encode_texts(
         self, prompt: str, texts: Sequence[Any], *, first: int, truncate: bool, param: str
     ) -> list[Input]:
-        encoded = self._encoder.tokenize([prompt + text for text in texts], first=first, truncate=truncate, param=param)
+        encoded = self._reader.tokenize([prompt + text for text in texts], first=first, truncate=truncate, param=param)
         if not prompt or self._head.includes_prompt:
             return encoded
-        count = self._encoder.count_prompt_tokens(prompt)
+        count = self._reader.count_prompt_tokens(prompt)
         # At least one token is pooled, even of an empty text.
         return [item._replace(num_prompt_tokens=min(count, len(item.token_ids) - 1)) for item in encoded]
 
-    def _as_lists(self, vectors: list[NDArray[np.float32]], dimensions: int | None) -> list[list[float]]:
-        matrix = np.stack(vectors)[:, :dimensions]
+    def _as_lists(self, vectors: list[Floats], dimensions: int | None) -> list[list[float]]:
+        matrix = np.array(vectors)[:, :dimensions]
         if dimensions is not None and self._head.normalizes:
-            matrix /= np.linalg.norm(matrix, axis=1, keepdims=True).clip(min=1e-12)
+            matrix = normalize(matrix)
         return [row.tolist() for row in matrix]  # Row by row, so that the event loop gets turns at the GIL.

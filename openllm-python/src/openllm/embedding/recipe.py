@@ -1,14 +1,15 @@
 """What a checkpoint's sentence-transformers files say is to be done before and after its transformer."""
 
+import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import attrs
 
 from openllm_core import json_files
-from openllm_core.exceptions import ModelLoadError, UnsupportedError, ValidationError
+from openllm_core.exceptions import ModelLoadError, OpenLLMException, UnsupportedError, ValidationError
 from openllm_core.model_configs import is_encoder
 
 Kind = Literal["generates", "embeds", "reranks"]
@@ -42,6 +43,10 @@ class Recipe:
         if name is not None and name not in prompts:
             raise ValidationError(f"The model has no prompt {name!r}. Use {', '.join(prompts)}.", param="prompt_name")
         return prompts.get(name or self.settings.get("default_prompt_name")) or ""
+
+    def length_within(self, context_length: int, by_tokenizer: float | None) -> int:
+        """The most tokens in an input."""
+        return int(min(self.max_length or by_tokenizer or context_length, context_length))
 
 
 def kind_of(path: Path) -> Kind:
@@ -95,6 +100,17 @@ def read_json(file: Path, default: Any) -> Any:
         return json.loads(file.read_bytes()) if file.is_file() else default
     except ValueError as error:
         raise ModelLoadError(f"{file} is not valid JSON ({error}). Save or download the model again.") from error
+
+
+@contextlib.contextmanager
+def following(path: Path) -> Iterator[None]:
+    """Turn the errors of files that are not as sentence-transformers saves them into one line."""
+    try:
+        yield
+    except OpenLLMException:
+        raise
+    except (AttributeError, LookupError, OSError, TypeError, ValueError) as error:
+        raise ModelLoadError(f"Cannot load {path}: {error!r}. Save or download the model again.") from error
 
 
 def unsupported(path: Path, reason: str) -> UnsupportedError:

@@ -3,41 +3,45 @@
 from collections.abc import Sequence
 from typing import Any
 
-from openllm.embedding.batcher import Batcher, Input
-from openllm.embedding.recipe import Recipe, read_json, read_recipe, unsupported
+import numpy as np
+
+from openllm.embedding.batcher import Batcher
+from openllm.embedding.layers import activation
+from openllm.embedding.recipe import Recipe, following, read_json, read_recipe, unsupported
+from openllm.embedding.transformer import Input, Work
 from openllm_core.backend import ModelFiles
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import ValidationError
 from openllm_core.schemas import RerankOutput, RerankResult
 
+_USUAL_LABELS = 2
+"""What transformers assumes."""
+
 
 class Reranker:
-    """Loads the model at once. Of `engine` it takes the device and the threads."""
+    """Loads the model at once."""
 
     def __init__(self, files: ModelFiles, trust_remote_code: bool = False, engine: EngineConfig | None = None) -> None:
-        from openllm.embedding.encoder import Encoder
-        from openllm.embedding.head import activation
-        from openllm.runners.pytorch.model import loading
+        from openllm.embedding.choose import load_transformer
+        from openllm.embedding.inputs import InputReader
 
-        with loading(files.path):
-            self._recipe = read_recipe(files.path)
-            config = read_json(self._recipe.transformer_path / "config.json", {})
-            if self._recipe.stages or not (config.get("architectures") or [""])[0].endswith("SequenceClassification"):
+        with following(files.path):
+            self._recipe = recipe = read_recipe(files.path)
+            config = read_json(recipe.transformer_path / "config.json", {})
+            if recipe.stages or not (config.get("architectures") or [""])[0].endswith("SequenceClassification"):
                 raise unsupported(files.path, "it is not a cross-encoder with a classification head")
-            encoder = Encoder(
-                self._recipe, engine or EngineConfig(), classify=True, trust_remote_code=trust_remote_code
-            )
-        if encoder.config.num_labels != 1:
-            raise unsupported(files.path, f"it gives {encoder.config.num_labels} scores for a pair, not one")
-        squash = activation(_activation_name(self._recipe, config), files.path)
+            if (count := config.get("num_labels") or len(config.get("id2label") or ()) or _USUAL_LABELS) != 1:
+                raise unsupported(files.path, f"it gives {count} scores for a pair, not one")
+            squash = activation(_activation_name(recipe, config), files.path)
+            transformer = load_transformer(files, recipe, engine or EngineConfig(), "score", trust_remote_code)
+            self._reader = InputReader(recipe, transformer, trust_remote_code)
 
-        def compute(batch: list[Input]) -> list[float]:
-            logits, _ = encoder.forward(batch)
-            return list(squash(logits)[:, 0].tolist())
+        def compute(batch: Sequence[Input]) -> Work[list[float]]:
+            logits = yield from transformer.run(batch)
+            return list(squash(np.array(logits))[:, 0].tolist())
 
-        self.max_length = encoder.max_length
-        self._encoder = encoder
-        self._batcher = Batcher(compute, encoder.max_batch_tokens)
+        self.max_length, self.runner_name = self._reader.max_length, transformer.runner_name
+        self._batcher = Batcher(compute, transformer.max_batch_tokens, is_padded=transformer.is_padded)
 
     async def rerank(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> RerankOutput:
         """The best document comes first. Equal scores keep the documents' order."""
@@ -49,7 +53,7 @@ class Reranker:
 
         def encode(part: slice) -> list[Input]:
             texts = list(documents[part])
-            return self._encoder.tokenize(
+            return self._reader.tokenize(
                 [query] * len(texts), texts, first=part.start, truncate=truncate, param="documents"
             )
 

@@ -341,6 +341,8 @@ class Architecture(Stack):
     vocab_size: int
     context_length: int
     is_tied: bool
+    has_head: bool = True
+    """Without one, as in a model that embeds, a step gives the last hidden states in place of logits."""
     num_streams: int = 1
     final_streams: Streams | None = None
     embedding_scale: float = 1.0

@@ -4,7 +4,7 @@ A field that transformers does not read for the model's type is somebody's note.
 understood here, leaves the model to another runner.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from openllm.models.config_values import (
     SWITCH,
     TEXT,
     Config,
+    Kind,
     size_up_to,
     typed_values,
 )
@@ -101,16 +102,24 @@ def _checked(stored: Mapping[str, Any], file: Path) -> Config:
     if not isinstance(model_type, str) or model_type not in FIELDS:
         raise UnsupportedError(f"it does not know the architecture {model_type!r}")
     fields = FIELDS[model_type]
-    for name, usual in FOREIGN_FIELDS.items():
-        if name not in fields and stored.get(name) not in (None, usual):
-            raise UnsupportedError(f"it does not know the config field {name}")
+    refuse_foreign_fields(stored, fields, FOREIGN_FIELDS)
     given = typed_values(stored, fields, file)
     given = {name: value for name, value in given.items() if value is not None or name in _NULL_IS_A_VALUE}
     config = Config({**_COMMON_DEFAULTS, **FAMILIES[model_type].defaults, **given, "model_type": model_type}, file)
     config = config.updated(FAMILIES[model_type].derived(config))
     if missing := [name for name in _REQUIRED if name not in config]:
         raise UnsupportedError(f"the config lacks {missing[0]}")
+    check_layer_lists(config, fields)
+    return config
+
+
+def refuse_foreign_fields(stored: Mapping[str, Any], known: Container[str], foreign: Mapping[str, object]) -> None:
+    for name, usual in foreign.items():
+        if name not in known and stored.get(name) not in (None, usual):
+            raise UnsupportedError(f"it does not know the config field {name}")
+
+
+def check_layer_lists(config: Config, fields: Mapping[str, Kind]) -> None:
     for name, kind in fields.items():
         if kind.is_by_layer and 0 < len(config.get(name, ())) < config["num_hidden_layers"]:
             raise config.error(f"{name} is shorter than num_hidden_layers")
-    return config

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import tokenizers
 from tokenizers import decoders, normalizers, pre_tokenizers
 
+from openllm.text.tokenizers import encoders
 from openllm.text.tokenizers.files import Settings, find_templates, named_tokens, read_settings
 from openllm.text.tokenizers.pieces import Pieces
 from openllm_core.exceptions import ModelLoadError
@@ -34,6 +35,7 @@ _CLASS_BY_MODEL_TYPE = {
     **dict.fromkeys(("qwen3_5_text", "qwen4", "qwen4_text", "qwen4_moe", "qwen4_moe_text"), _AS_DECLARED),
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
     "qwen2": "Qwen2Tokenizer",
+    **dict.fromkeys(encoders.USUAL_CLASSES, _AS_DECLARED),
 }
 """What `AutoTokenizer` picks. A type that is not listed is left to transformers, which only costs its import."""
 
@@ -78,23 +80,33 @@ class LightTokenizer:
 
 def load_light_tokenizer(folder: Path) -> LightTokenizer | None:
     """The folder's tokenizer, or None if it takes transformers to build it."""
+    if not (built := build_backend(folder)):
+        return None
+    backend, settings = built
+    return LightTokenizer(backend, named_tokens(settings), find_templates(folder), settings.get("response_template"))
+
+
+def build_backend(folder: Path) -> tuple[tokenizers.Tokenizer, Settings] | None:
+    """As transformers would, with the settings and their defaults. It neither truncates nor pads."""
     settings = read_settings(folder)
     if not (folder / "tokenizer.json").is_file() or "auto_map" in settings:
         return None
     backend = read_backend(folder / "tokenizer.json")
     known_class = _CLASSES.get(_class_name(read_json(folder / "config.json"), settings, backend))
-    if known_class is None or not isinstance(backend.model, tokenizers.models.BPE):
+    if known_class is None or not isinstance(backend.model, known_class.model):
         return None
-    known_class.arrange(backend, settings)
+    side = {"truncation_side": backend.truncation["direction"]} if backend.truncation else {}
+    settings = {**known_class.defaults, **side, **settings}
     backend.no_truncation()
     backend.no_padding()
     try:
+        known_class.arrange(backend, settings)
         backend.encode_special_tokens = settings.get("split_special_tokens", False)
-        special_tokens = _add_tokens(backend, {**known_class.default_tokens, **settings})
+        _add_tokens(backend, settings)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         message = f"The tokens in {folder / 'tokenizer_config.json'} are not as transformers saves them: {error!r}."
         raise ModelLoadError(message) from error
-    return LightTokenizer(backend, special_tokens, find_templates(folder), settings.get("response_template"))
+    return backend, settings
 
 
 def read_backend(file: Path) -> tokenizers.Tokenizer:
@@ -107,24 +119,27 @@ def read_backend(file: Path) -> tokenizers.Tokenizer:
 
 def _class_name(model_config: Settings, settings: Settings, backend: tokenizers.Tokenizer) -> str:
     """The class that `AutoTokenizer` picks, or an empty string where we cannot tell."""
-    chosen = _CLASS_BY_MODEL_TYPE.get(str(model_config.get("model_type")), "")
+    model_type = str(model_config.get("model_type"))
+    chosen = _CLASS_BY_MODEL_TYPE.get(model_type, "")
     if chosen != _AS_DECLARED:
         return chosen
     declared = (settings.get("tokenizer_class") or model_config.get("tokenizer_class") or "").removesuffix("Fast")
+    declared = declared or encoders.USUAL_CLASSES.get(model_type, "")
     is_misnamed = declared == "LlamaTokenizer" and isinstance(backend.decoder, decoders.ByteLevel)
     return "TokenizersBackend" if is_misnamed or declared == "PreTrainedTokenizer" else declared
 
 
-def _add_tokens(backend: tokenizers.Tokenizer, settings: Settings) -> dict[str, str]:
-    """Add the tokens that only the settings know, and return those that have a name."""
+def _add_tokens(backend: tokenizers.Tokenizer, settings: Settings) -> None:
+    """Add the tokens that only the settings know."""
     listed = sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda entry: int(entry[0]))
     backend.add_tokens([tokenizers.AddedToken(**token) for _, token in listed])
-    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
-    named = named_tokens(settings)
     known = {token.content for token in backend.get_added_tokens_decoder().values()}
-    wanted = [*named.values(), *(map(_content, extra) if isinstance(extra, list) else [])]
-    backend.add_special_tokens([token for token in wanted if token not in known])
-    return named
+    backend.add_special_tokens([token for token in special_tokens_in(settings) if token not in known])
+
+
+def special_tokens_in(settings: Settings) -> list[str]:
+    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
+    return [*named_tokens(settings).values(), *(map(_content, extra) if isinstance(extra, list) else [])]
 
 
 def _content(token: str | Settings) -> str:
@@ -181,12 +196,18 @@ def _arrange_gemma(backend: tokenizers.Tokenizer, settings: Settings) -> None:
 
 class _Class(NamedTuple):
     arrange: Callable[[tokenizers.Tokenizer, Settings], None]
-    default_tokens: Mapping[str, str]
+    defaults: Settings
+    model: type = tokenizers.models.BPE
 
 
 _QWEN_TOKENS = dict.fromkeys(["eos_token", "unk_token", "pad_token"], _END_OF_TEXT)
 _CLASSES = {
-    "TokenizersBackend": _Class(_keep_as_saved, {}),
+    "TokenizersBackend": _Class(_keep_as_saved, {}, tokenizers.models.Model),
+    "BertTokenizer": _Class(encoders.arrange_bert, encoders.BERT_DEFAULTS, tokenizers.models.WordPiece),
+    "MPNetTokenizer": _Class(encoders.arrange_mpnet, encoders.MPNET_DEFAULTS, tokenizers.models.WordPiece),
+    "RobertaTokenizer": _Class(encoders.arrange_roberta, encoders.ROBERTA_DEFAULTS),
+    "XLMRobertaTokenizer": _Class(encoders.arrange_xlm, encoders.ROBERTA_DEFAULTS, tokenizers.models.Unigram),
+    "CamembertTokenizer": _Class(encoders.arrange_xlm, encoders.CAMEMBERT_DEFAULTS, tokenizers.models.Unigram),
     "GemmaTokenizer": _Class(
         _arrange_gemma, {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")}
     ),

@@ -1,0 +1,102 @@
+"""BERT, and the many models that are published as one: MiniLM, e5, BGE, GTE, LaBSE."""
+
+from collections.abc import Callable
+
+from openllm.models.blocks import activation
+from openllm.models.config_values import MOST_LAYERS, NOT_NEGATIVE, SIZE, TEXT, Config, size_up_to
+from openllm.models.description import Array, Attention, Block, Dense, Layer, LayerNorm, Part, Product, Vector
+from openllm.models.encoders.family import Classifier, EncoderFamily, TextEncoder
+from openllm.weights.naming import Naming
+
+SIZE_FIELDS = {
+    **dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size", "max_position_embeddings"), SIZE),
+    "num_attention_heads": SIZE,
+    "num_hidden_layers": size_up_to(MOST_LAYERS),
+}
+BERT_FIELDS = {**SIZE_FIELDS, "hidden_act": TEXT, "layer_norm_eps": NOT_NEGATIVE}
+BERT_DEFAULTS = {
+    "vocab_size": 30522,
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "max_position_embeddings": 512,
+    "num_attention_heads": 12,
+    "num_hidden_layers": 12,
+    "hidden_act": "gelu",
+    "layer_norm_eps": 1e-12,
+}
+DROPOUTS = frozenset({"hidden_dropout_prob", "attention_probs_dropout_prob", "classifier_dropout"})
+_ATTENTION = ("self.query", "self.key", "self.value", "output.dense", "output.LayerNorm")
+_OLDER_NAMES = {
+    "LayerNorm.gamma": "LayerNorm.weight",
+    "LayerNorm.beta": "LayerNorm.bias",
+    **{f"embeddings.{name}": f"counters.{name}" for name in ("position_ids", "token_type_ids")},
+}
+
+
+def linear(module: str, num_inputs: int, num_outputs: int) -> Product:
+    return Product(num_inputs, (Part(module, range(num_outputs)),))
+
+
+def layer_norm(config: Config, module: str, has_bias: bool = True) -> LayerNorm:
+    gain, bias = (Vector(f"{module}.{name}", config["hidden_size"]) for name in ("weight", "bias"))
+    return LayerNorm(gain, bias if has_bias else None)
+
+
+def whole_attention(config: Config, qkv: tuple[Part, ...], out: str) -> Attention:
+    """Its heads share the hidden size evenly."""
+    hidden, num_heads = config["hidden_size"], config["num_attention_heads"]
+    size, rest = divmod(hidden, num_heads)
+    if rest:
+        raise config.error(f"{num_heads} heads cannot share a hidden_size of {hidden} evenly")
+    return Attention(num_heads, num_heads, size, Product(hidden, qkv), linear(out, hidden, hidden), size**-0.5, None)
+
+
+def bert_layer(config: Config, index: int, attention_modules: tuple[str, ...] = _ATTENTION) -> Layer:
+    hidden, width, prefix = config["hidden_size"], config["intermediate_size"], f"encoder.layer.{index}"
+    *qkv, out, norm = (f"{prefix}.attention.{name}" for name in attention_modules)
+    mixer = whole_attention(config, tuple(Part(module, range(hidden)) for module in qkv), out)
+    dense = Dense(
+        linear(f"{prefix}.intermediate.dense", hidden, width),
+        linear(f"{prefix}.output.dense", width, hidden),
+        activation(config["hidden_act"])._replace(is_gated=False),
+    )
+    norms = layer_norm(config, norm), layer_norm(config, f"{prefix}.output.LayerNorm")
+    return Layer((Block(None, mixer, sum_norm=norms[0]), Block(None, dense, sum_norm=norms[1])))
+
+
+def bert_encoder(
+    config: Config,
+    prefix: str = "bert",
+    padding_id: int | None = None,
+    layer: Callable[[Config, int], Layer] = bert_layer,
+) -> TextEncoder:
+    """A checkpoint with a head has `prefix` before the encoder's names."""
+
+    def table(name: str, size: str) -> Array:
+        return Array(f"embeddings.{name}_embeddings.weight", (config[size], config["hidden_size"]))
+
+    length = config["max_position_embeddings"] - (0 if padding_id is None else padding_id + 1)
+    if length < 1:
+        raise config.error("max_position_embeddings leaves no position past pad_token_id")
+    return TextEncoder(
+        hidden_size=config["hidden_size"],
+        epsilon=config["layer_norm_eps"],
+        words=table("word", "vocab_size"),
+        types=table("token_type", "type_vocab_size") if "type_vocab_size" in config else None,
+        positions=table("position", "max_position_embeddings"),
+        padding_id=padding_id,
+        context_length=length,
+        first_norm=layer_norm(config, "embeddings.LayerNorm"),
+        layers=tuple(layer(config, index) for index in range(config["num_hidden_layers"])),
+        naming=Naming({f"{prefix}.{name}": name for name in ("embeddings", "encoder", "pooler")} | _OLDER_NAMES),
+        unused=("pooler", "classifier", "cls", "lm_head", "counters"),
+    )
+
+
+BERT = EncoderFamily(
+    encoder=bert_encoder,
+    classifier=lambda config: Classifier("cls", "classifier", dense="pooler.dense"),
+    fields={**BERT_FIELDS, "type_vocab_size": SIZE},
+    defaults={**BERT_DEFAULTS, "type_vocab_size": 2},
+    inert=DROPOUTS,
+)
