@@ -299,7 +299,6 @@ class Stack:
     hidden_size: int
     epsilon: float
     layers: tuple[Layer, ...]
-    final_norm: Norm | None = None
     naming: Naming
     unused: tuple[str, ...] = ()
     """Modules that a checkpoint may hold, and that take no part."""
@@ -343,6 +342,7 @@ class Architecture(Stack):
     is_tied: bool
     has_head: bool = True
     """Without one, as in a model that embeds, a step gives the last hidden states in place of logits."""
+    final_norm: Vector
     num_streams: int = 1
     final_streams: Streams | None = None
     embedding_scale: float = 1.0
@@ -361,6 +361,7 @@ class Encoder(Stack):
     """Its blocks are attention, in which each token sees all of its own input, and dense blocks."""
 
     first_norm: Norm | None = None
+    final_norm: Norm | None = None
     others: tuple[object, ...] = ()
     """The products, norms and arrays that are used before and after the layers. They are packed with those."""
 
