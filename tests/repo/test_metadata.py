@@ -49,7 +49,7 @@ def test_every_import_of_the_default_tests_and_the_tools_is_declared():
     declared += [requirement for folder in OURS.values() for requirement in requirements(folder, extras=False)]
     paths = [*ROOT.glob("tools/**/*.py"), *set(ROOT.glob("tests/**/*.py")) - set(ROOT.glob("tests/full/**/*.py"))]
     names = set().union(*map(imported_names, paths))
-    assert undeclared(names, declared) <= {*FOLDERS, "tests", "tools", "openvino_genai"}
+    assert undeclared(names, declared) <= {*FOLDERS, "tests", "tools", "openvino_genai", "onnxruntime"}
 
 
 @pytest.mark.parametrize("folder", OURS.values())

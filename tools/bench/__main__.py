@@ -12,7 +12,16 @@ from typing import NamedTuple
 
 from openllm_core.exceptions import OpenLLMException
 from tools.bench import report
-from tools.bench.options import CHECKPOINT_MODES, GGUF_TYPES, LARGE_MODEL, MEDIUM_MODEL, PEERS, SMALL_MODEL, Options
+from tools.bench.options import (
+    CHECKPOINT_MODES,
+    EMBEDDER,
+    GGUF_TYPES,
+    LARGE_MODEL,
+    MEDIUM_MODEL,
+    PEERS,
+    SMALL_MODEL,
+    Options,
+)
 from tools.race import LOADS
 
 ALL_MODES = ",".join(CHECKPOINT_MODES)
@@ -31,6 +40,7 @@ BENCHMARKS = {
     "race": Benchmark("peers:race", "against other servers, over HTTP", ALL_MODES, ",".join(LOADS)),
     "transformers": Benchmark("libraries:against_transformers", "against transformers' generate", loads="solo"),
     "openvino": Benchmark("libraries:against_openvino", "against OpenVINO GenAI", "default,int8", "solo,crowd,long"),
+    "embeddings": Benchmark("embeddings:embeddings", "embedding and reranking", "default,int8", model=EMBEDDER),
     "vllm": Benchmark("vllm:vllm", "the vllm backend against vLLM's own server"),
     "ggml": Benchmark("backends:ggml", "the ggml backend against llama-server"),
     "ctranslate": Benchmark("backends:ctranslate", "the ctranslate backend against its library", "default,int8"),

@@ -8,6 +8,7 @@ from tools.race import LOADS, Load
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEDIUM_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 DENSE = "HuggingFaceTB/SmolLM3-3B"
 MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 HYBRID = "random-qwen3.5-0.6B"

@@ -56,7 +56,7 @@ def _show_facts(found: "Forecast") -> None:
     if found.kind == "generates" and found.num_active_weights < 0.7 * found.num_weights:
         weights += f" ({_count(found.num_active_weights)} for each token)"
     runner = f"the {found.runner} runner" if found.runner else f"the {found.backend} backend"
-    runner = runner if found.kind == "generates" else "transformers"
+    runner = runner if found.runner or found.kind == "generates" else "transformers"
     machine = f"{readable_size(found.free_bytes)} of {'GPU memory' if found.device == 'gpu' else 'memory'} free"
     if found.bytes_per_s:
         threads = "1 thread reads" if found.num_threads == 1 else f"{found.num_threads} threads read"

@@ -1,5 +1,6 @@
 """Puts a model on the fused kernels if they compute it rightly, and otherwise on transformers."""
 
+import contextlib
 import logging
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +10,7 @@ import attrs
 from openllm.backends.gpu_support import for_torch
 from openllm.embedding.on_decoder import DecoderTransformer
 from openllm.embedding.on_encoder import EncoderTransformer
-from openllm.embedding.recipe import Recipe
+from openllm.embedding.recipe import Recipe, read_recipe
 from openllm.embedding.scoring import Scorer
 from openllm.embedding.transformer import Task, Transformer
 from openllm.machine.gpus import is_named
@@ -38,11 +39,18 @@ def placed(engine: EngineConfig) -> EngineConfig:
     return engine.updated(device="cpu") if is_for_cpu else for_torch(engine)
 
 
-def read_fusable(folder: Path, engine: EngineConfig, *, scores: bool, trust_remote_code: bool) -> Fusable:
+def find_fusable(folder: Path, engine: EngineConfig, *, trust_remote_code: bool = False) -> Fusable | None:
+    with contextlib.suppress(UnsupportedError):
+        return read_fusable(read_recipe(folder), placed(engine), trust_remote_code=trust_remote_code)
+    return None
+
+
+def read_fusable(recipe: Recipe, engine: EngineConfig, *, trust_remote_code: bool) -> Fusable:
     """From the configs alone, for an engine that is `placed`. An `UnsupportedError` says why it is not fusable."""
     if engine.runner not in ("auto", "fused"):
         raise UnsupportedError(f"runner is {engine.runner}")
     check_fusable(engine)
+    folder, scores = recipe.transformer_path, recipe.is_cross_encoder
     stored, file = FolderCheckpoint(folder).config, folder / "config.json"
     # Such code often makes a decoder attend both ways, and no field need say so.
     if trust_remote_code and stored.get("auto_map"):
@@ -61,7 +69,7 @@ def load_transformer(
 ) -> Transformer:
     engine, role = placed(engine), "reranker" if task == "score" else "embedding model"
     try:
-        transformer = _load_fused(attrs.evolve(files, path=recipe.transformer_path), recipe, engine, task, trust_remote_code)
+        transformer = _load_fused(files, recipe, engine, task, trust_remote_code)
     except UnsupportedError as error:
         reason = unless_forced("fused", engine.runner, error)
     else:
@@ -78,11 +86,13 @@ def load_transformer(
 
 
 def _load_fused(files: ModelFiles, recipe: Recipe, engine: EngineConfig, task: Task, is_trusted: bool) -> Transformer:
-    backbone, classifier = read_fusable(files.path, engine, scores=task == "score", trust_remote_code=is_trusted)
+    files = attrs.evolve(files, path=recipe.transformer_path)
+    backbone, classifier = read_fusable(recipe, engine, trust_remote_code=is_trusted)
     transformer: Transformer
     if isinstance(backbone, TextEncoder):
         transformer = EncoderTransformer(backbone, files, engine)
     else:
-        runner = load_headless(files, backbone, engine, may_share=not recipe.stages and task != "score")
+        may_chat = not recipe.stages and recipe.class_name.endswith(("CausalLM", "ConditionalGeneration"))
+        runner = load_headless(files, backbone, engine, may_chat=may_chat)
         transformer = DecoderTransformer(runner, engine, wants_all=task in ("states", "first state"))
-    return Scorer(transformer, classifier, backbone, files.path) if classifier else transformer
+    return Scorer(transformer, classifier, backbone, files.path) if classifier and task == "score" else transformer

@@ -9,8 +9,8 @@ import numpy as np
 
 from openllm.embedding.batcher import Batcher
 from openllm.embedding.layers import normalize
-from openllm.embedding.recipe import following, read_json, read_recipe
-from openllm.embedding.transformer import Floats, Input, Work, finish
+from openllm.embedding.recipe import following, read_recipe
+from openllm.embedding.transformer import Floats, Input, Work
 from openllm.lanes import in_lane
 from openllm_core.backend import ModelFiles
 from openllm_core.engine_config import EngineConfig
@@ -28,12 +28,12 @@ class Embedder:
         from openllm.embedding.choose import load_transformer
         from openllm.embedding.head import Head
         from openllm.embedding.inputs import InputReader
+        from openllm.runners.fused.encoder import finish
 
         with following(files.path):
             self._recipe = recipe = read_recipe(files.path)
-            config = read_json(recipe.transformer_path / "config.json", {})
-            generates = (config.get("architectures") or [""])[0].endswith("ForCausalLM")
-            self._head = head = Head(recipe.stages, "lasttoken" if generates and config.get("is_causal", True) else "mean")
+            is_causal = recipe.class_name.endswith("ForCausalLM") and recipe.config.get("is_causal", True)
+            self._head = head = Head(recipe.stages, "lasttoken" if is_causal else "mean")
             transformer = load_transformer(files, recipe, engine or EngineConfig(), head.task, trust_remote_code)
             self._reader = InputReader(recipe, transformer, trust_remote_code)
 

@@ -1,4 +1,4 @@
-"""A model that reads from left to right, on the fused runner. An input has blocks of the cache only while it is read."""
+"""A model that reads from left to right, on the fused runner. An input holds a cache only while it is read."""
 
 import bisect
 import time
@@ -55,7 +55,9 @@ class DecoderTransformer:
         used = 0
         while waiting:
             token_ids = waiting[0].token_ids
-            chunk, size = lone_chunk(self._runner.cache_needs, token_ids, len(token_ids) if self._wants_all else 1, used)
+            chunk, size = lone_chunk(
+                self._runner.cache_needs, token_ids, len(token_ids) if self._wants_all else 1, used
+            )
             if chunks and used + size > self._most_blocks:
                 break
             chunks.append(chunk)

@@ -7,20 +7,19 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from openllm.embedding.transformer import Floats, Input, Work, finish
+from openllm.embedding.transformer import Floats, Input, Work
 from openllm.models.encoders.family import TextEncoder
+from openllm.runners.fused.builder import MOST_ROWS
 from openllm.runners.fused.encoder import load_encoder
 from openllm.weights.folder import FolderCheckpoint
 from openllm_core.backend import ModelFiles
 from openllm_core.engine_config import EngineConfig
 
-MAX_BATCH_TOKENS = 1024
-
 
 class EncoderTransformer:
     runner_name = "fused"
     is_padded = False
-    max_batch_tokens = MAX_BATCH_TOKENS
+    max_batch_tokens = MOST_ROWS
 
     def __init__(self, description: TextEncoder, files: ModelFiles, engine: EngineConfig) -> None:
         self.vocab_size, self.context_length = description.vocab_size, description.context_length
@@ -29,7 +28,6 @@ class EncoderTransformer:
             FolderCheckpoint, files.path, description.naming, may_change=files.may_change
         )
         self._encoder = load_encoder(description, open_checkpoint, files, "encoder", engine)
-        finish(self.run([Input([0])]))  # One step now brings the weights into memory.
 
     def run(self, batch: Sequence[Input]) -> Work[list[Floats]]:
         lengths = [len(item.token_ids) for item in batch]
@@ -39,7 +37,7 @@ class EncoderTransformer:
     def _embedded(self, batch: Sequence[Input], lengths: list[int]) -> Floats:
         description, rows = self._description, self._encoder.rows
         token_ids = _joined(item.token_ids for item in batch)
-        x = np.asarray(rows(description.words, token_ids), np.float32)
+        x = rows(description.words, token_ids)
         if description.word_scale != 1:
             x *= description.word_scale
         if description.types:

@@ -35,6 +35,16 @@ class Recipe:
     lower_case: bool
     settings: Mapping[str, Any]
     """config_sentence_transformers.json"""
+    config: Mapping[str, Any]
+    """The transformer's config.json"""
+
+    @property
+    def class_name(self) -> str:
+        return str((self.config.get("architectures") or [""])[0])
+
+    @property
+    def is_cross_encoder(self) -> bool:
+        return not self.stages and self.class_name.endswith("SequenceClassification")
 
     def prompt(self, name: str | None) -> str:
         """The text that goes before each input: the named prompt, or else the checkpoint's default."""
@@ -85,6 +95,7 @@ def read_recipe(path: Path) -> Recipe:
         max_length=options.get("max_seq_length"),
         lower_case=bool(options.get("do_lower_case")),
         settings=read_json(path / "config_sentence_transformers.json", {}),
+        config=read_json(transformer.path / "config.json", {}),
     )
 
 

@@ -1,13 +1,12 @@
 """Score documents against a query with a cross-encoder."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from openllm.embedding.batcher import Batcher
 from openllm.embedding.layers import activation
-from openllm.embedding.recipe import Recipe, following, read_json, read_recipe, unsupported
+from openllm.embedding.recipe import Recipe, following, read_recipe, unsupported
 from openllm.embedding.transformer import Input, Work
 from openllm_core.backend import ModelFiles
 from openllm_core.engine_config import EngineConfig
@@ -24,15 +23,16 @@ class Reranker:
     def __init__(self, files: ModelFiles, trust_remote_code: bool = False, engine: EngineConfig | None = None) -> None:
         from openllm.embedding.choose import load_transformer
         from openllm.embedding.inputs import InputReader
+        from openllm.runners.fused.encoder import finish
 
         with following(files.path):
             self._recipe = recipe = read_recipe(files.path)
-            config = read_json(recipe.transformer_path / "config.json", {})
-            if recipe.stages or not (config.get("architectures") or [""])[0].endswith("SequenceClassification"):
+            config = recipe.config
+            if not recipe.is_cross_encoder:
                 raise unsupported(files.path, "it is not a cross-encoder with a classification head")
             if (count := config.get("num_labels") or len(config.get("id2label") or ()) or _USUAL_LABELS) != 1:
                 raise unsupported(files.path, f"it gives {count} scores for a pair, not one")
-            squash = activation(_activation_name(recipe, config), files.path)
+            squash = activation(_activation_name(recipe), files.path)
             transformer = load_transformer(files, recipe, engine or EngineConfig(), "score", trust_remote_code)
             self._reader = InputReader(recipe, transformer, trust_remote_code)
 
@@ -40,6 +40,7 @@ class Reranker:
             logits = yield from transformer.run(batch)
             return list(squash(np.array(logits))[:, 0].tolist())
 
+        finish(compute([Input([0])]))  # One step now brings the weights into memory.
         self.max_length, self.runner_name = self._reader.max_length, transformer.runner_name
         self._batcher = Batcher(compute, transformer.max_batch_tokens, is_padded=transformer.is_padded)
 
@@ -63,11 +64,11 @@ class Reranker:
         return RerankOutput(results=results, num_tokens=sum(len(pair.token_ids) for pair, _ in scored))
 
 
-def _activation_name(recipe: Recipe, config: dict[str, Any]) -> str:
+def _activation_name(recipe: Recipe) -> str:
     """sentence-transformers has kept it in three places over the years."""
     return str(
         recipe.settings.get("activation_fn")
-        or config.get("sentence_transformers", {}).get("activation_fn")
-        or config.get("sbert_ce_default_activation_function")
+        or recipe.config.get("sentence_transformers", {}).get("activation_fn")
+        or recipe.config.get("sbert_ce_default_activation_function")
         or "torch.nn.Sigmoid"
     )

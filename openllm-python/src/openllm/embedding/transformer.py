@@ -33,12 +33,3 @@ class Transformer(Protocol):
 
     def run(self, batch: Sequence[Input]) -> Work[list[Floats]]:
         """For each input, its last hidden states as [token, channel], or its logit. They last until the next call."""
-
-
-def finish(work: Work[Result]) -> Result:
-    while True:
-        try:
-            next(work)
-        except StopIteration as end:
-            result: Result = end.value
-            return result

@@ -9,16 +9,24 @@ from typing import Any
 import attrs
 
 from openllm.backends.gpu_support import for_torch
-from openllm.embedding.recipe import kind_of, read_recipe
+from openllm.embedding import choose
+from openllm.embedding.recipe import Recipe, kind_of, read_recipe
 from openllm.forecast.survey import Survey, Variant
-from openllm.llm.footprint import Footprint, estimate_footprint, fused_footprint
-from openllm.llm.loader import ONLY_FOR_GENERATION
+from openllm.llm.encoders import check_alone
+from openllm.llm.footprint import (
+    Footprint,
+    embedder_footprint,
+    embedder_weight_bytes,
+    estimate_footprint,
+    fused_footprint,
+)
 from openllm.llm.settings import LLMSettings
 from openllm.models.config_values import asked_length
 from openllm.models.description import Architecture
+from openllm.models.encoders.family import TextEncoder
 from openllm.runners.choose import check_fusable, unless_forced
 from openllm.runners.fused.load import read_fusable
-from openllm.runners.fused.sizes import WeightBytes, folder_weight_bytes, num_weights
+from openllm.runners.fused.sizes import WeightBytes, encoder_weight_bytes, folder_weight_bytes, num_weights
 from openllm.store.preview import Preview
 from openllm.weights.quantized_config import AT_LOAD, METHODS, checkpoint_method
 from openllm_core.engine_config import EngineConfig
@@ -135,6 +143,38 @@ def _survey_on_torch(
 
 
 def _survey_encoder(files: Preview, settings: LLMSettings) -> Survey:
+    check_alone(files.model.path, settings)
+    recipe, engine = read_recipe(files.model.path), choose.placed(settings.engine)
+    try:
+        backbone, _ = choose.read_fusable(recipe, engine, trust_remote_code=settings.model.trust_remote_code)
+    except UnsupportedError as error:
+        return _survey_encoder_on_torch(files, settings, recipe, unless_forced("fused", engine.runner, error))
+
+    def variant(name: str, each: EngineConfig) -> Variant:
+        sizes = embedder_weight_bytes(recipe.transformer_path, backbone, each, files.weight_bytes)
+        footprint = embedder_footprint(recipe, backbone, each, files.weight_bytes)
+        return Variant(name, footprint, sizes.matrices, sizes.active)
+
+    method = checkpoint_method(recipe.transformer_path)
+    variants = [variant(engine.quantize or method or "default", engine)]
+    variants += [] if engine.quantize or method else [variant("int8", engine.updated(quantize="int8"))]
+    counts = (
+        encoder_weight_bytes(backbone, EngineConfig(), 1)
+        if isinstance(backbone, TextEncoder)
+        else num_weights(backbone)
+    )
+    return Survey(
+        model_type=recipe.config["model_type"],
+        kind=kind_of(files.model.path),
+        runner="fused",
+        num_weights=counts.total,
+        num_active_weights=counts.active,
+        context_length=variants[0].footprint.context_length,
+        variants=variants,
+    )
+
+
+def _survey_encoder_on_torch(files: Preview, settings: LLMSettings, recipe: Recipe, reason: str) -> Survey:
     import transformers
 
     from openllm.runners.pytorch.devices import choose_dtype, gpu_allowance, select_gpus, visible_gpus
@@ -142,9 +182,7 @@ def _survey_encoder(files: Preview, settings: LLMSettings) -> Survey:
     from openllm.runners.pytorch.model import empty_model
 
     folder = files.model.path
-    for name in sorted(ONLY_FOR_GENERATION & settings.engine.changed_fields()):
-        raise UnsupportedError(f"It embeds or ranks text, and {name} applies only to generation: leave it out.")
-    recipe, gpus = read_recipe(folder), select_gpus(for_torch(settings.engine).device, visible_gpus())
+    gpus = select_gpus(for_torch(settings.engine).device, visible_gpus())
     model = empty_model(recipe.transformer_path, settings.model.trust_remote_code, transformers.AutoModel)
     stored_dtype: Any = model.config.dtype
     encoder = model.get_encoder() if model.config.is_encoder_decoder else model
@@ -155,6 +193,7 @@ def _survey_encoder(files: Preview, settings: LLMSettings) -> Survey:
         model_type=model.config.model_type,
         kind=kind_of(folder),
         runner=None,
+        reason=None if gpus else reason,
         num_weights=total,
         num_active_weights=total - _table_of(model)[0],
         context_length=recipe.max_length or int(min(by_tokenizer, context_length(model.config, None))),

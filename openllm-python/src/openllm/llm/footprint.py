@@ -9,22 +9,29 @@ import attrs
 import numpy as np
 
 from openllm.embedding import kind_of
+from openllm.embedding.choose import find_fusable
+from openllm.embedding.recipe import Recipe, read_recipe
 from openllm.engine.cache.needs import blocks_for, blocks_needed
 from openllm.kernels.formats import SPAN
 from openllm.kernels.quantize import BITS, bytes_per_weight
 from openllm.models.description import (
     Architecture,
+    Attention,
+    Encoder,
     Experts,
     Product,
+    Stack,
 )
+from openllm.models.encoders.family import TextEncoder
 from openllm.models.gguf.reading import read_gguf
 from openllm.models.reading import read_architecture
 from openllm.runners.fused.builder import MOST_ROWS
 from openllm.runners.fused.cache import asks_for_float32, foresee_cache
-from openllm.runners.fused.sizes import folder_weight_bytes, gguf_weight_bytes
+from openllm.runners.fused.sizes import WeightBytes, encoder_weight_bytes, folder_weight_bytes, gguf_weight_bytes
 from openllm.runners.step import BLOCK_SIZE, CacheNeeds
 from openllm.store.folders import is_gguf
 from openllm.store.selection import gguf_parts
+from openllm.text.tokenizers.files import read_settings
 from openllm.weights import tensor_files
 from openllm.weights.folder import FolderCheckpoint
 from openllm.weights.gguf.file import GgufFile
@@ -34,6 +41,8 @@ from openllm_core.json_files import read_json
 
 _BYTES_PER_WORD, _BASE_BYTES = 2300, 48 * 2**20
 """For each entry of the vocabulary, and in any case. Two thirds go to the process that enforces structured output."""
+_BYTES_PER_INPUT_WORD = 1000
+"""The same, for a model that only reads text."""
 _TORCH_ROWS, _TORCH_ROW_WIDTH = 2048, 16
 """The rows of a step in another library, and the hidden states' worth that each of them holds at the peak."""
 _USUAL_CONTEXT = 2048
@@ -61,7 +70,12 @@ class Footprint:
 
 
 def estimate_footprint(
-    path: Path, engine: EngineConfig, stored_bytes: int | None = None, *, backend: str | None = None
+    path: Path,
+    engine: EngineConfig,
+    stored_bytes: int | None = None,
+    *,
+    backend: str | None = None,
+    trust_remote_code: bool = False,
 ) -> Footprint:
     """`path` is a GGUF file, or a folder. If that has only `config.json`, `stored_bytes` is its weights' size."""
     may_fuse = backend in (None, "pt") and engine.runner in ("auto", "fused")
@@ -70,7 +84,10 @@ def estimate_footprint(
         return gguf_footprint(file, file_bytes, engine, may_fuse=may_fuse)
     if stored_bytes is None:
         stored_bytes = _stored_bytes(path)
-    if may_fuse and kind_of(path) == "generates":
+    if kind_of(path) != "generates":
+        if fusable := find_fusable(path, engine, trust_remote_code=trust_remote_code):
+            return embedder_footprint(read_recipe(path), fusable.backbone, engine, stored_bytes)
+    elif may_fuse:
         with contextlib.suppress(UnsupportedError):
             architecture = read_architecture(FolderCheckpoint(path).config, path / "config.json")
             sizes = folder_weight_bytes(path, architecture, engine, stored_bytes)
@@ -91,14 +108,50 @@ def fused_footprint(architecture: Architecture, weight_bytes: int, engine: Engin
     )
 
 
-def _row_bytes(architecture: Architecture) -> int:
+def embedder_weight_bytes(
+    folder: Path, backbone: Architecture | TextEncoder, engine: EngineConfig, stored_bytes: int
+) -> WeightBytes:
+    if isinstance(backbone, Architecture):
+        return folder_weight_bytes(folder, backbone, engine, stored_bytes)
+    # Older configs name no type, so the files' size tells it.
+    is_narrow = 0 < stored_bytes < encoder_weight_bytes(backbone, EngineConfig(), 4).total
+    return encoder_weight_bytes(backbone, engine, 2 if is_narrow else 4)
+
+
+def embedder_footprint(
+    recipe: Recipe, backbone: Architecture | TextEncoder, engine: EngineConfig, stored_bytes: int
+) -> Footprint:
+    """Of a model that embeds or ranks text on the fused kernels."""
+    folder = recipe.transformer_path
+    length = recipe.length_within(backbone.context_length, read_settings(folder).get("model_max_length"))
+    footprint = Footprint(
+        weights=embedder_weight_bytes(folder, backbone, engine, stored_bytes).total,
+        working=_BASE_BYTES + _BYTES_PER_INPUT_WORD * backbone.vocab_size + _input_bytes(backbone, length),
+        context_length=length,
+        is_fused=True,
+    )
+    if isinstance(backbone, TextEncoder):
+        return footprint
+    block_bytes, needs = foresee_cache(backbone, engine)
+    return attrs.evolve(footprint, block_bytes=block_bytes, needs=needs)
+
+
+def _input_bytes(stack: Stack, length: int) -> int:
+    """The buffers of a step, and an input's states. An encoder also keeps one layer's queries, keys and values."""
+    widest = max((each.qkv.num_weights // each.qkv.depth for each in stack.find(Attention)), default=0)
+    width = 2 * stack.hidden_size + (widest if isinstance(stack, Encoder) else 0)
+    return MOST_ROWS * _row_bytes(stack) + 4 * width * max(length, MOST_ROWS)
+
+
+def _row_bytes(architecture: Stack) -> int:
     """Products of one shape share their buffers. Each token takes a row for each expert that it is sent to."""
     top_k = max((each.top_k for each in architecture.find(Experts)), default=1)
     shapes = {
         (each.depth, each.num_weights // each.depth, bool(each.num_experts)) for each in architecture.find(Product)
     }
     widths = sum((depth + width) * (top_k if is_routed else 1) for depth, width, is_routed in shapes)
-    return 4 * (widths + 2 * max(depth for depth, _, _ in shapes) + architecture.hidden_size * architecture.num_streams)
+    num_streams = architecture.num_streams if isinstance(architecture, Architecture) else 1
+    return 4 * (widths + 2 * max(depth for depth, _, _ in shapes) + architecture.hidden_size * num_streams)
 
 
 def gguf_footprint(file: GgufFile, file_bytes: int, engine: EngineConfig, *, may_fuse: bool) -> Footprint:

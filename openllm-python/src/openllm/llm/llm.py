@@ -136,8 +136,7 @@ class LLM:
     @property
     def runner_name(self) -> str:
         """How the `pt` backend computes a step, once it is loaded: fused, paged or plain. Otherwise it is empty."""
-        pipeline = self._loader.loaded_pipeline.value
-        return getattr(pipeline.backend, "runner_name", "") if pipeline else ""
+        return self._loader.runner_name()
 
     @property
     def model(self) -> Any:

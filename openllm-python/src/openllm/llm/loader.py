@@ -11,6 +11,7 @@ import attrs
 from openllm import store
 from openllm.backends import load_backend
 from openllm.backends.gpu_support import for_torch
+from openllm.llm.encoders import check_alone, engine_beside
 from openllm.llm.ollama import (
     OllamaChatFormat,
     modelfile_of,
@@ -53,9 +54,6 @@ Hook = Callable[..., Any]
 T = TypeVar("T")
 
 DEFAULT_EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-ONLY_FOR_GENERATION = frozenset(
-    ["dtype", "quantize", "runner", "max_model_len", "adapter_map", "draft_model", "chat_template"]
-)
 
 
 class Loader:
@@ -272,6 +270,14 @@ class Loader:
         self.loaded_embedder.take()
         self.loaded_reranker.take()
 
+    def runner_name(self) -> str:
+        if pipeline := self.loaded_pipeline.value:
+            return getattr(pipeline.backend, "runner_name", "")
+        if not (self.loaded_embedder.value or self.loaded_reranker.value) or self._main.found is None:
+            return ""
+        own = {"embeds": self.loaded_embedder.value, "reranks": self.loaded_reranker.value}.get(self._kind)
+        return own.runner_name if own else ""
+
     def context_length(self) -> int:
         if self.generates():
             return self.pipeline().backend.context_length
@@ -429,12 +435,10 @@ class Loader:
         return self._make_encoder(Reranker, model_id)
 
     def _make_encoder(self, kind: Callable[[ModelFiles, bool, EngineConfig], T], model_id: str) -> T:
-        """Beside a chat model, those settings are the chat model's. Alone, nothing would honour them."""
-        given = ONLY_FOR_GENERATION & (self.engine.changed_fields() | self.settings.model.changed_fields())
-        if given and model_id == self.settings.model_id and not self.generates():
-            message = f"{model_id} embeds or ranks text, and {min(given)} applies only to generation: leave it out."
-            raise UnsupportedError(message, param=min(given))
-        options = (self.settings.model.trust_remote_code, self.engine)
+        is_main = model_id == self.settings.model_id
+        if is_main and not self.generates():
+            self._main.read(lambda: check_alone(clean_folder(self.stored().path), self.settings))
+        options = (self.settings.model.trust_remote_code, self.engine if is_main else engine_beside(self.engine))
         return self.load_encoder(model_id, lambda: kind(_clean_files(self.files_of(model_id)), *options))
 
     def _check_hardware(self) -> None:

@@ -26,11 +26,7 @@ BERT_DEFAULTS = {
 }
 DROPOUTS = frozenset({"hidden_dropout_prob", "attention_probs_dropout_prob", "classifier_dropout"})
 _ATTENTION = ("self.query", "self.key", "self.value", "output.dense", "output.LayerNorm")
-_OLDER_NAMES = {
-    "LayerNorm.gamma": "LayerNorm.weight",
-    "LayerNorm.beta": "LayerNorm.bias",
-    **{f"embeddings.{name}": f"counters.{name}" for name in ("position_ids", "token_type_ids")},
-}
+_OLDER_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
 def linear(module: str, num_inputs: int, num_outputs: int) -> Product:
@@ -89,7 +85,7 @@ def bert_encoder(
         first_norm=layer_norm(config, "embeddings.LayerNorm"),
         layers=tuple(layer(config, index) for index in range(config["num_hidden_layers"])),
         naming=Naming({f"{prefix}.{name}": name for name in ("embeddings", "encoder", "pooler")} | _OLDER_NAMES),
-        unused=("pooler", "classifier", "cls", "lm_head", "counters"),
+        unused=("pooler", "classifier", "cls", "lm_head", "embeddings.position_ids", "embeddings.token_type_ids"),
     )
 
 

@@ -57,7 +57,8 @@ def decoder_classifier(stored: Mapping[str, Any], file: Path) -> Classifier:
 
 def _without_head(decoder: Architecture) -> Architecture:
     naming = _WithoutHead(**attrs.asdict(decoder.naming))
-    return attrs.evolve(decoder, has_head=False, naming=naming, unused=(*decoder.unused, *_HEADS))
+    unused = (*decoder.unused, *_HEADS)
+    return attrs.evolve(decoder, has_head=False, logit_scale=1.0, logit_cap=0.0, naming=naming, unused=unused)
 
 
 def _both_ways(block: Block, is_window_shared: bool) -> Block:

@@ -9,7 +9,7 @@ import attrs
 from openllm.kernels.quantize import BITS
 from openllm.machine.cpus import usable_cpus
 from openllm.machine.memory import available_memory, check_room_for_weights
-from openllm.models.description import Architecture
+from openllm.models.description import HEAD, Architecture
 from openllm.models.gguf.reading import open_gguf
 from openllm.models.reading import notes_in, read_architecture
 from openllm.runners.fused.cache import plan_cache
@@ -35,6 +35,20 @@ def load_fused(
         return _load_gguf(files, config, adapters)
     architecture = read_fusable(files.path, config, trust_remote_code=trust_remote_code)
     loras = [_fitted(adapter, architecture) for adapter in adapters.values()]
+    return _runner(architecture, _packed(files, architecture, config), loras, config)
+
+
+def load_headless(
+    files: ModelFiles, architecture: Architecture, config: EngineConfig, *, may_chat: bool
+) -> FusedRunner:
+    """If the checkpoint `may_chat` too, both uses map the same packed file."""
+    _check_types(files.path, config)
+    stored = FolderCheckpoint(files.path, architecture.naming)
+    has_head = may_chat and (architecture.is_tied or f"{HEAD}.weight" in stored.shapes)
+    return _runner(architecture, _packed(files, attrs.evolve(architecture, has_head=has_head), config), [], config)
+
+
+def _packed(files: ModelFiles, architecture: Architecture, config: EngineConfig) -> PackedFile:
     quantization = read_quantization(files.path)
     bits, rounding = BITS.get(config.quantize or ""), ROUNDINGS[config.dtype]
     sizes = folder_weight_bytes(files.path, architecture, config, FolderCheckpoint(files.path).num_bytes)
@@ -47,21 +61,25 @@ def load_fused(
         return Packer(checkpoint, architecture, rounding, bits).entries()
 
     kind = quantization.format if quantization else config.quantize if bits else "whole"
-    file = PackedFile(files.cache_dir, f"fused-{rounding or 'stored'}-{kind}", pack, files.reading)
-    return _runner(architecture, file, loras, config)
+    name = f"{'fused' if architecture.has_head else 'headless'}-{rounding or 'stored'}-{kind}"
+    return PackedFile(files.cache_dir, name, pack, files.reading)
 
 
 def read_fusable(folder: Path, config: EngineConfig, *, trust_remote_code: bool) -> Architecture:
     """From the configs alone. An `UnsupportedError` says why the model is not for this runner."""
-    if not (read_small_floats(folder) and config.quantize in AT_LOAD):
-        check_quantize(folder, config.quantize)
-    if config.dtype not in ROUNDINGS:
-        raise UnsupportedError(f"it has no dtype {config.dtype}", param="dtype")
+    _check_types(folder, config)
     stored = FolderCheckpoint(folder).config
     architecture = read_architecture(stored, folder / "config.json")
     if trust_remote_code and stored.get("auto_map") and (notes := notes_in(stored)):
         raise UnsupportedError(f"with --trust-remote-code, the checkpoint's own code may read its field {notes[0]}")
     return architecture
+
+
+def _check_types(folder: Path, config: EngineConfig) -> None:
+    if not (read_small_floats(folder) and config.quantize in AT_LOAD):
+        check_quantize(folder, config.quantize)
+    if config.dtype not in ROUNDINGS:
+        raise UnsupportedError(f"it has no dtype {config.dtype}", param="dtype")
 
 
 def _load_gguf(files: ModelFiles, config: EngineConfig, adapters: Mapping[str, Adapter]) -> FusedRunner:

@@ -181,7 +181,7 @@ class Packer(_StackPacker[Architecture]):
     def entries(self) -> Iterator[Entry]:
         architecture, stored = self.architecture, self._check_all()
         head = Product(architecture.hidden_size, (Part(stored[-1], range(architecture.vocab_size)),))
-        widths = self._widths({head.parts[0]: head_bits(self.bits or 0)})
+        widths = self._widths({head.parts[0]: head_bits(self.bits or 0)} if architecture.has_head else {})
         # A tied head is the table too if its blocks have the exact rows, or if the file is to be small.
         is_in_blocks = isinstance(self.checkpoint.quantized.get(stored[0]), BlockMatrix)
         if stored[0] != stored[-1] or not (is_in_blocks or (self.bits == 4 and head.parts[0] in widths)):
@@ -199,7 +199,8 @@ class Packer(_StackPacker[Architecture]):
                 yield from self._attention_lengths(block.body, block.norm)
         for product in architecture.find(Product):
             yield from self._product(product, widths)
-        yield from matrix_entries(HEAD, self._slabs(head.parts, head.depth, widths))
+        if architecture.has_head:
+            yield from matrix_entries(HEAD, self._slabs(head.parts, head.depth, widths))
 
     def _table(self, name: str, module: str) -> Iterator[Entry]:
         """It is looked up by row, so only the pages of the tokens in use are ever resident."""
@@ -258,6 +259,8 @@ class Packer(_StackPacker[Architecture]):
         architecture, found = self.architecture, self._found()
         stored = [module for module in (EMBEDDING, HEAD) if f"{module}.weight" in found]
         tables = stored if architecture.is_tied and stored else [EMBEDDING, HEAD]
+        if not architecture.has_head:
+            stored = tables = [EMBEDDING]
         more: dict[str, Shape] = {
             f"{module}.weight": (architecture.vocab_size, architecture.hidden_size) for module in tables
         }

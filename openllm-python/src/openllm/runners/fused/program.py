@@ -50,7 +50,7 @@ class Program:
                 self._block(index, block, self._hidden, self._hidden)
             if layer.scalar:
                 code.add(self._hidden, 0.0, self._hidden, self._width, float(code.array(layer.scalar)[0]))
-        self._last = self._read(self._hidden, architecture.final_norm, architecture.final_streams)
+        self.last = self._read(self._hidden, architecture.final_norm, architecture.final_streams)
         self.code = np.concatenate([instruction.words for instruction in code.instructions])
         self.cut = sum(len(instruction.words) for instruction in code.instructions[: code.num_caching])
         self.buffers = code.row_buffers()
@@ -81,7 +81,7 @@ class Program:
     def head(self, logits: Floats) -> NDArray[np.int64]:
         """The code that follows the program, to write each row's logits."""
         matrix = record_of(self._file.matrix(HEAD))
-        return project(matrix=matrix, x=self._last, out=logits, accumulate=False, spans=self._code.spans).words
+        return project(matrix=matrix, x=self.last, out=logits, accumulate=False, spans=self._code.spans).words
 
     def _block(self, index: int, block: Block, source: Floats, target: Floats, *, is_first: bool = False) -> None:
         """Add a block's output to `target`, or replace that if it `is_first`."""

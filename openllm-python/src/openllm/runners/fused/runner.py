@@ -97,6 +97,9 @@ class FusedRunner:
         del self.weights, self._program, self._team, self.memory, self._logits
 
     def _make_logits(self, num_rows: int) -> None:
+        if not self._architecture.has_head:
+            self._logits, self._code = self._program.last, self._program.code
+            return
         self._logits = np.empty((num_rows, round_up(self.vocab_size, LANES)), np.float32)
         self._code = np.concatenate([self._program.code, self._program.head(self._logits)])
 
@@ -113,11 +116,12 @@ class FusedRunner:
             self._execute(code[: program.cut], layout)
             for buffer in program.buffers if num_wanted else ():
                 buffer[:num_wanted] = buffer[sorted(layout.logit_rows)]
-            layout = Layout([_cut(chunk, len(chunk.token_ids) - chunk.num_logits)[1] for chunk in chunks])
+            layout = Layout([cut_chunk(chunk, len(chunk.token_ids) - chunk.num_logits)[1] for chunk in chunks])
             code = code[program.cut :]
         if num_wanted:
             self._execute(code, layout)
-        logits = self._logits[:num_wanted, : self.vocab_size]
+        width = self.vocab_size if self._architecture.has_head else self._architecture.hidden_size
+        logits = self._logits[:num_wanted, :width]
         return logits[layout.logit_rows] if layout.adapter_rows else logits
 
     def _clear_new_blocks(self, chunks: Sequence[Chunk]) -> None:
@@ -187,7 +191,7 @@ def _passes(chunks: Sequence[Chunk]) -> Iterator[Sequence[Chunk]]:
     taken: list[Chunk] = []
     for chunk in chunks:
         while len(chunk.token_ids) > room:
-            head, chunk = _cut(chunk, room)
+            head, chunk = cut_chunk(chunk, room)
             yield [*taken, head] if room else taken
             taken, room = [], size
         taken.append(chunk)
@@ -195,7 +199,7 @@ def _passes(chunks: Sequence[Chunk]) -> Iterator[Sequence[Chunk]]:
     yield taken
 
 
-def _cut(chunk: Chunk, at: int) -> tuple[Chunk, Chunk]:
+def cut_chunk(chunk: Chunk, at: int) -> tuple[Chunk, Chunk]:
     num_later = min(chunk.num_logits, len(chunk.token_ids) - at)
     later = chunk._replace(token_ids=chunk.token_ids[at:], start=chunk.start + at, num_logits=num_later)
     if chunk.state:

@@ -1,5 +1,6 @@
 """How much memory a model's packed weights take, told from its config before any of them is read."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +15,8 @@ from openllm.models.description import (
     HEAD,
     LAYER_EMBEDDING,
     Architecture,
+    Array,
+    Encoder,
     Experts,
     NgramEmbedding,
     Part,
@@ -61,8 +64,23 @@ def folder_weight_bytes(folder: Path, architecture: Architecture, config: Engine
 
     of_head = bytes_per_weight(head_bits(bits), architecture.hidden_size) if bits else float_bytes
     head = architecture.vocab_size * architecture.hidden_size
-    tables = _num_in_layer_tables(architecture) + (0 if architecture.is_tied and bits == 4 else head)
-    return _summed(architecture, bytes_of, head * of_head, tables * float_bytes)
+    is_the_head = architecture.has_head and architecture.is_tied and bits == 4
+    tables = _num_in_layer_tables(architecture) + (0 if is_the_head else head)
+    return _summed(architecture, bytes_of, head * of_head * architecture.has_head, tables * float_bytes)
+
+
+def encoder_weight_bytes(encoder: Encoder, config: EngineConfig, float_bytes: int) -> WeightBytes:
+    """`float_bytes` is the size of one weight as it is stored."""
+    bits = BITS.get(config.quantize or "")
+    widths = widths_of(encoder, bits) if bits else {}
+    float_bytes = 2 if config.dtype in ("float16", "bfloat16") else float_bytes
+    matrices = sum(
+        each.depth * len(part.rows) * (bytes_per_weight(widths[part], each.depth) if part in widths else float_bytes)
+        for each in set(encoder.find(Product))
+        for part in each.parts
+    )
+    tables = sum(math.prod(array.shape) for array in set(encoder.find(Array)))
+    return WeightBytes(int(matrices), int(matrices), tables * float_bytes)
 
 
 def gguf_weight_bytes(checkpoint: GgufCheckpoint, architecture: Architecture) -> WeightBytes:
@@ -81,8 +99,8 @@ def gguf_weight_bytes(checkpoint: GgufCheckpoint, architecture: Architecture) ->
 def num_weights(architecture: Architecture) -> WeightBytes:
     """As if each took a byte, and none were held twice."""
     head = architecture.vocab_size * architecture.hidden_size
-    tables = _num_in_layer_tables(architecture) + (0 if architecture.is_tied else head)
-    return _summed(architecture, lambda product: product.num_weights, head, tables)
+    tables = _num_in_layer_tables(architecture) + (0 if architecture.is_tied and architecture.has_head else head)
+    return _summed(architecture, lambda product: product.num_weights, head * architecture.has_head, tables)
 
 
 def _summed(architecture: Architecture, bytes_of: Callable[[Product], float], head: float, tables: int) -> WeightBytes:

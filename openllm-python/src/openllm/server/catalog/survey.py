@@ -10,9 +10,9 @@ import attrs
 
 from openllm import store
 from openllm.embedding import kind_of
+from openllm.llm.encoders import ONLY_FOR_GENERATION, takes_quantize
 from openllm.llm.footprint import Footprint, estimate_footprint
 from openllm.llm.llm import LLM
-from openllm.llm.loader import ONLY_FOR_GENERATION
 from openllm.server.catalog.models_file import Declaration
 from openllm.server.catalog.offers import OfferedModel, Offers, file_facts, name_key
 from openllm.server.catalog.sizing import plan_share
@@ -113,17 +113,20 @@ class Survey:
         return model
 
     def _sized(self, model: OfferedModel, own: Mapping[str, Any]) -> OfferedModel:
-        keywords = {**self._shared_for(model), **own}
+        keywords = {**self._shared_for(model, own), **own}
         engine = EngineConfig(**share_of(EngineConfig, keywords))
         if find_class(model.llm_class).load_model is not LLM.load_model:
             engine = engine.updated(runner="paged")
-        footprint = estimate_footprint(model.path, engine, backend=keywords.get("backend"))
+        is_trusted = keywords.get("trust_remote_code", False)
+        footprint = estimate_footprint(
+            model.path, engine, backend=keywords.get("backend"), trust_remote_code=is_trusted
+        )
         if "max_model_len" not in own and footprint.context_length < keywords.get("max_model_len", 0):
             del keywords["max_model_len"]
-        if "disk_cache_size" not in own and not footprint.is_fused:
+        if "disk_cache_size" not in own and not (footprint.is_fused and model.kind == "generates"):
             keywords.pop("disk_cache_size", None)
         share = plan_share(footprint, engine, self._budget, _extra_bytes(keywords, engine))
-        if share.cache_bytes and model.kind == "generates" and keywords.get("backend") != "ctranslate":
+        if share.cache_bytes and keywords.get("backend") != "ctranslate":
             keywords["kv_cache_size"] = share.cache_bytes
         return attrs.evolve(
             model,
@@ -133,9 +136,15 @@ class Survey:
             context_length=share.context_length,
         )
 
-    def _shared_for(self, model: OfferedModel) -> dict[str, Any]:
+    def _shared_for(self, model: OfferedModel, own: Mapping[str, Any]) -> dict[str, Any]:
         if model.kind != "generates":
-            unfit = ONLY_FOR_GENERATION | {"kv_cache_size"}
+            unfit = ONLY_FOR_GENERATION | {"kv_cache_size", "runner"}
+            keywords = {name: value for name, value in self._shared.items() if name not in unfit} | dict(own)
+            engine, is_trusted = (
+                EngineConfig(**share_of(EngineConfig, keywords)),
+                keywords.get("trust_remote_code", False),
+            )
+            unfit |= set() if takes_quantize(model.path, engine, trust_remote_code=is_trusted) else {"quantize"}
         elif is_gguf(model.path):
             unfit = frozenset({"dtype", "quantize"})
         else:
