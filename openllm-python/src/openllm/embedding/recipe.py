@@ -1,14 +1,15 @@
 """What a checkpoint's sentence-transformers files say is to be done before and after its transformer."""
 
+import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import attrs
 
 from openllm_core import json_files
-from openllm_core.exceptions import ModelLoadError, UnsupportedError, ValidationError
+from openllm_core.exceptions import ModelLoadError, OpenLLMException, UnsupportedError, ValidationError
 from openllm_core.model_configs import is_encoder
 
 Kind = Literal["generates", "embeds", "reranks"]
@@ -34,6 +35,16 @@ class Recipe:
     lower_case: bool
     settings: Mapping[str, Any]
     """config_sentence_transformers.json"""
+    config: Mapping[str, Any]
+    """The transformer's config.json"""
+
+    @property
+    def class_name(self) -> str:
+        return str((self.config.get("architectures") or [""])[0])
+
+    @property
+    def is_cross_encoder(self) -> bool:
+        return not self.stages and self.class_name.endswith("SequenceClassification")
 
     def prompt(self, name: str | None) -> str:
         """The text that goes before each input: the named prompt, or else the checkpoint's default."""
@@ -42,6 +53,10 @@ class Recipe:
         if name is not None and name not in prompts:
             raise ValidationError(f"The model has no prompt {name!r}. Use {', '.join(prompts)}.", param="prompt_name")
         return prompts.get(name or self.settings.get("default_prompt_name")) or ""
+
+    def length_within(self, context_length: int, by_tokenizer: float | None) -> int:
+        """The most tokens in an input."""
+        return int(min(self.max_length or by_tokenizer or context_length, context_length))
 
 
 def kind_of(path: Path) -> Kind:
@@ -80,6 +95,7 @@ def read_recipe(path: Path) -> Recipe:
         max_length=options.get("max_seq_length"),
         lower_case=bool(options.get("do_lower_case")),
         settings=read_json(path / "config_sentence_transformers.json", {}),
+        config=read_json(transformer.path / "config.json", {}),
     )
 
 
@@ -95,6 +111,17 @@ def read_json(file: Path, default: Any) -> Any:
         return json.loads(file.read_bytes()) if file.is_file() else default
     except ValueError as error:
         raise ModelLoadError(f"{file} is not valid JSON ({error}). Save or download the model again.") from error
+
+
+@contextlib.contextmanager
+def following(path: Path) -> Iterator[None]:
+    """Turn the errors of files that are not as sentence-transformers saves them into one line."""
+    try:
+        yield
+    except OpenLLMException:
+        raise
+    except (AttributeError, LookupError, OSError, TypeError, ValueError) as error:
+        raise ModelLoadError(f"Cannot load {path}: {error!r}. Save or download the model again.") from error
 
 
 def unsupported(path: Path, reason: str) -> UnsupportedError:
