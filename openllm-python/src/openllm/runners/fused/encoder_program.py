@@ -1,5 +1,6 @@
 """Turns an encoder's description and its packed weights into stages of instructions."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -14,6 +15,7 @@ from openllm.runners.fused.builder import Floats, StackBuilder
 from openllm.weights.packed_file import PackedFile
 
 _NO_WINDOW = 2**40
+_LOG2_E = math.log2(math.e)
 
 
 class EncoderProgram:
@@ -88,17 +90,18 @@ class EncoderProgram:
             key_gain=mixer.key_norm and code.array(mixer.key_norm),
             value_gain=np.ones(size, np.float32) if mixer.normalizes_values else None,
             epsilon=code.epsilon,
-            scale=mixer.scale,
         )
-        code.emit(instruction, size)
+        code.emit(instruction)
         self.stages.append(self._take())
 
         biases, attended = mixer.distance_biases, code.buffer("attended", mixer.out.depth)
+        buckets = np.pad(biases.buckets[::-1], LANES - 1, "edge") if biases else []
         instruction = attend_whole(
             heads=heads,
+            scale=mixer.scale * _LOG2_E,
             window=mixer.window or _NO_WINDOW,
-            score_cap=mixer.score_cap,
-            biases=biases and np.ascontiguousarray(code.array(biases.table)[list(biases.buckets)].T, np.float32),
+            score_cap=mixer.score_cap * _LOG2_E,
+            biases=biases and np.ascontiguousarray(code.array(biases.table)[buckets].T, np.float32) * _LOG2_E,
             reach=len(biases.buckets) // 2 if biases else 0,
             out=attended,
         )
