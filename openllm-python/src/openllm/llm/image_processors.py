@@ -13,7 +13,11 @@ def find_image_processor(
     files: ModelFiles, tokenizer: Tokenizer, *, trust_remote_code: bool
 ) -> "ImageProcessor | None":
     """None for a model that takes only text. It is first called when an image comes, or someone asks."""
+    from openllm.models.vision.families import folder_vision
+
     with files.reading():
         if files.path.is_file():
             return None  # A GGUF file: the processor of its mmproj.
-        return None  # A folder: that of `read_vision`, or else transformers' own.
+        if vision := folder_vision(files.path):
+            return vision.processor
+        return None  # transformers' own.
