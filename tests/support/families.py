@@ -106,6 +106,7 @@ MODELS = {
     "llama, odd sizes and biases": ("llama", {**ODD, "attention_bias": True, "mlp_bias": True, "dtype": "bfloat16"}),
     "llama, tied, one KV head": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 1, "dtype": "float16"}),
     "llama, no shared heads": ("llama", {"num_key_value_heads": 4, "head_dim": 40}),
+    "llama, multimodal": ("llama", ODD, "idefics3"),
     "llama3 rope": ("llama", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **SHORT)),
     "linear rope": ("llama", rope("linear")),
     "dynamic rope": ("llama", rope("dynamic")),
@@ -143,7 +144,7 @@ MODELS = {
 
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 _TOWERS = {
-    "gemma3": {**_TOWER, "image_size": 32, "patch_size": 2},
+    **{name: {**_TOWER, "image_size": 32, "patch_size": 2} for name in ("gemma3", "idefics3")},
     "mistral3": {**_TOWER, "model_type": "pixtral", "head_dim": 8, "image_size": 32, "patch_size": 2},
     "gemma4": {**_TOWER, "num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8},
     **{name: {**_TOWER, "depth": 1, "num_heads": 2} for name in ("qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe")},

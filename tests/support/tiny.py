@@ -32,6 +32,7 @@ _SIZES = {
     "num_experts": 4,
     "num_experts_per_tok": 2,
 }
+_WITH_IMAGES = ("idefics3", "smolvlm", "mistral3", "qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe")
 _LEARNT_BUFFERS = ("layer_scalar", "expert_bias", "e_score_correction_bias")
 
 
@@ -79,9 +80,7 @@ def chatting_checkpoint(path, template, architecture="llama", **overrides):
 
 
 def auto_class_for(config):
-    if config.model_type in ("mistral3", "qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe") and hasattr(
-        config, "vision_config"
-    ):
+    if config.model_type in _WITH_IMAGES and hasattr(config, "vision_config"):
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
 

@@ -1,7 +1,12 @@
 """Tiny random checkpoints that see with one of the fused towers, and what transformers makes of them."""
 
+import atexit
+import functools
 import json
+import shutil
 import sys
+import tempfile
+from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
@@ -11,6 +16,11 @@ import torch
 import transformers
 from PIL import Image
 
+from openllm.models.vision.families import folder_vision
+from openllm.runners.fused.encoder import finish
+from openllm.runners.fused.tower import load_tower
+from openllm_core.backend import ModelFiles
+from openllm_core.engine_config import EngineConfig
 from tests.support.families import GEMMA3, LARGE_GEMMA4, NGRAMS, QWEN3_5, QWEN4, SHARED_EXPERT, SMALL_GEMMA4
 from tests.support.tiny import _randomise, tiny_config
 
@@ -136,6 +146,14 @@ def seeing_checkpoint(path, name, **preparation):
     return path
 
 
+@functools.cache
+def seeing_folder(name):
+    """One that all tests share, and that none may change."""
+    path = Path(tempfile.mkdtemp(prefix="openllm-seeing-"))
+    atexit.register(shutil.rmtree, path, ignore_errors=True)
+    return seeing_checkpoint(path, name)
+
+
 def save_processor(path, name, **preparation):
     seeing = SEEING[name]
     whole = {"processor_class": f"{seeing.processor}Processor"}
@@ -215,4 +233,23 @@ def _unified(inputs, processor):
 
 
 def reference_model(path):
-    return transformers.AutoModelForImageTextToText.from_pretrained(path, dtype=torch.float32).eval()
+    options = {"dtype": torch.float32, "experts_implementation": "eager"}
+    return transformers.AutoModelForImageTextToText.from_pretrained(path, **options).eval()
+
+
+@torch.no_grad()
+def reference_rows(path, pictures):
+    """For each picture, what transformers puts in the place of its tokens."""
+    model, placeholder = reference_model(path), folder_vision(path).processor.placeholder
+    for picture in pictures:
+        inputs = reference_inputs(path, placeholder, [picture])
+        of_image = {name: array for name, array in inputs.items() if name.startswith(("pixel", "image"))}
+        yield model.get_image_features(**of_image, return_dict=True).pooler_output[0].numpy()
+
+
+def open_tower(path, cache_dir, **engine):
+    return load_tower(folder_vision(path), ModelFiles(path, cache_dir), EngineConfig(**{"threads": 1} | engine))
+
+
+def tower_rows(tower, picture):
+    return finish(tower.encode(tower.vision.processor.prepare(picture).inputs))

@@ -30,7 +30,7 @@ class Weights(Protocol):
 
     def array(self, array: Array | Vector) -> Floats: ...
 
-    def rows(self, array: Array, indices: Indices) -> Floats:
+    def rows(self, table: Array, indices: Indices) -> Floats:
         """All axes but the last count as one."""
 
 

@@ -118,7 +118,9 @@ class FusedEncoder:
         return np.asarray(self.weights.arrays[array.tensor], np.float32)
 
     def rows(self, table: Array, indices: ArrayLike) -> Floats:
-        return np.asarray(self.weights.arrays[table.tensor].take(np.asarray(indices, np.intp), axis=0), np.float32)
+        """All the table's axes but the last count as one."""
+        stored = self.weights.arrays[table.tensor].reshape(-1, table.shape[-1])
+        return np.asarray(stored.take(np.asarray(indices, np.intp), axis=0), np.float32)
 
     def close(self) -> None:
         del self.weights, self._program, self._team, self._apart, self._spare_slots

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
+import attrs
 import numpy as np
 from numpy.typing import NDArray
 
@@ -62,6 +63,8 @@ def load_tower(
     def open_folder() -> Checkpoint:
         return FolderCheckpoint(files.path, vision.encoder.naming, may_change=files.may_change)
 
+    if config.quantize == "int4":  # A tower's time goes into arithmetic, which 4 bits would not make faster.
+        config = attrs.evolve(config, quantize="int8")
     return Tower(vision, load_encoder(vision.encoder, open_checkpoint or open_folder, files, "tower", config))
 
 
