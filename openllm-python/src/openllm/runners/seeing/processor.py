@@ -1,13 +1,14 @@
 """A checkpoint's own processor, given the whole prompt: many write more than the images' tokens into it."""
 
 import functools
+import importlib.metadata
 import importlib.util
+import re
 import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 import transformers
 from PIL import Image
 
@@ -66,7 +67,7 @@ class TransformersProcessor:
 
     def _call(self, text: str, pictures: _Pictures, **options: Any) -> dict[str, Any]:
         images = [picture() for picture in pictures]
-        if self._places_images and len(images) > 1:
+        if self._places_images and len(images) > 1 and not self._places_several:
             raise ValidationError("This model takes one image at a time.", param="messages")
         try:
             inputs = dict(self._processor(text=[text], images=[images], return_tensors="pt", **options))
@@ -95,35 +96,47 @@ class TransformersProcessor:
     @functools.cached_property
     def _places_images(self) -> bool:
         """Whether it puts an image before the text by itself, as those of models without a chat template may."""
-        if self._processor.chat_template:
-            return False
+        token_ids = None if self._processor.chat_template else self._trial(1)
+        image_id = getattr(self._processor, "image_token_id", None)
+        return token_ids is not None and (image_id is None or image_id in token_ids)
+
+    @functools.cached_property
+    def _places_several(self) -> bool:
+        """BLIP-2's takes a second image too, and gives it no tokens."""
+        return len(self._trial(2) or ()) > len(self._trial(1) or ())
+
+    def _trial(self, num_images: int) -> list[int] | None:
+        """The tokens of a text without placeholders, unless it refuses that."""
+        images = [Image.new("RGB", (64, 64))] * num_images
         try:
             with quietly():
-                inputs = self._processor(text=["a"], images=[[Image.new("RGB", (64, 64))]], return_tensors="pt")
+                return list(self._processor(text=["a"], images=[images], return_tensors="pt")["input_ids"][0].tolist())
         except Exception:
-            return False
-        token_id = getattr(self._processor, "image_token_id", None)
-        return token_id is None or token_id in inputs["input_ids"]
+            return None
 
 
 def load_processor(path: Path, *, trust_remote_code: bool) -> Any:
     """Without torchvision transformers takes its Pillow processors, but it has none for videos."""
     load = functools.partial(transformers.AutoProcessor.from_pretrained, path, trust_remote_code=trust_remote_code)
-    if importlib.util.find_spec("torchvision"):
-        return load()
     try:
         try:
             return load()
-        except (ImportError, ValueError):
+        except (ImportError, OSError, ValueError):
             from transformers.video_processing_utils import VideoProcessorMixin
 
             return load(video_processor=VideoProcessorMixin())  # It is never given a video.
     except (ImportError, ValueError) as error:
-        if "torchvision" not in str(error).lower() and "VideoProcessorMixin" not in str(error):
+        if importlib.util.find_spec("torchvision") or not re.search("torchvision|VideoProcessor", str(error), re.I):
             raise
-        # Named with it, torch stays as it is, and pip finds the release that goes with it.
-        command = pip_install("torchvision", f"torch=={torch.__version__}")
-        raise MissingDependencyError(f"This model's images need torchvision: run `{command}`.") from error
+        raise MissingDependencyError(f"This model's images need torchvision: run `{_torchvision_command()}`.") from error
+
+
+def _torchvision_command() -> str:
+    """It must be built for this very torch: beside one for CPUs, PyPI's build fails, and transformers with it."""
+    version = importlib.metadata.version("torch")
+    build = version.partition("+")[2]
+    index = ["--index-url", f"https://download.pytorch.org/whl/{build}"] if build else []
+    return pip_install("torchvision", f"torch=={version}", *index)
 
 
 def _without(token_id: int, inputs: dict[str, Any]) -> dict[str, Any]:
