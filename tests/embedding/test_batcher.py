@@ -1,25 +1,30 @@
 """Who shares a batch, and what happens to the rest when one request leaves or fails."""
 
 import asyncio
+import itertools
+import random
 import threading
 
 import pytest
 
-from openllm.embedding.batcher import MAX_WAITING_INPUTS, Batcher, Input
+from openllm.embedding.batcher import MAX_WAITING_INPUTS, Batcher
+from openllm.embedding.transformer import Input
 from openllm.lanes import in_lane
+from openllm.turns import Turn
 from openllm_core.exceptions import GenerationError, OverloadedError
 
 
 class GatedModel:
     """Holds its first batch until told, so that a test can queue requests behind it. A result is the first token."""
 
-    def __init__(self):
+    def __init__(self, is_padded=True):
         self.batches, self.busy, self.go = [], threading.Event(), threading.Event()
-        self.batcher = Batcher(self.compute, max_batch_tokens=100)
+        self.batcher = Batcher(self.compute, max_batch_tokens=100, is_padded=is_padded)
 
     def compute(self, batch):
         self.busy.set()
         assert self.go.wait(60)
+        yield
         self.batches.append([item.token_ids[0] for item in batch])
         if -1 in self.batches[-1]:
             raise RuntimeError("broken")
@@ -45,11 +50,11 @@ class GatedModel:
         return await asyncio.gather(*tasks, return_exceptions=True)
 
 
-def run(*requests):
+def run(*requests, is_padded=True):
     async def main():
         return await model.finish(await model.queue(*requests))
 
-    model = GatedModel()
+    model = GatedModel(is_padded)
     return asyncio.run(main()), model.batches[1:]
 
 
@@ -62,6 +67,49 @@ def test_inputs_of_like_length_share_a_batch_across_requests():
 def test_a_small_request_does_not_wait_for_all_of_a_large_one():
     _, batches = run([(1, 50)] * 20, [(2, 3)])
     assert batches[:3] == [[1, 1], [2], [1, 1]]
+
+
+def test_without_padding_inputs_of_any_lengths_fill_a_batch():
+    _, batches = run([(1, 60), (2, 50), (3, 30), (4, 5)], [(5, 5)], is_padded=False)
+    assert batches == [[1, 4, 3, 5], [2]]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_without_padding_each_input_is_computed_once_and_no_request_waits_for_all_of_another(seed):
+    generator, tokens = random.Random(seed), itertools.count(1)
+    requests = [[(next(tokens), generator.randint(1, 120)) for _ in range(size)] for size in (40, 1, 7, 2)]
+    results, batches = run(*requests, is_padded=False)
+    lengths = dict(itertools.chain(*requests))
+    assert results == [[token for token, _ in request] for request in requests]
+    assert sorted(itertools.chain(*batches)) == sorted(lengths)
+    assert all(len(batch) == 1 or sum(map(lengths.get, batch)) <= 100 for batch in batches)
+    assert all(set(result) & set(itertools.chain(*batches[: len(requests)])) for result in results)
+
+
+def test_each_piece_of_a_batch_waits_for_its_turn_and_a_hang_up_ends_it(monkeypatch):
+    def compute(batch):
+        try:
+            while True:
+                events.append("piece")
+                if len(events) == 6:
+                    has_begun.set()
+                    assert has_left.wait(60)
+                yield
+        finally:
+            has_ended.set()
+
+    async def main():
+        task = asyncio.create_task(Batcher(compute, 100, is_padded=False).run([1], lambda part: [Input([1])]))
+        await asyncio.to_thread(has_begun.wait)
+        task.cancel()
+        await asyncio.wait([task])
+
+    events, (has_begun, has_left, has_ended) = [], (threading.Event() for _ in range(3))
+    monkeypatch.setattr(Turn, "take", lambda self: events.append("turn"))
+    asyncio.run(main())
+    has_left.set()
+    assert has_ended.wait(60)
+    assert events == ["turn", "piece"] * 3
 
 
 def test_an_input_larger_than_a_batch_runs_alone():

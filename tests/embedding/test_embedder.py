@@ -15,8 +15,8 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from openllm.embedding import Embedder, Reranker, is_embedding_model
-from openllm_core.backend import ModelFiles
 from openllm_core.exceptions import ContextLengthError, ModelLoadError, UnsupportedError, ValidationError
+from tests.support.embedders import AWKWARD_TEXTS, edit_json, embed, least_cosine, load, real, scores_of
 from tests.support.models import DISTILGPT2, FLAN_T5, MINILM, RERANKER, SMOLLM, checkpoint
 from tests.support.tiny import tiny_checkpoint
 
@@ -26,25 +26,13 @@ DOCUMENTS = ["Berlin has many museums.", "Berlin has 3.5 million inhabitants.", 
 PROMPTS = {"query": "Represent this question: ", "passage": "passage: "}
 
 
-def load(kind, path):
-    return kind(ModelFiles(path, path / "unused"))
-
-
-def embed(embedder, inputs, **options):
-    return asyncio.run(embedder.embed(inputs, **options))
-
-
 def assert_close(output, expected):
     np.testing.assert_allclose(output.embeddings, expected, atol=2e-5)
 
 
-def edit_json(file, **changes):
-    file.write_text(json.dumps(json.loads(file.read_bytes()) | changes), encoding="utf-8")
-
-
 @pytest.fixture(scope="module")
 def embedder():
-    return load(Embedder, checkpoint(MINILM))
+    return real(Embedder, MINILM, runner="fused")
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +42,7 @@ def reference():
 
 @pytest.fixture(scope="module")
 def reranker():
-    return load(Reranker, checkpoint(RERANKER))
+    return real(Reranker, RERANKER, runner="fused")
 
 
 @pytest.fixture(scope="module")
@@ -70,9 +58,22 @@ def save_recipe(path, base, *stages, **settings):
 
 
 def test_vectors_match_sentence_transformers(embedder, reference):
-    output = embed(embedder, [*TEXTS, ""])
-    assert_close(output, reference.encode([*TEXTS, ""]))
-    assert output.num_tokens == sum(map(len, reference.tokenizer([*TEXTS, ""])["input_ids"]))
+    texts = [*TEXTS, *AWKWARD_TEXTS]
+    output, expected = embed(embedder, texts), reference.encode(texts)
+    assert_close(output, expected)
+    assert output.num_tokens == sum(map(len, reference.tokenizer(texts)["input_ids"]))
+    assert least_cosine(embed(real(Embedder, MINILM, quantize="int8"), texts).embeddings, expected) > 0.99
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"do_lower_case": False}, {"strip_accents": False, "tokenize_chinese_chars": False}, {"truncation_side": "left"}],
+)
+def test_the_tokenizers_settings(settings, bert, tmp_path):
+    path = shutil.copytree(bert, tmp_path / "model")
+    edit_json(path / "tokenizer_config.json", model_max_length=12, **settings)
+    expected = SentenceTransformer(str(path)).encode(TEXTS)
+    assert_close(embed(load(Embedder, path), TEXTS, truncate=True), expected)
 
 
 def test_token_ids_give_the_vectors_of_their_texts(embedder, reference):
@@ -132,13 +133,15 @@ def test_callers_on_many_loops_get_their_own_vectors(embedder, reference):
 def test_every_pooling_mode_and_the_prompts(include_prompt, bert, tmp_path):
     pooling = modules.Pooling(64, modules.Pooling.POOLING_MODES[::-1], include_prompt=include_prompt)
     path = save_recipe(tmp_path, bert, pooling, prompts=PROMPTS, default_prompt_name="passage")
-    ours, theirs = load(Embedder, path), SentenceTransformer(str(path))
-    for name in (None, "query"):
-        assert_close(embed(ours, TEXTS, prompt_name=name), theirs.encode(TEXTS, prompt_name=name))
+    theirs = SentenceTransformer(str(path))
+    for ours in (load(Embedder, path, runner=runner) for runner in ("fused", "plain")):
+        for name in (None, "query"):
+            assert_close(embed(ours, TEXTS, prompt_name=name), theirs.encode(TEXTS, prompt_name=name))
 
 
 def test_dense_layers_and_the_older_files(bert, tmp_path):
     dense = modules.Dense(128, 48), modules.Dense(48, 24, False, torch.nn.GELU(), use_residual=True)
+    dense += (modules.Dense(24, 24, activation_function=torch.nn.Mish(), use_residual=True),)
     path = save_recipe(tmp_path, bert, modules.Pooling(64), *dense, modules.LayerNorm(24), modules.Normalize())
     flags = {"word_embedding_dimension": 64, "pooling_mode_mean_tokens": True, "pooling_mode_cls_token": True}
     (path / "1_Pooling/config.json").write_text(json.dumps(flags))
@@ -159,7 +162,10 @@ def test_other_architectures(architecture, tokenizer, auto_class, mode, tmp_path
     base = tiny_checkpoint(tmp_path / "base", architecture, tokenizer=tokenizer, auto_class=auto_class)
     path = save_recipe(tmp_path / "model", base, modules.Pooling(64, mode))
     (path / "sentence_bert_config.json").write_text('{"max_seq_length": 20, "do_lower_case": true}')
-    assert_close(embed(load(Embedder, path), TEXTS, truncate=True), SentenceTransformer(str(path)).encode(TEXTS))
+    expected = SentenceTransformer(str(path)).encode(TEXTS)
+    for runner in ("auto", "plain"):
+        embedder = load(Embedder, path, runner=runner, kv_cache_dtype="float32")
+        assert_close(embed(embedder, TEXTS, truncate=True), expected)
 
 
 def test_a_bare_encoder_is_mean_pooled(bert):
@@ -187,7 +193,10 @@ def assert_ranked_like(output, scores):
 def test_scores_match_sentence_transformers(reranker):
     theirs, documents = CrossEncoder(str(checkpoint(RERANKER))), [*DOCUMENTS, "Berlin " * 600]
     output = asyncio.run(reranker.rerank(QUERY, documents, truncate=True))
-    assert_ranked_like(output, theirs.predict([(QUERY, document) for document in documents]))
+    scores = theirs.predict([(QUERY, document) for document in documents])
+    assert_ranked_like(output, scores)
+    rounded = scores_of(real(Reranker, RERANKER, quantize="int8"), QUERY, documents, truncate=True)
+    np.testing.assert_allclose(rounded, scores, atol=0.3)
     assert output.results[0].index == 1
     with pytest.raises(ContextLengthError, match=r"documents\[4\] has 610 tokens, and the model takes 512"):
         asyncio.run(reranker.rerank(QUERY, documents))
@@ -197,9 +206,9 @@ def test_a_cross_encoder_as_sentence_transformers_saves_it_today(tmp_path):
     classifier = transformers.AutoModelForSequenceClassification
     base = tiny_checkpoint(tmp_path / "base", "bert", tokenizer=MINILM, auto_class=classifier, num_labels=1)
     CrossEncoder(str(base), activation_fn=torch.nn.Tanh()).save(str(tmp_path / "saved"), create_model_card=False)
-    for path in (base, tmp_path / "saved"):
+    for path, runner in ((base, "plain"), (tmp_path / "saved", "fused")):
         scores = CrossEncoder(str(path)).predict([(QUERY, document) for document in DOCUMENTS])
-        assert_ranked_like(asyncio.run(load(Reranker, path).rerank(QUERY, DOCUMENTS)), scores)
+        assert_ranked_like(asyncio.run(load(Reranker, path, runner=runner).rerank(QUERY, DOCUMENTS)), scores)
 
 
 @pytest.mark.parametrize(("query", "documents"), [("q", []), ("q", "one text"), ("q", [1]), (None, ["text"])])
@@ -218,6 +227,10 @@ def test_embedding_models_are_told_from_the_rest(bert):
     assert list(map(is_embedding_model, paths)) == [True, True, False, False, False, False, False]
 
 
-def test_importing_the_package_is_light():
-    code = "import sys, openllm.embedding; print({'torch', 'transformers'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+def test_the_library_embeds_and_ranks_without_torch():
+    code = """import sys, openllm
+llm = openllm.LLM(sys.argv[1], rerank_model=sys.argv[2], quantize="int8")
+llm.embeddings("a"), llm.rerank("a", ["b"]), llm.tokenize("a")
+print(llm.runner_name, {"torch", "transformers"} & set(sys.modules))"""
+    command = [sys.executable, "-c", code, checkpoint(MINILM), checkpoint(RERANKER)]
+    assert subprocess.check_output(command, text=True).strip() == "fused set()"

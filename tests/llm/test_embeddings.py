@@ -27,7 +27,14 @@ def test_an_embedding_model_alone(embedder):
 
 @pytest.mark.parametrize("model", [MINILM, RERANKER])
 @pytest.mark.parametrize(
-    "setting", [{"quantize": "int8"}, {"dtype": "bfloat16"}, {"max_model_len": 64}, {"adapter_map": ["./pirate"]}]
+    "setting",
+    [
+        {"quantize": "int4"},
+        {"runner": "paged"},
+        {"dtype": "bfloat16"},
+        {"max_model_len": 64},
+        {"adapter_map": ["./pirate"]},
+    ],
 )
 def test_a_model_that_only_encodes_refuses_the_settings_of_generation(model, setting):
     llm = LLM(checkpoint(model), **setting)
@@ -35,6 +42,11 @@ def test_a_model_that_only_encodes_refuses_the_settings_of_generation(model, set
         with pytest.raises(UnsupportedError) as caught:
             use()
         assert [caught.value.param] == list(setting)
+
+
+def test_only_the_fused_runner_quantises_an_embedding_model():
+    with pytest.raises(UnsupportedError, match="only on the fused runner"):
+        LLM(checkpoint(MINILM), quantize="int8", runner="plain").load()
 
 
 def test_a_chat_model_loads_the_default_embedder_on_first_use(tiny, embedder):

@@ -94,9 +94,10 @@ def test_the_model_that_a_caller_gets_keeps_its_weights_and_their_ties(tiny, tmp
     ],
     ids=["embedder", "reranker"],
 )
-def test_an_encoder_keeps_its_answers(kind, auto_class, ask, tmp_path):
+@pytest.mark.parametrize("runner", ["fused", "plain"])
+def test_an_encoder_keeps_its_answers(kind, auto_class, ask, runner, tmp_path):
     folder = tiny_checkpoint(tmp_path / "bert", "bert", tokenizer=MINILM, auto_class=auto_class, num_labels=1)
-    model = kind(users(folder, tmp_path), engine=EngineConfig(threads=1))
+    model = kind(users(folder, tmp_path), engine=EngineConfig(threads=1, runner=runner))
     before = asyncio.run(ask(model))
     spoil(folder)
     assert asyncio.run(ask(model)) == before

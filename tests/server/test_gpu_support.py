@@ -3,7 +3,6 @@
 import logging
 import shlex
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -83,8 +82,8 @@ def test_the_library_takes_the_fused_path_and_says_why(gpus, device, folder, cap
     assert "Running on the CPU and not on the GPU, since torch" in caplog.text
 
 
-def test_an_embedder_does_too(gpus, caplog):
-    embedder = Embedder(ModelFiles(checkpoint(MINILM), Path()), engine=EngineConfig(threads=1, device="all"))
+def test_an_embedder_does_too(gpus, caplog, tmp_path):
+    embedder = Embedder(ModelFiles(checkpoint(MINILM), tmp_path), engine=EngineConfig(threads=1, device="all"))
     assert embedder.num_dimensions == 384
     assert "Running on the CPU and not on the GPU, since torch" in caplog.text
 

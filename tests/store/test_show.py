@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from openllm import ModelLoadError, UnsupportedError, store
+from openllm import LLM, ModelLoadError, UnsupportedError, store
 from openllm.cli.failures import run_reporting_failures
 from openllm.cli.program import program
 from openllm.engine.cache.needs import blocks_for, blocks_needed
@@ -192,12 +192,18 @@ def test_ollamas_names_and_stored_tags(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("model", "kind", "length"), [(MINILM, "embeds", 256), (RERANKER, "reranks", 512)])
 def test_embedders_and_rerankers(model, kind, length):
     found = forecast(str(checkpoint(model)))
-    assert (found.kind, found.context_length) == (kind, length)
-    (choice,) = found.choices
+    assert (found.kind, found.context_length, found.runner) == (kind, length, "fused")
+    assert [choice.name for choice in found.choices] == ["default", "int8"]
+    for choice, quantize in zip(found.choices, (None, "int8"), strict=True):
+        with LLM(checkpoint(model), quantize=quantize) as llm:
+            llm.load()
+        (packed,) = store.resolve(str(checkpoint(model))).files.cache_dir.glob(f"*{quantize or 'whole'}*.packed")
+        assert choice.weight_bytes == pytest.approx(packed.stat().st_size, rel=0.01)
+        assert choice.tokens_per_s == found.prompt_tokens_per_s
+    (choice,) = forecast(str(checkpoint(model)), runner="plain").choices
     assert choice.weight_bytes == pytest.approx((checkpoint(model) / "model.safetensors").stat().st_size, rel=0.01)
-    assert choice.tokens_per_s == found.prompt_tokens_per_s
-    with pytest.raises(UnsupportedError, match="quantize applies only to generation"):
-        forecast(str(checkpoint(model)), quantize="int8")
+    with pytest.raises(UnsupportedError, match="only to int8"):
+        forecast(str(checkpoint(model)), quantize="int4")
 
 
 def test_the_measurements_give_speeds_even_in_little_memory(machine):

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.support.checkout import ROOT, run
-from tests.support.models import SMOLLM
+from tests.support.models import MINILM, SMOLLM
 from tools.bench import report
 from tools.bench.__main__ import BENCHMARKS
 
@@ -18,6 +18,7 @@ SMALLEST = ["--rounds=1", "--max-requests=2", "--max-tokens=4", "--windows=1", "
 )
 def test_it_prints_and_saves_its_rows(name, tmp_path):
     command = [sys.executable, "-m", "tools.bench", name, *SMALLEST, "--text=LICENSE", f"--out={tmp_path}"]
+    command += [f"--model={MINILM}"] if name == "embeddings" else []
     printed = run(*command, cwd=ROOT).stdout
     (saved,) = tmp_path.glob("*.json")
     rows = report.read(saved)

@@ -82,7 +82,7 @@ def test_nor_can_an_embedders(tmp_path, asked):
     folder = tiny_checkpoint(tmp_path / "bert", "bert", tokenizer=MINILM, auto_class=transformers.AutoModel)
     asked.clear()
     with_config(folder, attn_implementation="someone/kernel")
-    assert Embedder(ModelFiles(folder, tmp_path), engine=EngineConfig(threads=1)).num_dimensions == 64
+    assert Embedder(ModelFiles(folder, tmp_path), engine=EngineConfig(threads=1, runner="plain")).num_dimensions == 64
     assert asked == []
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from openllm.models.config_values import COUNT, typed_values
+from openllm.models.config_values import Kind, typed_values
 from openllm.models.description import EMBEDDING, Architecture, Array, Attention, Block, Dense, Layer
 from openllm.models.encoders.family import Classifier, TextEncoder
 from openllm.models.families import text_config
@@ -51,7 +51,7 @@ def read_decoder(stored: Mapping[str, Any], file: Path) -> Architecture | TextEn
 
 def decoder_classifier(stored: Mapping[str, Any], file: Path) -> Classifier:
     text = text_config(stored)
-    padding_id = typed_values(text, {"pad_token_id": COUNT}, file).get("pad_token_id")
+    padding_id = typed_values(text, {"pad_token_id": Kind(int, "a whole number")}, file).get("pad_token_id")
     return Classifier("lasttoken", "score", padding_id=padding_id)
 
 

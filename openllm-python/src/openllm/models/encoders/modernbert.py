@@ -90,7 +90,7 @@ MODERNBERT = EncoderFamily(
     inert=frozenset(
         {"embedding_dropout", "mlp_dropout", "classifier_dropout", "initializer_cutoff_factor"}
         | {"cls_token_id", "sep_token_id", "deterministic_flash_attn", "sparse_prediction", "sparse_pred_ignore_index"}
-        | {"position_embedding_type"}
+        | {"position_embedding_type", "head_dim"}  # With another head_dim than its own, transformers fails.
         | {"decoder_bias", "classifier_bias"}  # The tensors tell.
     ),
 )

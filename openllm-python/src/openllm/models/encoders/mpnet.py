@@ -37,5 +37,5 @@ MPNET = EncoderFamily(
         "relative_attention_num_buckets": Kind(int, f"{_NUM_BUCKETS} or more", lambda count: count >= _NUM_BUCKETS),
     },
     defaults={**BERT_DEFAULTS, "vocab_size": 30527, "relative_attention_num_buckets": _NUM_BUCKETS},
-    inert=DROPOUTS,
+    inert=DROPOUTS | {"output_attentions"},
 )
