@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL.Image import Image, Resampling
 
 from openllm.models.config_values import POSITIVE, SIZE, SWITCH, Config, Kind, typed_values
@@ -16,8 +17,12 @@ SIZES = Kind(Any, "anything")
 """Which sizes it may name depends on the family: see `named_sizes`."""
 
 _FILTER = Kind(int, "one of Pillow's filters, from 0 to 5", lambda value: value in set(Resampling))
-_MEAN = Kind(float | list[float], "a number, or three", lambda value: np.shape(value) in ((), (3,)))
-_DEVIATION = Kind(_MEAN.annotation, "a number above 0, or three", lambda at: _MEAN.is_valid(at) and np.min(at) > 0)
+_MEAN = Kind(Any, "a number, or three", lambda value: np.isfinite(_by_colour(value)).all())
+_DEVIATION = Kind(Any, "a number above 0, or three", lambda value: (_by_colour(value) > 0).all())
+
+
+def _by_colour(value: Any) -> NDArray[np.float64]:
+    return np.broadcast_to(np.asarray(value, np.float64), 3)
 
 
 def pixel_fields(resample: Resampling, *, mean: Any = 0.5, deviation: Any = 0.5, normalizes: bool = True) -> Fields:
@@ -34,7 +39,7 @@ def pixel_fields(resample: Resampling, *, mean: Any = 0.5, deviation: Any = 0.5,
 def read_scaling(config: Config) -> Scaling:
     factor = config["rescale_factor"] if config["do_rescale"] else 1
     given = (config["image_mean"], config["image_std"]) if config["do_normalize"] else (0, 1)
-    mean, deviation = (np.broadcast_to(each, 3) for each in given)
+    mean, deviation = map(_by_colour, given)
     return Scaling(tuple((factor / deviation).tolist()), tuple((-mean / deviation).tolist()))
 
 
