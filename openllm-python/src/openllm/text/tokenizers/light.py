@@ -35,9 +35,9 @@ _CLASS_BY_MODEL_TYPE = {
     **dict.fromkeys(("qwen3_5_text", "qwen4", "qwen4_text", "qwen4_moe", "qwen4_moe_text"), _AS_DECLARED),
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
     "qwen2": "Qwen2Tokenizer",
-    **dict.fromkeys(encoders.USUAL_CLASSES, _AS_DECLARED),
     "idefics3": _AS_DECLARED,
     "smolvlm": "TokenizersBackend",
+    **dict.fromkeys(encoders.USUAL_CLASSES, _AS_DECLARED),
 }
 """What `AutoTokenizer` picks. A type that is not listed is left to transformers, which only costs its import."""
 
