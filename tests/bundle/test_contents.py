@@ -218,6 +218,16 @@ def test_a_gguf_file_of_any_name_is_built_for_pt(prepare, tmp_path):
     assert resolve(built.manifest["models"][str(blob)]).path.read_bytes() == tiny_llama().encode()
 
 
+@pytest.mark.parametrize(("mmproj", "expected"), [(None, b"found"), ("tower.gguf", b"named")])
+def test_a_gguf_file_brings_its_projector(prepare, tmp_path, mmproj, expected):
+    files = {"model.gguf": tiny_llama().encode(), "mmproj-F16.gguf": b"found", "tower.gguf": b"named"}
+    file = write_files(tmp_path / "files", files) / "model.gguf"
+    built = prepare(str(file), mmproj=mmproj)
+    shutil.rmtree(file.parent)
+    pins.pin(built.manifest["models"], tmp_path)
+    assert openllm.LLM(str(file), mmproj=mmproj).ensure_pretrained_exists().projector.read_bytes() == expected
+
+
 def test_a_model_of_ollamas_is_copied_with_its_system_text(prepare, tmp_path, monkeypatch):
     monkeypatch.setenv("OLLAMA_MODELS", str(folder := tmp_path / "ollama"))
     pull_into(folder, system=b"Be brief.")

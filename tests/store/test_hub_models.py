@@ -173,7 +173,7 @@ SPLIT = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]
 def test_one_gguf_quantisation(hub, monkeypatch, suffix, expected):
     hub.add("org/m-GGUF", {name: weights(seed, 100) for seed, name in enumerate(GGUF + SPLIT)})
     model = store.resolve(f"org/m-GGUF{suffix}")
-    assert [name for name, _ in hub.downloads] == expected
+    assert [name for name, _ in hub.downloads] == [*expected, GGUF[-1]]
     assert model.path.as_posix().endswith(expected[0])
     other = store.resolve("org/m-GGUF:BF16")
     assert (other.tag == model.tag) == (expected == GGUF[2:3])

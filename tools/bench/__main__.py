@@ -12,7 +12,16 @@ from typing import NamedTuple
 
 from openllm_core.exceptions import OpenLLMException
 from tools.bench import report
-from tools.bench.options import CHECKPOINT_MODES, GGUF_TYPES, LARGE_MODEL, MEDIUM_MODEL, PEERS, SMALL_MODEL, Options
+from tools.bench.options import (
+    CHECKPOINT_MODES,
+    GGUF_TYPES,
+    LARGE_MODEL,
+    MEDIUM_MODEL,
+    PEERS,
+    SEEING,
+    SMALL_MODEL,
+    Options,
+)
 from tools.race import LOADS
 
 ALL_MODES = ",".join(CHECKPOINT_MODES)
@@ -29,6 +38,7 @@ class Benchmark(NamedTuple):
 
 BENCHMARKS = {
     "race": Benchmark("peers:race", "against other servers, over HTTP", ALL_MODES, ",".join(LOADS)),
+    "image": Benchmark("images:image", "one image's first token, against llama-server", "default,int8", model=SEEING),
     "transformers": Benchmark("libraries:against_transformers", "against transformers' generate", loads="solo"),
     "openvino": Benchmark("libraries:against_openvino", "against OpenVINO GenAI", "default,int8", "solo,crowd,long"),
     "vllm": Benchmark("vllm:vllm", "the vllm backend against vLLM's own server"),
@@ -66,6 +76,11 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def picture_size(text: str) -> tuple[int, int]:
+    width, _, height = text.partition("x")
+    return positive(width), positive(height)
+
+
 def existing(text: str) -> Path:
     # Not resolved: an environment's interpreter is a link, and works only under its own name.
     if not (path := Path(text).expanduser().absolute()).exists():
@@ -94,7 +109,7 @@ def add_flags(parser: argparse.ArgumentParser, benchmark: Benchmark) -> None:
     add("--seed", default=str(time.time_ns()), help="picks the prompts")
     add("--max-requests", type=positive, help="shorten each load to so many requests")
     add("--max-tokens", type=positive, help="shorten each reply to so many tokens")
-    add("--llama-bin", type=existing, help="race, quality, limits, ggml: the folder of llama.cpp's programs")
+    add("--llama-bin", type=existing, help="race, image, quality, limits, ggml: the folder of llama.cpp's programs")
     add("--ik-bin", type=existing, help="race: the folder of ik_llama.cpp's llama-server")
     add("--ik-flags", default="-rtr -fa on", help="race: its flags, given as --ik-flags='...'")
     pairs = [f"{mode}:{peer}" for mode in GGUF_TYPES for peer in PEERS]
@@ -103,6 +118,7 @@ def add_flags(parser: argparse.ArgumentParser, benchmark: Benchmark) -> None:
     add("--gguf-dir", type=existing, help="the folder of MODEL-F16.gguf and kin")
     add("--vllm-python", type=existing, help="race, vllm: the interpreter of vLLM's environment")
     add("--openvino-python", type=existing, help="openvino: the interpreter of OpenVINO GenAI's environment")
+    add("--image-size", type=picture_size, default="1600x1200", help="image: the width and height, in pixels")
     add("--draft-model", default=SMALL_MODEL, help="draft: the model that guesses; together: the second model")
     add("--text", type=existing, help="quality: a file of ordinary prose")
     add("--windows", type=positive, default=40, help="quality: each reads 512 tokens and scores 255")

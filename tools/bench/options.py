@@ -10,6 +10,7 @@ MEDIUM_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DENSE = "HuggingFaceTB/SmolLM3-3B"
 MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SEEING = "HuggingFaceTB/SmolVLM-256M-Instruct"
 HYBRID = "random-qwen3.5-0.6B"
 """`checkpoints` writes it."""
 
@@ -46,6 +47,7 @@ class Options:
     openvino_python: Path | None
     text: Path | None
     windows: int
+    image_size: tuple[int, int]
 
     @property
     def model_name(self) -> str:

@@ -145,6 +145,8 @@ class ModelFiles:
     """Whether it lies in a user's folder, where it may be overwritten. Nothing may then stay mapped from it."""
     reading: Reading = attrs.field(default=nullcontext, eq=False, repr=False)
     """A backend is made within it. It needs it again to put a file in `cache_dir`, or to read the checkpoint later."""
+    projector: Path | None = None
+    """The `mmproj` file, with the image tower of a GGUF model."""
 
 
 @attrs.frozen(kw_only=True)

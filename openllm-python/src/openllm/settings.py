@@ -104,6 +104,11 @@ class ModelSettings(Settings):
         flags=("--serialisation", "--serialization"),
         variables=("OPENLLM_SERIALIZATION",),
     )
+    mmproj: str | None = setting(
+        None,
+        "The image tower of a GGUF model: a path, a file of its repository, or none. Unset, the one beside it.",
+        metavar="FILE",
+    )
     adapter_map: dict[str, str] = setting(
         {},
         "A PEFT adapter to serve, by hub id or folder. Its name defaults to the last part of that.",

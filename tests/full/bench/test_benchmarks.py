@@ -10,12 +10,11 @@ from tests.support.models import SMOLLM
 from tools.bench import report
 from tools.bench.__main__ import BENCHMARKS
 
+WITH_PEERS = {"race", "image", "openvino", "ggml", "ctranslate", "vllm", "keras"}
 SMALLEST = ["--rounds=1", "--max-requests=2", "--max-tokens=4", "--windows=1", "--modes=default", f"--model={SMOLLM}"]
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in BENCHMARKS if name not in {"race", "openvino", "ggml", "ctranslate", "vllm", "keras"}]
-)
+@pytest.mark.parametrize("name", [name for name in BENCHMARKS if name not in WITH_PEERS])
 def test_it_prints_and_saves_its_rows(name, tmp_path):
     command = [sys.executable, "-m", "tools.bench", name, *SMALLEST, "--text=LICENSE", f"--out={tmp_path}"]
     printed = run(*command, cwd=ROOT).stdout

@@ -81,7 +81,7 @@ class BuildPlan:
         with self.llm_class(**_for_llm(self.settings)) as llm:  # As a worker will make it. No weights load.
             if self.llm_class.import_model is not LLM.import_model:
                 return llm.ensure_pretrained_exists()
-        wanted = {name: getattr(self.setup.model, name) for name in ("model_version", "serialisation")}
+        wanted = {name: getattr(self.setup.model, name) for name in ("model_version", "serialisation", "mmproj")}
         wanted["trust_remote_code"] = self.setup.model.trust_remote_code
         return _stored(self.setup.model_id, vet=self._check_backend, **wanted)
 

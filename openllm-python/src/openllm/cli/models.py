@@ -26,7 +26,7 @@ _stored_model_argument = click.argument("model", required=False, shell_complete=
 @click.command("import", cls=GroupedCommand)
 @model_argument
 @output_flag
-@setting_flags(ModelSettings, only=["model_id", "model_version", "serialisation", "trust_remote_code"])
+@setting_flags(ModelSettings, only=["model_id", "model_version", "serialisation", "mmproj", "trust_remote_code"])
 def import_(model: str | None, model_id: str | None, output: Output, **flags: Any) -> None:
     """Download a model into the store, or add a folder to it.
 
@@ -44,6 +44,7 @@ def import_(model: str | None, model_id: str | None, output: Output, **flags: An
         settings.model_id,
         model_version=settings.model_version,
         serialisation=settings.serialisation,
+        mmproj=settings.mmproj,
         trust_remote_code=settings.trust_remote_code,
     )
     if output == "json":

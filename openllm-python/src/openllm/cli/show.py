@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from openllm.forecast.forecast import Choice, Forecast
 
 _FLAGS = (
-    *("model_id", "model_version", "backend", "serialisation", "trust_remote_code"),
+    *("model_id", "model_version", "backend", "serialisation", "mmproj", "trust_remote_code"),
     *("dtype", "quantize", "runner", "threads", "device", "max_model_len", "kv_cache_size", "kv_cache_dtype"),
 )
 

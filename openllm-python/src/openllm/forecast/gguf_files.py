@@ -1,7 +1,6 @@
 """Surveys a GGUF file by its header, which may be read from the hub."""
 
 import math
-import re
 from collections.abc import Iterable
 
 import attrs
@@ -14,6 +13,7 @@ from openllm.models.config_values import asked_length
 from openllm.models.gguf.reading import read_gguf
 from openllm.runners.fused.sizes import gguf_weight_bytes
 from openllm.store.preview import Preview
+from openllm.store.references import gguf_quant
 from openllm.store.selection import gguf_stem
 from openllm.weights.gguf.file import GgufFile
 from openllm.weights.gguf.header import Tensor, open_on_disk
@@ -21,7 +21,6 @@ from openllm.weights.gguf.vocabulary import GgufVocabulary
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import UnsupportedError
 
-_QUANT = re.compile(r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d\w*|B?F16|F32|MXFP4\w*)$", re.IGNORECASE)
 _NOT_MULTIPLIED = ("token_embd.", "per_layer_token_embd.")
 
 
@@ -84,4 +83,4 @@ def _with_other_files(survey: Survey, files: Preview) -> Survey:
 
 
 def _quant_of(stem: str) -> str | None:
-    return found[0].upper() if (found := _QUANT.search(stem)) else None
+    return quant.upper() if (quant := gguf_quant(file := f"{stem}.gguf")) != file else None

@@ -76,6 +76,7 @@ class Loader:
         self._wanted: dict[str, Any] = {
             "model_version": settings.model.model_version,
             "serialisation": settings.model.serialisation,
+            "mmproj": settings.model.mmproj,
             "trust_remote_code": settings.model.trust_remote_code,
         }
         self._gguf_tokenizer: Once[GgufTokenizer | GgmlTokenizer] = Once()

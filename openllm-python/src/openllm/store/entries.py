@@ -48,6 +48,7 @@ class Entry:
             path=self.root / self.marker.main_file,
             size=sum(self.marker.sizes.values()),
             created=datetime.fromtimestamp(self.marker.created, UTC),
+            projector=self.root / self.marker.projector if self.marker.projector else None,
             ollama_manifest=self.root / ollama.MANIFEST if self._is_from_ollama else None,
         )
 
@@ -155,7 +156,8 @@ def publish(tag: str, files: Mapping[str, Path], marker: Marker, reading: Readin
             for name in files.keys() - entry.marker.sizes.keys():
                 place(files[name], entry.root / name)
             revisions, with_code = entry.marker.revisions | marker.revisions, marker.with_code or entry.marker.with_code
-            return seal(tag, entry.root, attrs.evolve(entry.marker, revisions=revisions, with_code=with_code))
+            grown = attrs.evolve(entry.marker, revisions=revisions, with_code=with_code)
+            return seal(tag, entry.root, attrs.evolve(grown, projector=grown.projector or marker.projector))
         remove(tag)
         # BentoML copies whatever it is given, so the entry is made empty and filled afterwards.
         models = import_bentoml().models

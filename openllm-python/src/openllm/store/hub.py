@@ -41,7 +41,7 @@ class Commit:
 
     def download(self) -> dict[str, Path]:
         files = {name: _fetch(self.reference, self.sha, name) for name in self.selection.support}
-        for name in self.selection.weights:
+        for name in self.selection.large_files:
             with _explained(self.reference, name):
                 files[name] = download_weights(self.reference.repo_id, self.sha, name)
         return files
@@ -84,7 +84,7 @@ def look_up(reference: HubReference, wanted: Wanted, *, is_hurried: bool) -> Com
     with _explained(reference):
         info = _ask_in_a_hurry(reference) if is_hurried else _ask(reference, timeout=_PATIENT_SECONDS)
         sha, names = str(info["sha"]), {file["rfilename"] for file in info.get("siblings") or []}
-        listing = Listing(reference.repo_id, names, lambda name: _fetch(reference, sha, name))
+        listing = Listing(reference.repo_id, names, lambda name: _fetch(reference, sha, name), is_repository=True)
         return Commit(reference, sha, listing.select(wanted))
 
 

@@ -34,10 +34,13 @@ class _Request:
     wanted: Wanted
 
     @classmethod
-    def of(cls, model_id: ModelId | None, version: str | None, serialisation: str | None, code: bool) -> "_Request":
+    def of(
+        cls, model_id: ModelId | None, version: str | None, serialisation: str | None, mmproj: str | None, code: bool
+    ) -> "_Request":
         serialisation = ModelSettings(serialisation=serialisation).serialisation
         text = str(Path(model_id).expanduser().absolute()) if isinstance(model_id, os.PathLike) else model_id
-        return cls(AutoConfig.resolve_id(text), version or None, Wanted(serialisation=serialisation, with_code=code))
+        wanted = Wanted(serialisation=serialisation, with_code=code, mmproj=os.fspath(mmproj or ""))
+        return cls(AutoConfig.resolve_id(text), version or None, wanted)
 
     def locate(self) -> Entry | Folder | HubReference:
         if bentos.find(self.model_id):
@@ -46,6 +49,9 @@ class _Request:
             entry = entries.find(self.model_id)
             if entry is None:
                 raise NotFoundError(f"{self.model_id} is not in the store: `openllm models` lists what is.")
+            if self.wanted.mmproj not in ("", entry.marker.mmproj):
+                message = f"{entry.tag} holds the files that it was stored with: give mmproj with the model's own id."
+                raise ValidationError(message, param="mmproj")
             entry.check()
             return entry
         reference = parse_reference(self.model_id, self.version)
@@ -54,7 +60,9 @@ class _Request:
         return self._imported_as(reference) or self.read(reference)
 
     def read(self, source: Path | OllamaReference) -> Folder:
-        return read_ollama(source) if isinstance(source, OllamaReference) else read_folder(source, self.wanted)
+        if isinstance(source, Path):
+            return read_folder(source, self.wanted)
+        return read_ollama(source).with_mmproj(self.wanted.mmproj) if self.wanted.mmproj else read_ollama(source)
 
     def _imported_as(self, source: Path | OllamaReference) -> Entry | None:
         """The entry that this folder became under this version. The folder may be gone by now."""
@@ -76,7 +84,7 @@ class _Request:
         if isinstance(source, HubReference):
             return find_version(source, self.wanted_of(source), is_import=is_import)
         contents = source.contents()
-        marker = Marker(model_id=source.model_id, main_file=source.selection.main_file)
+        marker = _marker_of(source, source.model_id, self.wanted.mmproj)
         tag = f"{source.tag_name}:{tags.checked_version(self.version or contents.fingerprint)}"
         return Version(tag, marker, frozenset(), lambda: source.files, reading=contents.reading)
 
@@ -86,6 +94,7 @@ def resolve(
     *,
     model_version: str | None = None,
     serialisation: str | None = None,
+    mmproj: str | None = None,
     trust_remote_code: bool = False,
     vet: Callable[[Path], None] | None = None,
     tag: str | None = None,
@@ -95,7 +104,7 @@ def resolve(
     `vet` may refuse a download. It gets the name of the `.gguf` file, or a folder that holds `config.json`.
     `tag` is the version that this id meant before, which is preferred for as long as it can be had.
     """
-    request = _Request.of(model_id, model_version, serialisation, trust_remote_code)
+    request = _Request.of(model_id, model_version, serialisation, mmproj, trust_remote_code)
     if not trust_remote_code and AutoConfig.infer_class_from_id(request.model_id).family.trust_remote_code:
         raise ModelLoadError(f"{request.model_id} runs code of its own: if you trust it, pass --trust-remote-code.")
     with _explained(request.model_id):
@@ -103,10 +112,15 @@ def resolve(
 
 
 def locate(
-    model_id: ModelId | None, *, model_version: str | None, serialisation: str | None, trust_remote_code: bool
+    model_id: ModelId | None,
+    *,
+    model_version: str | None,
+    serialisation: str | None,
+    mmproj: str | None,
+    trust_remote_code: bool,
 ) -> Entry | Folder | Version:
     """What `resolve` would open, or else the version that it would store. No weights are read."""
-    request = _Request.of(model_id, model_version, serialisation, trust_remote_code)
+    request = _Request.of(model_id, model_version, serialisation, mmproj, trust_remote_code)
     with _explained(request.model_id):
         if not isinstance(source := request.locate(), HubReference):
             return source
@@ -115,10 +129,15 @@ def locate(
 
 
 def find_on_disk(
-    model_id: ModelId, *, model_version: str | None = None, serialisation: str | None = None, is_adapter: bool = False
+    model_id: ModelId,
+    *,
+    model_version: str | None = None,
+    serialisation: str | None = None,
+    mmproj: str | None = None,
+    is_adapter: bool = False,
 ) -> StoredModel:
     """What `resolve` or `find_adapter` would give, if it is there already. The hub is not asked."""
-    request = _Request.of(model_id, model_version, serialisation, code=False)
+    request = _Request.of(model_id, model_version, serialisation, mmproj, code=False)
     if is_adapter:
         request = _Request(os.fspath(model_id), None, Wanted(is_adapter=True))
     with _explained(request.model_id):
@@ -174,13 +193,14 @@ def import_model(
     *,
     model_version: str | None = None,
     serialisation: str | None = None,
+    mmproj: str | None = None,
     trust_remote_code: bool = False,
 ) -> StoredModel:
     """Put a model in the store, a folder too. A hub id means the hub's current version from then on.
 
     `tag`, from `make_tag`, replaces the tag that it would get.
     """
-    request = _Request.of(model_id, model_version, serialisation, trust_remote_code)
+    request = _Request.of(model_id, model_version, serialisation, mmproj, trust_remote_code)
     with _explained(request.model_id):
         source = request.locate()
         if isinstance(source, Entry):
@@ -196,6 +216,7 @@ def make_tag(
     *,
     model_version: str | None = None,
     serialisation: str | None = None,
+    mmproj: str | None = None,
     trust_remote_code: bool = False,
     variant: str | None = None,
 ) -> str:
@@ -204,7 +225,7 @@ def make_tag(
     `variant` names a hook, whose result must not pass for the original. With a version, the hook's model may be
     one that neither the hub nor the disk has.
     """
-    request = _Request.of(model_id, model_version, serialisation, trust_remote_code)
+    request = _Request.of(model_id, model_version, serialisation, mmproj, trust_remote_code)
     if pinned := pins.find(request.model_id):
         return pinned.tag
     with _explained(request.model_id):
@@ -256,8 +277,12 @@ def _adopt(result: Any, model_id: str, tag: str) -> Entry:
     if not isinstance(path, str | os.PathLike):
         raise ModelLoadError(f"import_model must return a store entry or a folder, not {type(result).__name__}.")
     folder = read_folder(Path(path), Wanted(with_code=True))
-    marker = Marker(model_id=model_id, main_file=folder.selection.main_file)
-    return entries.publish(tag, folder.files, marker, folder.contents().reading)
+    return entries.publish(tag, folder.files, _marker_of(folder, model_id), folder.contents().reading)
+
+
+def _marker_of(folder: Folder, model_id: str, mmproj: str = "") -> Marker:
+    selection = folder.selection
+    return Marker(model_id=model_id, main_file=selection.main_file, projector=selection.projector, mmproj=mmproj)
 
 
 def _resolve(request: _Request, vet: Callable[[Path], None] | None = None, tag: str | None = None) -> StoredModel:
@@ -293,6 +318,7 @@ def _where_it_lies(folder: Folder) -> StoredModel:
         path=folder.path,
         size=0,
         contents=contents,
+        projector=folder.projector,
         ollama_manifest=folder.manifest if isinstance(folder, OllamaFolder) else None,
     )
 

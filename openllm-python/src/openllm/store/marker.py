@@ -14,6 +14,10 @@ class Marker:
     model_id: str
     created: float = attrs.Factory(time.time)
     main_file: str = ""
+    projector: str = ""
+    """The file with a GGUF model's image tower."""
+    mmproj: str = ""
+    """The setting that chose it, if one did."""
     with_code: bool = False
     revisions: dict[str, float] = attrs.Factory(dict)
     """The hub's branches and tags that led here, each with the time when it last moved here."""

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from openllm.store.contents import Contents
 from openllm.store.folders import Folder, is_gguf
 from openllm.store.references import OllamaReference
 from openllm.store.selection import Selection
@@ -24,7 +23,7 @@ _SERVICE_FOLDER = Path("/usr/share/ollama/.ollama/models")
 """Where Ollama's installer for Linux has its service keep them."""
 _KIND_PREFIX = "application/vnd.ollama.image."
 _TEXTS = ("system", "params", "messages")
-_WITHOUT_BEARING = ("license", "template", "prompt", "embed", "projector", "draft")
+_WITHOUT_BEARING = ("license", "template", "prompt", "embed", "draft")
 """On the text of a reply, that is. The template is in Go's language, and the GGUF file's own is used instead."""
 _REFUSALS = {"tensor": "its weights are not in a GGUF file", "adapter": "it has a LoRA adapter in GGUF's format"}
 _DIGEST = re.compile(r"sha256[:-]([0-9a-fA-F]{64})")
@@ -50,21 +49,20 @@ class OllamaFolder(Folder):
 
     @property
     def files(self) -> dict[str, Path]:
-        return {MANIFEST: self.manifest} | {name: self.root / name for name in self.selection.names}
+        return {MANIFEST: self.manifest} | super().files
 
     @property
     def tag_name(self) -> str:
         return tag_name("gguf", "ollama", self.reference.name, self.reference.tag, identity=self.model_id)
-
-    def contents(self) -> Contents:
-        return Contents.read(self.path, self.files.copy)
 
 
 def read_ollama(reference: OllamaReference) -> OllamaFolder:
     root, manifest = _find_manifest(reference)
     blobs = _blobs_by_kind(manifest, str(reference))
     names = [blobs[kind] for kind in _TEXTS if kind in blobs]
-    folder = OllamaFolder(root / "blobs", Selection("gguf", [blobs["model"]], names), reference, manifest)
+    projector = blobs.get("projector", "")
+    projector = projector if (root / "blobs" / projector).is_file() else ""  # Text needs none.
+    folder = OllamaFolder(root / "blobs", Selection("gguf", [blobs["model"]], names, projector), reference, manifest)
     for file in folder.files.values():
         if not file.is_file():
             raise ModelLoadError(f"{reference} lacks its blob {file}: pull or create it again with Ollama.")
@@ -124,9 +122,13 @@ def _blobs_by_kind(manifest: Path, model_id: str) -> dict[str, str]:
     for layer in layers:
         if (kind := str(layer.get("mediaType")).removeprefix(_KIND_PREFIX)) in _WITHOUT_BEARING:
             continue
+        digest = _DIGEST.fullmatch(str(layer.get("digest")))
+        if kind == "projector":  # Ollama takes the first.
+            blobs = ({kind: f"sha256-{digest[1]}"} if digest else {}) | blobs
+            continue
         if kind not in ("model", *_TEXTS):
             raise _unreadable(model_id, _REFUSALS.get(kind, f"it has a layer of the kind {kind!a:.80}"))
-        if kind in blobs or not (digest := _DIGEST.fullmatch(str(layer.get("digest")))):
+        if kind in blobs or not digest:
             raise _unreadable(model_id, f"it has several {kind} layers, or one without a digest")
         blobs[kind] = f"sha256-{digest[1]}"
     if "model" not in blobs:

@@ -24,7 +24,7 @@ class Preview:
     model: StoredModel
     """Of one on the hub, the path is a folder with only its configs, or the name of its GGUF file there."""
     weight_bytes: int
-    """Of its files of weights."""
+    """Of its files of weights, without an `mmproj`."""
     download_bytes: int = 0
     opener: Callable[[Path], io.BufferedReader] | None = None
     """Reads a GGUF file on the hub."""
@@ -37,15 +37,23 @@ def preview(model_id: str, settings: ModelSettings, *, with_others: bool = False
         model_id,
         model_version=settings.model_version,
         serialisation=settings.serialisation,
+        mmproj=settings.mmproj,
         trust_remote_code=settings.trust_remote_code,
     )
     if isinstance(found, Entry):
         main_file = found.marker.main_file  # Ollama's has no suffix.
-        sizes = [size for name, size in found.marker.sizes.items() if is_weights(name) or name == main_file]
-        return Preview(found.model, sum(sizes))
+        sizes = {name: size for name, size in found.marker.sizes.items() if is_weights(name) or name == main_file}
+        return Preview(found.model, sum(sizes.values()) - sizes.get(found.marker.projector, 0))
     if isinstance(found, Folder):
         manifest = found.manifest if isinstance(found, OllamaFolder) else None
-        model = StoredModel(tag="", model_id=found.model_id, path=found.path, size=0, ollama_manifest=manifest)
+        model = StoredModel(
+            tag="",
+            model_id=found.model_id,
+            path=found.path,
+            size=0,
+            projector=found.projector,
+            ollama_manifest=manifest,
+        )
         return Preview(model, sum(found.files[name].stat().st_size for name in found.selection.weights))
     return _of_version(found, with_others)
 
@@ -53,21 +61,23 @@ def preview(model_id: str, settings: ModelSettings, *, with_others: bool = False
 def _of_version(version: Version, with_others: bool) -> Preview:
     repo_id, sha, main_file = version.marker.model_id, version.tag.partition(":")[2], version.marker.main_file
     snapshot, weights = hub_cache.repo_dir(repo_id) / "snapshots" / sha, sorted(filter(is_weights, version.names))
+    projector = version.marker.projector
     model = StoredModel(tag=version.tag, model_id=repo_id, path=snapshot / main_file, size=0)
     sizes = {name: (snapshot / name).stat().st_size for name in weights if (snapshot / name).is_file()}
     if version.fetch_config is None:  # The hub is out of reach, and another program has downloaded it.
-        return Preview(model, sum(sizes.values()))
+        return Preview(model, sum(sizes.values()) - sizes.get(projector, 0))
     from openllm.store.hub import Repository
 
     repository = Repository(repo_id, sha)
     missing = repository.sizes([name for name in weights if name not in sizes])
-    found = Preview(model, sum((sizes | missing).values()), sum(missing.values()))
+    sizes |= missing
+    found = Preview(model, sum(sizes.values()) - sizes.get(projector, 0), sum(missing.values()))
     if not main_file:
         for name in version.names:
             if name.endswith(("config.json", "modules.json", ".py")):
                 repository.fetch(name)
         return found
-    if missing:
+    if missing.keys() - {projector}:
         found = attrs.evolve(found, model=attrs.evolve(model, path=Path(main_file)), opener=repository.open)
     if not with_others:
         return found

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import attrs
 
+from openllm.store.projectors import GGML_TYPE
 from openllm.store.selection import gguf_stem
 from openllm_core.exceptions import ValidationError
 
 _HUB_ID = re.compile(r"(?P<repo>(?:\w[\w.-]*/)?\w[\w.-]*)(?::(?P<suffix>\w[\w./-]*))?", re.ASCII)
-_GGML_TYPE = r"(?:UD-)?(?:[IT]?Q\d\w*|B?F16|F32|MXFP4\w*)"
-_QUANT = re.compile(rf"{_GGML_TYPE}|.+\.gguf", re.IGNORECASE)
+_QUANT = re.compile(rf"{GGML_TYPE}|.+\.gguf", re.IGNORECASE)
 _DRESSING = re.compile(r"\A(?:hf|huggingface)\.co/|:latest\Z", re.IGNORECASE)
 _OLLAMA = "ollama:"
 _OLLAMA_NAME = re.compile(
@@ -86,7 +86,7 @@ def checked_hub_id(text: str) -> str:
 
 def gguf_quant(file_name: str) -> str:
     """What means this file after a repository's id and a colon: its type if its name ends in one, or else that name."""
-    found = re.search(rf"(?:^|[-._])({_GGML_TYPE})$", gguf_stem(file_name), re.IGNORECASE)
+    found = re.search(rf"(?:^|[-._])({GGML_TYPE})$", gguf_stem(file_name), re.IGNORECASE)
     return found[1] if found else file_name
 
 

@@ -9,7 +9,8 @@ from typing import Any
 
 import attrs
 
-from openllm_core.exceptions import ModelLoadError, NotFoundError
+from openllm.store.projectors import NO_PROJECTOR, is_projector, match_projector
+from openllm_core.exceptions import ModelLoadError, NotFoundError, ValidationError
 
 _WEIGHTS = {"safetensors": "model.safetensors", "legacy": "pytorch_model.bin"}
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -37,6 +38,8 @@ class Wanted:
     quant: str | None = None
     is_adapter: bool = False
     with_code: bool = False
+    mmproj: str = ""
+    """A file that is named in place of the one that would be found, or `NO_PROJECTOR`."""
 
 
 @attrs.frozen
@@ -45,10 +48,16 @@ class Selection:
     weights: list[str]
     support: list[str]
     """Configs, the tokenizer, templates and, if wanted, code."""
+    projector: str = ""
+    """The file with a GGUF model's image tower."""
 
     @property
     def names(self) -> list[str]:
-        return [*self.support, *self.weights]
+        return [*self.support, *self.large_files]
+
+    @property
+    def large_files(self) -> list[str]:
+        return [*self.weights, *filter(None, [self.projector])]
 
     @property
     def main_file(self) -> str:
@@ -63,14 +72,28 @@ class Listing:
     source: str
     names: Collection[str]
     fetch: Callable[[str], Path]
+    is_repository: bool = False
 
     def select(self, wanted: Wanted) -> Selection:
         if wanted.is_adapter:
             return self._select_adapter()
         has_gguf = any(name.endswith(".gguf") for name in self.names)
         if wanted.quant or (has_gguf and not any(self._weights("", kind) for kind in _WEIGHTS)):
-            return Selection("gguf", self._gguf_files(wanted.quant), [])
+            parts = self._gguf_files(wanted.quant)
+            return Selection("gguf", parts, [], self._projector(parts[0], wanted.mmproj))
+        if wanted.mmproj:
+            raise no_use_for_mmproj(self.source)
         return self._select_checkpoint(wanted)
+
+    def _projector(self, model: str, named: str) -> str:
+        if not named:
+            return match_projector(model, self.names, is_repository=self.is_repository)
+        if named == NO_PROJECTOR:
+            return ""
+        if named != model and named.endswith(".gguf") and named in self.names:
+            return named
+        choice = ", ".join([*sorted(filter(is_projector, self.names)), NO_PROJECTOR])
+        raise NotFoundError(f"{self.source} has no mmproj {named}: name one of {choice}.")
 
     def _select_adapter(self) -> Selection:
         weights = [name for name in _ADAPTER_WEIGHTS if name in self.names]
@@ -138,7 +161,7 @@ class Listing:
         """The files of each, by its stem."""
         models: dict[str, list[str]] = {}
         for name in sorted(self.names):
-            if name.endswith(".gguf") and "mmproj" not in name.lower():  # a vision projector is no model
+            if name.endswith(".gguf") and not is_projector(name):
                 models.setdefault(gguf_stem(name), []).append(name)
         return models
 
@@ -164,6 +187,10 @@ class Listing:
             return extract(json.loads(data))
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise ModelLoadError(f"{name} of {self.source} is damaged ({error!r}): get the model again.") from error
+
+
+def no_use_for_mmproj(source: str) -> ValidationError:
+    return ValidationError(f"{source} is not a GGUF model, so it takes no mmproj: leave that out.", param="mmproj")
 
 
 def gguf_stem(name: str) -> str:

@@ -28,6 +28,8 @@ class StoredModel:
     """None in a mere listing, and for a hub's commit, which its tag identifies."""
     is_linked: bool = attrs.field(default=False, eq=False, repr=False)
     """Whether its entry still shares weights with a user's folder."""
+    projector: Path | None = attrs.field(default=None, eq=False, repr=False)
+    """A GGUF model's `mmproj` file."""
     ollama_manifest: Path | None = attrs.field(default=None, eq=False, repr=False)
     """If it came from Ollama. The blobs that this names lie beside `path`."""
 
@@ -47,9 +49,8 @@ class StoredModel:
 
     @property
     def files(self) -> ModelFiles:
-        files = ModelFiles(
-            self.path, self.derived_dir / self._fingerprint, may_change=self.is_linked or not self.in_store
-        )
+        may_change = self.is_linked or not self.in_store
+        files = ModelFiles(self.path, self.derived_dir / self._fingerprint, may_change, projector=self.projector)
         return attrs.evolve(files, reading=self.contents.reading) if self.contents else files
 
     @property

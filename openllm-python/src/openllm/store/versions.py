@@ -152,6 +152,8 @@ def _has_format(entry: Entry, wanted: Wanted) -> bool:
     kind = entry.format
     if wanted.is_adapter:
         return kind == "adapter"
+    if entry.marker.mmproj != wanted.mmproj:
+        return False
     if wanted.quant:
         return kind == "gguf" and is_quant(entry.marker.main_file, wanted.quant)
     return kind == wanted.serialisation if wanted.serialisation else kind in ("safetensors", "legacy", "gguf")
@@ -192,10 +194,14 @@ def _hub_version(
 ) -> Version:
     quant = gguf_stem(selection.main_file).lower()
     model_name = reference.repo_id.rpartition("/")[2].lower().removesuffix("-gguf")
-    name = tag_name(selection.format, reference.repo_id, quant.removeprefix(model_name).lstrip("-._"))
+    name = tag_name(
+        selection.format, reference.repo_id, quant.removeprefix(model_name).lstrip("-._"), identity=wanted.mmproj
+    )
     marker = Marker(
         model_id=reference.repo_id,
         main_file=selection.main_file,
+        projector=selection.projector,
+        mmproj=wanted.mmproj,
         with_code=wanted.with_code,
         revisions={reference.revision or "main": time.time()},
     )

@@ -99,7 +99,7 @@ def _declaration(name: str, table: Mapping[str, Any], folder: Path) -> Declarati
         checked = group.checked(share_of(group, table))
         group(**checked)
         keywords |= checked
-    for key in keywords.keys() & {"model_id", "draft_model", "chat_template"}:
+    for key in keywords.keys() & {"model_id", "mmproj", "draft_model", "chat_template"}:
         keywords[key] = _from_folder(folder, keywords[key])
     if adapters := keywords.get("adapter_map"):
         keywords["adapter_map"] = {_from_folder(folder, source): adapter for source, adapter in adapters.items()}

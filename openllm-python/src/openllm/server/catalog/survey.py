@@ -31,7 +31,7 @@ from openllm_core.engine_config import EngineConfig
 
 logger = logging.getLogger("openllm.server")
 
-_WHICH_FILES = ("model_version", "serialisation")
+_WHICH_FILES = ("model_version", "serialisation", "mmproj")
 
 
 class Survey:
@@ -167,7 +167,8 @@ def _pinned(stored: StoredModel) -> dict[str, Any]:
     if not _is_from_hub(stored):
         return keywords
     if stored.format == "gguf":
-        return keywords | {"model_id": f"{stored.model_id}:{stored.path.name}"}
+        named = {"mmproj": entry.marker.mmproj} if (entry := entries.find(stored.tag)) and entry.marker.mmproj else {}
+        return keywords | named | {"model_id": f"{stored.model_id}:{stored.path.name}"}
     return keywords | {"serialisation": stored.format}
 
 
