@@ -96,7 +96,7 @@ class GgufCheckpoint:
         views: Mapping[str, View],
         constants: Mapping[str, NDArray[Any]],
     ) -> None:
-        """`constants` are tensors that the file keeps in its metadata."""
+        """`constants` are tensors that have been read already, such as those that the file keeps in its metadata."""
         self.config = config
         self.views = views
         self.num_bytes = sum(view.num_bytes for view in views.values())
@@ -119,7 +119,7 @@ class GgufCheckpoint:
     def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any]:
         """`rows` has no step."""
         if name in self._constants:
-            return self._constants[name][rows]
+            return self._constants[name][rows if self.shapes[name] else ...]
         view = self.views[name]
         return view.read(range(view.shape[0])[rows])
 

@@ -1,10 +1,12 @@
 """A GGUF model, in one file or split over several: its metadata by type, and the bytes of its tensors."""
 
 import contextlib
+import copy
 import functools
 import math
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +19,7 @@ from openllm.weights.gguf.header import (
     Opener,
     Strings,
     Tensor,
+    Value,
     damaged,
     open_on_disk,
     quoted,
@@ -63,6 +66,12 @@ class GgufFile:
         if value is None or (isinstance(value, np.ndarray) and (of_floats or value.dtype.kind != "f")):
             return value
         raise self.damaged(f"its key {quoted(key)} is not a list of {'numbers' if of_floats else 'whole numbers'}")
+
+    def seen_as(self, metadata: Mapping[str, Value], tensors: Mapping[str, Tensor]) -> Self:
+        """The same bytes, under other keys and names."""
+        other = copy.copy(self)
+        other.metadata, other.tensors = dict(metadata), dict(tensors)
+        return other
 
     def damaged(self, problem: str) -> ModelLoadError:
         return damaged(self.path, problem)
