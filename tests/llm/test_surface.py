@@ -20,7 +20,7 @@ from tests.support.models import SMOLLM
 
 
 def test_the_public_names():
-    own = {"LLM", "AutoLLM", "AutoFlaxLLM", "AutoTFLLM", "AutoVLLM", "Runner"}
+    own = {"LLM", "AutoLLM", "AutoFlaxLLM", "AutoTFLLM", "AutoVLLM", "ImageCaps", "Runner"}
     own |= {"build", "client", "import_model", "list_models", "serve", "start", "start_grpc", "testing"}
     assert set(openllm.__all__) == own | set(openllm_core.__all__)
     assert all(hasattr(openllm, name) for name in openllm.__all__)

@@ -201,8 +201,8 @@ def test_bad_input_names_its_field(bad, param):
     assert refusal.value.param == param
 
 
-def test_text_parts_equal_the_string_and_an_image_is_refused():
+def test_text_parts_equal_the_string_and_a_sound_is_refused():
     parts = [{"type": "text", "text": "Hi "}, {"type": "text", "text": "there"}]
     assert render(TURNS, [{"role": "user", "content": parts}]) == render(TURNS, "Hi there")
-    with pytest.raises(UnsupportedError, match="image_url"):
-        render(TURNS, [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}])
+    with pytest.raises(UnsupportedError, match="input_audio"):
+        render(TURNS, [{"role": "user", "content": [{"type": "input_audio", "input_audio": {"data": ""}}]}])

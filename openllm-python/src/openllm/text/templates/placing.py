@@ -12,7 +12,7 @@ from functools import cached_property
 from openllm.text.templates.content import Content, pieces_in
 from openllm.text.templates.fitting import Fitting, probe_messages
 from openllm.text.templates.messages import Message
-from openllm.text.templates.reshaping import Messages
+from openllm.text.templates.reshaping import Messages, sort_results
 from openllm.text.templates.template import PROBE_TOOLS, ChatTemplate
 
 MOVED = "[image]"
@@ -39,7 +39,10 @@ class Placing:
 
     def moved(self, messages: Messages, *, is_plain: bool = False) -> Messages:
         """Images that the template would drop go to the user's next turn. If `is_plain`, all do."""
-        return _moved(messages, ["user"] if is_plain else self._roles)
+        roles = ["user"] if is_plain else self._roles
+        if "tool" not in roles and numbers_in([message for message in messages if message["role"] == "tool"]):
+            messages = sort_results(messages)  # As the template may, when it is too late for their images to follow.
+        return _moved(messages, roles)
 
     def written(self, messages: Messages) -> Messages:
         """With parts in place of the marks, or with the placeholder itself for a template that knows no images."""
