@@ -140,8 +140,7 @@ class LLM:
     @property
     def runner_name(self) -> str:
         """How the `pt` backend computes a step, once it is loaded: fused, paged or plain. Otherwise it is empty."""
-        pipeline = self._loader.loaded_pipeline.value
-        return getattr(pipeline.backend, "runner_name", "") if pipeline else ""
+        return self._loader.runner_name()
 
     @property
     def model(self) -> Any:
@@ -200,6 +199,8 @@ class LLM:
         """The ids that `generate` would give the model. Without `parse_special`, control tokens' names stay text."""
         tokenizer = self._loader.tokenizer()
         if pictures_of(text) and parse_special:
+            if whole := self._loader.sight().whole():
+                return list(whole.process(text, salted()).token_ids)
             text = self._loader.sight().expand(text, salted())
         text = text if parse_special else cut_markers(text, control_tokens(tokenizer))
         return encode_text(tokenizer, text, add_special_tokens=add_special_tokens)

@@ -11,6 +11,7 @@ import attrs
 from openllm import store
 from openllm.backends import load_backend
 from openllm.backends.gpu_support import for_torch
+from openllm.llm.encoders import check_alone, engine_beside
 from openllm.llm.image_processors import find_image_processor
 from openllm.llm.ollama import (
     OllamaChatFormat,
@@ -26,12 +27,15 @@ from openllm.llm.request import check_adapter
 from openllm.llm.served_version import ServedVersion, load_whole
 from openllm.llm.settings import LLMSettings
 from openllm.llm.sight import Sight
+from openllm.llm.whole_prompts import find_whole_prompts
+from openllm.models.image_types import ONLY_WITH_IMAGES
 from openllm.store import entries
 from openllm.store.folders import is_gguf
 from openllm.store.importing import find_adapter
 from openllm.store.ollama import Modelfile
 from openllm.text.templates.chat_format import ChatFormat
 from openllm.text.templates.given import checked_templates, read_given_templates
+from openllm.text.templates.template import BARE_TEMPLATE
 from openllm.text.tokenizers.auto_tokenizer import TransformersTokenizer, load_transformers_tokenizer
 from openllm.text.tokenizers.files import (
     find_templates,
@@ -55,9 +59,6 @@ Hook = Callable[..., Any]
 T = TypeVar("T")
 
 DEFAULT_EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-ONLY_FOR_GENERATION = frozenset(
-    ["dtype", "quantize", "runner", "max_model_len", "adapter_map", "draft_model", "chat_template"]
-)
 
 
 class Loader:
@@ -278,6 +279,14 @@ class Loader:
         self.loaded_embedder.take()
         self.loaded_reranker.take()
 
+    def runner_name(self) -> str:
+        if pipeline := self.loaded_pipeline.value:
+            return getattr(pipeline.backend, "runner_name", "")
+        if not (self.loaded_embedder.value or self.loaded_reranker.value) or self._main.found is None:
+            return ""
+        own = {"embeds": self.loaded_embedder.value, "reranks": self.loaded_reranker.value}.get(self._kind)
+        return own.runner_name if own else ""
+
     def context_length(self) -> int:
         if self.generates():
             return self.pipeline().backend.context_length
@@ -350,7 +359,8 @@ class Loader:
     def _make_sight(self) -> Sight:
         files, trusts_code = self.stored().files, self.settings.model.trust_remote_code
         find = functools.partial(find_image_processor, files, self.tokenizer(), trust_remote_code=trusts_code)
-        return Sight(self.settings.model_id, self.backend_name(), self.tokenizer(), find)
+        find_whole = functools.partial(find_whole_prompts, _clean_files(files), trust_remote_code=trusts_code)
+        return Sight(self.settings.model_id, self.backend_name(), self.tokenizer(), find, find_whole)
 
     def _with_sight(self, chat_format: ChatFormat) -> ChatFormat:
         chat_format.image_placeholder = self.sight().placeholder
@@ -364,6 +374,8 @@ class Loader:
             raise no_template(self.settings.model_id)
         if config.template and not tokenizer.chat_templates:
             return ChatFormat.for_instructions(config.template, config.system_message, tokenizer)
+        if not tokenizer.chat_templates and self.model_config.get("model_type") in ONLY_WITH_IMAGES:
+            return self._format_of({"default": BARE_TEMPLATE}, {})
         return self._format_of(tokenizer.chat_templates, {})
 
     def _load_adapter_format(self, adapter: str) -> ChatFormat:
@@ -446,12 +458,10 @@ class Loader:
         return self._make_encoder(Reranker, model_id)
 
     def _make_encoder(self, kind: Callable[[ModelFiles, bool, EngineConfig], T], model_id: str) -> T:
-        """Beside a chat model, those settings are the chat model's. Alone, nothing would honour them."""
-        given = ONLY_FOR_GENERATION & (self.engine.changed_fields() | self.settings.model.changed_fields())
-        if given and model_id == self.settings.model_id and not self.generates():
-            message = f"{model_id} embeds or ranks text, and {min(given)} applies only to generation: leave it out."
-            raise UnsupportedError(message, param=min(given))
-        options = (self.settings.model.trust_remote_code, self.engine)
+        is_main = model_id == self.settings.model_id
+        if is_main and not self.generates():
+            self._main.read(lambda: check_alone(clean_folder(self.stored().path), self.settings))
+        options = (self.settings.model.trust_remote_code, self.engine if is_main else engine_beside(self.engine))
         return self.load_encoder(model_id, lambda: kind(_clean_files(self.files_of(model_id)), *options))
 
     def _check_hardware(self) -> None:
