@@ -36,7 +36,7 @@ def embeddings(reply: pb.EmbedResponse) -> Reply:
 
 
 def metadata(reply: pb.MetadataResponse) -> Reply:
-    names = ("model_id", "model_name", "backend", "timeout", "supports_embeddings", "tag", "runner")
+    names = ("model_id", "model_name", "backend", "timeout", "supports_embeddings", "supports_images", "tag", "runner")
     return {name: getattr(reply, name) for name in names} | {"configuration": reply.configuration_json}
 
 

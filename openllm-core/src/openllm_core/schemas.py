@@ -173,3 +173,5 @@ class MetadataOutput(Schema):
     """The served version's tag in the store. It ends with a hub model's commit."""
     runner: str = ""
     """How the `pt` backend computes a step: fused, paged or plain."""
+    supports_images: bool = False
+    """Whether its messages may hold images."""

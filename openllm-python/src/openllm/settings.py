@@ -158,6 +158,11 @@ class ServerSettings(Settings):
         prepare=_replica_range,
         expects="a positive number, or MIN:MAX with MIN at least 1 and at most MAX",
     )
+    max_images: int = setting(100, "The most images in one request, those of earlier turns included.", minimum=0)
+    max_image_bytes: ByteSize = setting(
+        ByteSize(64 * 2**20), "The most that the image files of one request may take together.", above=0
+    )
+    max_image_pixels: int = setting(2**27, "The most pixels in one image.", minimum=1)
     served_model_name: tuple[str, ...] = setting((), "A further name by which requests may ask for the model.")
     llm_class: str | None = setting(None, "A subclass of openllm.LLM to serve.", metavar="MODULE:CLASS")
     debug: bool = setting(False, "Log in detail, and show tracebacks.")
@@ -198,17 +203,19 @@ class CatalogSettings(Settings):
     allow_pull: bool = setting(False, "Let clients download hub models into the store, and delete stored ones.")
 
 
+IMAGE_CAPS = ("max_images", "max_image_bytes", "max_image_pixels")
+
 FOR_ONE_MODEL = frozenset({"api_workers", "workers_per_resource", "replicas", "served_model_name", "llm_class"})
 """The server's settings that `openllm serve` does not take."""
 
 # Said as what a Bento does hold, so that a new setting, a secret above all, stays out until someone lets it in.
 NOT_IN_A_BENTO = frozenset(fields_of(ServerSettings)) - {
     *("server_timeout", "cors", "allowed_host", "api_workers", "workers_per_resource"),
-    *("served_model_name", "llm_class"),
+    *("served_model_name", "llm_class", *IMAGE_CAPS),
 }
 
 # Said as what gRPC does take, so that a new setting is refused there until someone has thought about it.
 HTTP_ONLY_SETTINGS = frozenset(fields_of(ServerSettings)) - {
     *("host", "port", "server_timeout", "api_key", "allowed_host", "ssl_certfile", "ssl_keyfile", "backlog"),
-    *("api_workers", "workers_per_resource", "llm_class", "debug"),
+    *("api_workers", "workers_per_resource", "llm_class", "debug", *IMAGE_CAPS),
 }

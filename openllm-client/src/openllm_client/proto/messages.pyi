@@ -169,7 +169,7 @@ class Conversation(_message.Message):
     def __init__(self, messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ..., tools_json: _Optional[str] = ..., add_generation_prompt: _Optional[bool] = ..., continue_final_message: _Optional[bool] = ..., chat_template_kwargs_json: _Optional[str] = ..., adapter_name: _Optional[str] = ...) -> None: ...
 
 class Message(_message.Message):
-    __slots__ = ("role", "content", "name", "reasoning_content", "tool_calls", "tool_call_id", "extra_json")
+    __slots__ = ("role", "content", "name", "reasoning_content", "tool_calls", "tool_call_id", "extra_json", "parts")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     CONTENT_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -177,6 +177,7 @@ class Message(_message.Message):
     TOOL_CALLS_FIELD_NUMBER: _ClassVar[int]
     TOOL_CALL_ID_FIELD_NUMBER: _ClassVar[int]
     EXTRA_JSON_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
     role: str
     content: str
     name: str
@@ -184,7 +185,18 @@ class Message(_message.Message):
     tool_calls: _containers.RepeatedCompositeFieldContainer[ToolCall]
     tool_call_id: str
     extra_json: str
-    def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ..., name: _Optional[str] = ..., reasoning_content: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., tool_call_id: _Optional[str] = ..., extra_json: _Optional[str] = ...) -> None: ...
+    parts: _containers.RepeatedCompositeFieldContainer[Part]
+    def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ..., name: _Optional[str] = ..., reasoning_content: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., tool_call_id: _Optional[str] = ..., extra_json: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ...) -> None: ...
+
+class Part(_message.Message):
+    __slots__ = ("text", "image", "image_url")
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_URL_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    image: bytes
+    image_url: str
+    def __init__(self, text: _Optional[str] = ..., image: _Optional[bytes] = ..., image_url: _Optional[str] = ...) -> None: ...
 
 class ToolCall(_message.Message):
     __slots__ = ("index", "id", "name", "arguments")
@@ -317,7 +329,7 @@ class MetadataRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class MetadataResponse(_message.Message):
-    __slots__ = ("model_id", "model_name", "backend", "timeout", "configuration_json", "supports_embeddings", "adapters", "tag", "runner")
+    __slots__ = ("model_id", "model_name", "backend", "timeout", "configuration_json", "supports_embeddings", "adapters", "tag", "runner", "supports_images")
     class AdaptersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -334,6 +346,7 @@ class MetadataResponse(_message.Message):
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     TAG_FIELD_NUMBER: _ClassVar[int]
     RUNNER_FIELD_NUMBER: _ClassVar[int]
+    SUPPORTS_IMAGES_FIELD_NUMBER: _ClassVar[int]
     model_id: str
     model_name: str
     backend: str
@@ -343,7 +356,8 @@ class MetadataResponse(_message.Message):
     adapters: _containers.ScalarMap[str, str]
     tag: str
     runner: str
-    def __init__(self, model_id: _Optional[str] = ..., model_name: _Optional[str] = ..., backend: _Optional[str] = ..., timeout: _Optional[float] = ..., configuration_json: _Optional[str] = ..., supports_embeddings: _Optional[bool] = ..., adapters: _Optional[_Mapping[str, str]] = ..., tag: _Optional[str] = ..., runner: _Optional[str] = ...) -> None: ...
+    supports_images: bool
+    def __init__(self, model_id: _Optional[str] = ..., model_name: _Optional[str] = ..., backend: _Optional[str] = ..., timeout: _Optional[float] = ..., configuration_json: _Optional[str] = ..., supports_embeddings: _Optional[bool] = ..., adapters: _Optional[_Mapping[str, str]] = ..., tag: _Optional[str] = ..., runner: _Optional[str] = ..., supports_images: _Optional[bool] = ...) -> None: ...
 
 class MetricsRequest(_message.Message):
     __slots__ = ()

@@ -13,6 +13,7 @@ class ServedModel:
         self.name = name
         self.adapters = llm.adapters
         self.context_length = llm.context_length
+        self.takes_images = False
         self.metrics = ModelMetrics(name, llm.stats, memory)
         self._timeout = timeout
 
@@ -33,6 +34,7 @@ class ServedModel:
             timeout=self._timeout,
             configuration=config.model_dump_json(),
             supports_embeddings=True,
+            supports_images=self.takes_images,
             tag=self.llm.tag,
             runner=self.llm.runner_name,
         )

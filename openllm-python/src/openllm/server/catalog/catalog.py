@@ -19,6 +19,7 @@ from openllm.server.catalog import loading, pulling
 from openllm.server.catalog.admission import Admission, Ticket
 from openllm.server.catalog.offers import Choice, OfferedModel, Offers, offer_of
 from openllm.server.errors import Failure
+from openllm.server.limits import ImageCaps
 from openllm.server.process.channel import one_line
 from openllm.server.process.supervisor import Loaded
 from openllm.server.response_store import ResponseStore
@@ -66,6 +67,7 @@ class Catalog:
         """`find_offers` looks again, and may block. Without it the models neither change nor leave."""
         self.offers = offers
         self.timeout = server.server_timeout
+        self.image_caps = ImageCaps.of(server)
         self.responses = ResponseStore()
         self._allows_pull = settings.allow_pull
         self._find_offers = find_offers
@@ -139,6 +141,11 @@ class Catalog:
     def context_length_of(self, model: OfferedModel) -> int:
         """An estimate, until it is loaded."""
         return served.context_length if (served := self._served.get(model)) else model.context_length
+
+    def takes_images(self, model: OfferedModel) -> bool:
+        """As its files suggest, until it is loaded."""
+        sees = served.takes_images if (served := self._served.get(model)) else model.takes_images
+        return sees and self.image_caps.max_count > 0
 
     def llm_of(self, model: OfferedModel) -> LLM:
         """For its template, its tokenizer and its defaults. It may not be loaded, and then must not be made to."""

@@ -28,6 +28,7 @@ class OfferedModel:
     unlisted_names: tuple[str, ...] = ()
     adapters: tuple[str, ...] = ()
     kind: Kind = "generates"
+    takes_images: bool = False
     is_declared: bool = True
     """Whether the operator named it, and it does not merely lie in the store."""
     model_id: str

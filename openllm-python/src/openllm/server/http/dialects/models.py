@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncGenerator
-from typing import Annotated, Literal
+from typing import Annotated, Literal, cast
 
 from pydantic import BeforeValidator, Field
 from typing_extensions import TypedDict
@@ -39,6 +39,15 @@ class LoadRequest(NamedModel):
     """How long it may be idle. With a negative one, it stays until its room is needed."""
 
 
+class ImageLimits(TypedDict):
+    max_count: int
+    """In one request, with those of earlier turns."""
+    max_bytes: int
+    """Of one request's image files together, and not of their base64."""
+    max_pixels: int
+    """Of each image."""
+
+
 class Model(TypedDict):
     id: str
     object: Literal["model"]
@@ -48,6 +57,8 @@ class Model(TypedDict):
     max_model_len: int
     alias_of: str | None
     kind: Kind
+    images: ImageLimits | None
+    """Null for a model that takes none."""
     state: Literal["stored", "loading", "loaded"]
     size: int
     memory: int
@@ -129,6 +140,7 @@ def _describe(catalog: Catalog, model: OfferedModel, name: str) -> Model:
         "max_model_len": catalog.context_length_of(model),
         "alias_of": None if is_adapter or name == model.name else model.name,
         "kind": model.kind,
+        "images": cast("ImageLimits", catalog.image_caps._asdict()) if catalog.takes_images(model) else None,
         "state": status.state,
         "size": model.size,
         "memory": status.memory,

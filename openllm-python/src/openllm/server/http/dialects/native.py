@@ -91,6 +91,7 @@ class Metadata(TypedDict):
     timeout: float
     configuration: str
     supports_embeddings: bool
+    supports_images: bool
     tag: str
     runner: str
 
