@@ -18,11 +18,15 @@ MAX_HEAD_BYTES = 64 * 2**10
 """Also for trailers, for a chunk's extensions, and for what is pipelined behind a running request."""
 MAX_HEADERS = 256
 MAX_CHUNKS = 2**16
+"""For each `MAX_BODY_BYTES` of a body."""
 MAX_BODY_BYTES = 8 * 2**20
+"""Without its images."""
 MAX_DISCARDED_BYTES = 64 * 2**20
 """How much of a refused request is read before its connection is dropped."""
 MAX_HELD_BYTES = 128 * 2**20
 """The bodies of all of a worker's requests, but for the small ones."""
+MAX_HELD_IMAGE_BYTES = 256 * 2**20
+"""Those that images take past `MAX_BODY_BYTES` count here instead, so that they keep no text out."""
 SMALL_BODY_BYTES = 64 * 2**10
 MAX_DEPTH = 200
 """The JSON parser's own limit."""
@@ -45,6 +49,7 @@ MAX_NAMESPACE_CHARS = 256
 MAX_STORED_RESPONSES = 4096
 MAX_STORED_BYTES = 64 * 2**20
 """The conversations that a worker keeps for `previous_response_id`."""
+MAX_STORED_IMAGE_BYTES = 256 * 2**20
 MAX_INPUTS = 2048
 """Texts to embed, or documents to rank."""
 MAX_INPUT_CHARS = 2**18

@@ -3,12 +3,13 @@
 import asyncio
 
 from openllm.llm.llm import LLM
+from openllm.server.limits import ImageCaps
 from openllm.server.metrics import ModelMetrics
 from openllm_core.schemas import MetadataOutput
 
 
 class ServedModel:
-    def __init__(self, llm: LLM, name: str, memory: int, timeout: float) -> None:
+    def __init__(self, llm: LLM, name: str, memory: int, timeout: float, image_caps: ImageCaps) -> None:
         self.llm = llm
         self.name = name
         self.adapters = llm.adapters

@@ -103,6 +103,12 @@ class Catalog:
         return self._find_offers is not None or all(served.is_healthy for served in self._served.values())
 
     @property
+    def image_room(self) -> int:
+        """What images may add to a body, before it is known which model it names."""
+        may_see = self._find_offers is not None or any(served.takes_images for served in self._served.values())
+        return self.image_caps.body_room if may_see else 0
+
+    @property
     def summary(self) -> Loaded:
         """For the words with which the server starts."""
         models = self.offers.models
@@ -144,8 +150,8 @@ class Catalog:
 
     def takes_images(self, model: OfferedModel) -> bool:
         """As its files suggest, until it is loaded."""
-        sees = served.takes_images if (served := self._served.get(model)) else model.takes_images
-        return sees and self.image_caps.max_count > 0
+        served = self._served.get(model)
+        return served.takes_images if served else model.takes_images and self.image_caps.max_count > 0
 
     def llm_of(self, model: OfferedModel) -> LLM:
         """For its template, its tokenizer and its defaults. It may not be loaded, and then must not be made to."""
@@ -246,7 +252,7 @@ class Catalog:
         self._see_off(model)
 
     def _take_in(self, model: OfferedModel, llm: LLM) -> None:
-        self._served[model] = ServedModel(llm, model.name, model.memory, self.timeout)
+        self._served[model] = ServedModel(llm, model.name, model.memory, self.timeout, self.image_caps)
         self._admission.loaded(model, time.monotonic())
 
     async def _unload(self, model: OfferedModel, reason: str) -> None:

@@ -19,11 +19,12 @@ import attrs
 import grpc
 import hpack
 
+from openllm.server.budget import Budget
 from openllm.server.connections import Connection, Connections
 from openllm.server.grpc import frames
 from openllm.server.grpc.frames import Frame
 from openllm.server.keys import ApiKeys
-from openllm.server.limits import MAX_HEAD_BYTES, MAX_HELD_BYTES, SMALL_BODY_BYTES
+from openllm.server.limits import MAX_HEAD_BYTES, SMALL_BODY_BYTES
 from openllm_client.proto import ERROR_CODE_KEY
 
 AUTHORITY_KEY = "openllm-authority"
@@ -41,7 +42,7 @@ class Relay:
     def __init__(self, path: Path, tls: ssl.SSLContext | None, keys: ApiKeys) -> None:
         self._path = path
         self._keys = keys
-        self._budget = _Budget()
+        self._budget = Budget[_Call]()
         self._connections = Connections(self._new_protocol, tls, files_each=_FILES_PER_CONNECTION)
         self._links: set[asyncio.Task[None]] = set()
 
@@ -80,25 +81,6 @@ class _Call:
         return self.has_key and not self.path.startswith((_HEALTH, _REFLECTION))
 
 
-class _Budget:
-    """As over HTTP, a message counts until it is answered, and unfinished ones give way, oldest first."""
-
-    def __init__(self) -> None:
-        self._held: dict[_Call, int] = {}
-        self._total = 0
-
-    def hold(self, call: _Call) -> None:
-        self._total += call.size - self._held.get(call, 0)
-        self._held[call] = call.size
-        while self._total > MAX_HELD_BYTES:
-            oldest = next((other for other in self._held if other is not call and not other.is_whole), call)
-            message = f"The server holds its limit of {MAX_HELD_BYTES} bytes of requests' messages: try again shortly."
-            oldest.refuse("overloaded", message)
-
-    def release(self, call: _Call) -> None:
-        self._total -= self._held.pop(call, 0)
-
-
 class _Link:
     """One client's connection, and its twin to gRPC. Only whole frames are written, so ours fit in at any time."""
 
@@ -108,7 +90,7 @@ class _Link:
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
         keys: ApiKeys,
-        budget: _Budget,
+        budget: Budget[_Call],
     ) -> None:
         self._connection = connection
         self._reader = reader
@@ -211,7 +193,8 @@ class _Link:
         size = sum(other.size for other in self._calls.values() if other.has_key == call.has_key)
         if call.has_key:
             if size > SMALL_BODY_BYTES:
-                self._budget.hold(call)
+                for refused, reason in self._budget.hold(call):
+                    refused.refuse("overloaded", reason)
         elif size > _MAX_KEYLESS_BYTES:
             if call.path.startswith(_HEALTH):
                 call.refuse("body_too_large", f"Calls without a key may send {_MAX_KEYLESS_BYTES} bytes at most.")

@@ -55,6 +55,15 @@ def _read(name: str, value: Any) -> Any:
             return list(value.ids)
         case pb.ToolCall():
             return {"id": value.id, "type": "function", "function": {"name": value.name, "arguments": value.arguments}}
+        case pb.Part():
+            kind = value.WhichOneof("kind") or "text"
+            return {"type": kind, kind: getattr(value, kind)}
+        case pb.Message() if value.parts:
+            fields = read_fields(value)
+            if "content" in fields:
+                raise ValidationError("A message has both content and parts: give one.", param="messages")
+            fields["content"] = fields.pop("parts")
+            return fields
         case Message():
             return read_fields(value)
     return dict(value) if hasattr(value, "keys") else [_read(name, item) for item in value]

@@ -25,8 +25,8 @@ from openllm_client.proto import FILE, SERVICE
 from openllm_core.exceptions import ValidationError
 
 _LAST_WORDS_SECONDS = 1.0
+_LARGEST_MESSAGE = 2**31 - 1
 _OPTIONS = (
-    ("grpc.max_receive_message_length", MAX_BODY_BYTES),
     ("grpc.server_handshake_timeout_ms", 5_000),
     ("grpc.max_connection_idle_ms", IDLE_SECONDS * 1000),
     ("grpc.max_concurrent_streams", MAX_GRPC_CALLS),
@@ -49,8 +49,9 @@ class GrpcServer:
         self._relay = Relay(self._path, _tls(settings), ApiKeys(settings.api_key))
         self._health = Health(lambda: catalog.is_ready)
         self._calls = Calls(catalog, self._health)
+        size_cap = ("grpc.max_receive_message_length", min(MAX_BODY_BYTES + catalog.image_room, _LARGEST_MESSAGE))
         self._server = grpc.aio.server(
-            handlers=[self._calls.handler()], interceptors=[Gate(settings)], options=_OPTIONS
+            handlers=[self._calls.handler()], interceptors=[Gate(settings)], options=(size_cap, *_OPTIONS)
         )
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         _enable_reflection(self._server)

@@ -4,7 +4,7 @@ import asyncio
 import codecs
 import contextlib
 import re
-from collections.abc import Sized
+from collections.abc import Collection, Sized
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import pydantic
@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 READ_SECONDS = 60.0
 BODY_METHODS = ("POST", "DELETE")
+_COMMAS_PER_NODE = 4
 
 
 def _whole(value: object) -> object:
@@ -32,6 +33,16 @@ Integer = Annotated[int, pydantic.BeforeValidator(_whole)]
 
 Items = Annotated[list[T], pydantic.Field(fail_fast=True)]
 """A list whose checking ends at the first bad item, so that a million bad items are no more work than one."""
+
+
+def _note_image(text: str, info: pydantic.ValidationInfo) -> str:
+    if info.context is not None:
+        info.context[id(text)] = len(text)  # By identity, since a union may check one value twice.
+    return text
+
+
+ImageData = Annotated[str, pydantic.AfterValidator(_note_image)]
+"""An image file as base64, or a `data:` URL of it. It does not count towards `MAX_BODY_BYTES`."""
 
 Refusals = tuple[tuple[str, tuple[object, ...]], ...]
 """Options that other servers have and this one cannot honour, each with the values that ask for nothing."""
@@ -62,46 +73,78 @@ class Body(pydantic.BaseModel):
         return given
 
 
-async def read_body(request: Request) -> bytearray:
+def only_types(param: str, *known: str, left_out: Collection[str] = ()) -> pydantic.BeforeValidator:
+    """Refuse an object of any other `type` as unsupported. The APIs have dozens, and gain more."""
+
+    def check(data: object) -> object:
+        match data:
+            case {"type": str(kind)} if kind not in known and kind not in left_out:
+                message = f"The type {kind[:100]!r} is not supported in {param}: use {' or '.join(known)}."
+                raise UnsupportedError(message, param=param)
+        return data
+
+    return pydantic.BeforeValidator(check)
+
+
+async def read_body(request: Request, image_room: int = 0) -> bytes:
     """Only a POST and a DELETE have one. Other requests may come with no key, and what they send is not kept."""
     if request.method not in BODY_METHODS:
-        return bytearray()
-    too_large = Failure(413, "body_too_large", f"The body is over this server's limit of {MAX_BODY_BYTES} bytes.")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
+        return b""
+    cap = MAX_BODY_BYTES + image_room
+    if int(request.headers.get("content-length", 0)) > cap:
+        raise too_large(image_room)
+    chunks, size, num_commas = [], 0, 0
     try:
         async with asyncio.timeout(READ_SECONDS):
             async for chunk in request.stream():
-                body += chunk
-                if len(body) > MAX_BODY_BYTES:
-                    raise too_large
+                chunks.append(chunk)
+                size += len(chunk)
+                num_commas += chunk.count(b",")
+                if size > cap:
+                    raise too_large(image_room)
+                if size > MAX_BODY_BYTES and num_commas > MAX_JSON_NODES * _COMMAS_PER_NODE:
+                    raise too_large()  # Base64 has none, and so many numbers would take seconds to parse.
     except ClientDisconnect:
         raise hung_up() from None
     except TimeoutError:
         raise late_body() from None
-    return body
+    return b"".join(chunks)
 
 
-async def read_json(request: Request, adapter: pydantic.TypeAdapter[Any] | None = None) -> object:
-    """Parse the body as JSON whatever its content type says, as `curl -d` needs. Nothing else is ever decoded."""
-    body = await read_body(request)
+async def read_json(request: Request, adapter: pydantic.TypeAdapter[Any] | None = None, image_room: int = 0) -> object:
+    """Parse the body as JSON whatever its content type says, as `curl -d` needs. Nothing else is ever decoded.
+
+    It may be larger than others by `image_room`, if that is all `ImageData`.
+    """
+    body = await read_body(request, image_room)
+    async with turn_for(body):
+        _check_nodes(body)
     async with turn_for(body):
         data = _parse_body(body)
     if adapter is None:
         return data
     async with turn_for(body):
-        return validate(adapter, data)
+        return validate(adapter, data, len(body))
+
+
+def too_large(image_room: int = 0) -> Failure:
+    message = f"The body is over this server's limit of {MAX_BODY_BYTES} bytes"
+    if image_room:
+        message += f", and {image_room} more for images: send fewer or smaller ones, or raise --max-image-bytes"
+    return Failure(413, "body_too_large", f"{message}.")
 
 
 def turn_for(body: Sized) -> contextlib.AbstractAsyncContextManager[None]:
     return turn() if len(body) > SMALL_BODY_BYTES else contextlib.nullcontext()
 
 
-def _parse_body(body: bytearray) -> object:
+def _check_nodes(body: bytes) -> None:
     if has_too_many_nodes(body):
         message = f"The body is over this server's limit of {MAX_JSON_NODES} strings, arrays and objects."
         raise Failure(413, "body_too_large", message)
+
+
+def _parse_body(body: bytes) -> object:
     try:
         return parse_json(body.removeprefix(codecs.BOM_UTF8) or b"{}")
     except ValueError as error:
@@ -144,7 +187,7 @@ def late_body() -> Failure:
 def has_too_many_nodes(body: bytes | bytearray) -> bool:
     if len(body) <= 2 * MAX_JSON_NODES:
         return False
-    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in body else body
     num_strings = unescaped.count(b'"') // 2
     if num_strings > MAX_JSON_NODES:
         return True
@@ -152,20 +195,28 @@ def has_too_many_nodes(body: bytes | bytearray) -> bool:
     return num_strings + outside_strings.count(b"[") + outside_strings.count(b"{") > MAX_JSON_NODES
 
 
-def validate(adapter: pydantic.TypeAdapter[T], data: object) -> T:
+def validate(adapter: pydantic.TypeAdapter[T], data: object, size: int = 0) -> T:
+    """`size` is that of the JSON, if it may have been let past the cap for its images."""
+    image_sizes: dict[int, int] = {}
     try:
-        return adapter.validate_python(data)
+        body = adapter.validate_python(data, context=image_sizes)
     except pydantic.ValidationError as error:
-        problems = error.errors(include_url=False, include_input=False)
+        raise _refusal(error.errors(include_url=False, include_input=False), data) from None
+    if size - sum(image_sizes.values()) > MAX_BODY_BYTES:
+        raise too_large()
+    return body
+
+
+def _refusal(problems: list[ErrorDetails], data: object) -> ValidationError:
     # Each branch of a union reports a problem. The branch that got furthest is the one that was meant.
     problem = max(problems, key=lambda problem: (problem["type"] == "value_error", len(_path(problem, data))))
     cause = problem.get("ctx", {}).get("error")
     if isinstance(cause, ValidationError):
-        raise cause
+        return cause
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in _path(problem, data))[:200]
     param = param.removeprefix(".")
     message = "Input should be an object" if problem["type"] == "model_type" else problem["msg"]
-    raise ValidationError(f"{param or 'The body'}: {message}", param=param or None)
+    return ValidationError(f"{param or 'The body'}: {message}", param=param or None)
 
 
 def _path(problem: ErrorDetails, data: Any) -> list[str | int]:

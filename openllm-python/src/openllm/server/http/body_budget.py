@@ -1,25 +1,23 @@
-"""A cap on the bodies that a worker holds, over all its connections."""
+"""Holds the bodies of HTTP requests to the worker's `Budget`."""
 
 import asyncio
 from collections.abc import Awaitable
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from openllm.server.budget import Budget
 from openllm.server.errors import Failure
-from openllm.server.limits import MAX_HELD_BYTES, SMALL_BODY_BYTES
+from openllm.server.limits import SMALL_BODY_BYTES
 
 _PIECE_BYTES = 2**18
 
 
 class BodyBudget:
-    """ASGI middleware. A request's body counts until it is answered, as what was parsed from it lives that long.
-
-    Unfinished bodies give way, oldest first, so that holding some open keeps nobody out. A small one always passes.
-    """
+    """ASGI middleware. A small body always passes."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        self._held: dict[_Body, int] = {}
+        self._budget = Budget[_Body]()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         body = _Body(receive)
@@ -27,7 +25,9 @@ class BodyBudget:
         async def receive_within_budget() -> Message:
             message = await body.receive()
             if message["type"] == "http.request" and body.size > SMALL_BODY_BYTES:
-                self._hold(body)
+                for refused, reason in self._budget.hold(body):
+                    refused.refuse(reason)
+                body.check()
             return message
 
         def send_reply(message: Message) -> Awaitable[None]:
@@ -38,16 +38,7 @@ class BodyBudget:
         try:
             await self._app(scope, receive_within_budget, send_reply)
         finally:
-            self._held.pop(body, None)
-
-    def _hold(self, body: "_Body") -> None:
-        self._held[body] = body.size
-        while sum(self._held.values()) > MAX_HELD_BYTES:
-            oldest = next((other for other in self._held if other is not body and not other.is_whole), body)
-            del self._held[oldest]
-            if oldest is body:
-                raise _no_room()
-            oldest.refuse()
+            self._budget.release(body)
 
 
 class _Body:
@@ -55,7 +46,7 @@ class _Body:
         self.size = 0
         self.is_whole = False
         self._receive = receive
-        self._is_refused = False
+        self._refusal = ""
         self._reading: asyncio.Timeout | None = None
 
     async def receive(self) -> Message:
@@ -67,27 +58,26 @@ class _Body:
         self.is_whole = not message.get("more_body")
         return message
 
-    def refuse(self) -> None:
-        self._is_refused = True
+    def check(self) -> None:
+        if self._refusal:
+            raise Failure(429, "overloaded", self._refusal)
+
+    def refuse(self, reason: str) -> None:
+        self._refusal = reason
         if self._reading is not None:
             self._reading.reschedule(0)
 
     async def _receive_unless_refused(self) -> Message:
         try:
-            async with asyncio.timeout(0 if self._is_refused else None) as self._reading:
+            async with asyncio.timeout(0 if self._refusal else None) as self._reading:
                 message = await self._receive()
         except TimeoutError:
-            raise _no_room() from None
+            self.check()
+            raise
         finally:
             self._reading = None
-        if self._is_refused:
-            raise _no_room()
+        self.check()
         return message
-
-
-def _no_room() -> Failure:
-    message = f"The server holds its limit of {MAX_HELD_BYTES} bytes of requests' bodies: try again shortly."
-    return Failure(429, "overloaded", message)
 
 
 async def _send_in_pieces(reply: bytes, send: Send) -> None:

@@ -55,7 +55,7 @@ class BoundedHttpProtocol(HttpToolsProtocol):
         self._unanswered: deque[RequestResponseCycle] = deque()
         self._in_head = self._in_body = self._is_blocked = self._is_deaf = False
         self._num_fields = self._num_chunks = 0
-        self._num_bytes = 0
+        self._num_body_bytes = self._num_discarded_bytes = 0
         """Since the latest request began."""
         self._num_framing_bytes = 0
         """In a row, of a head, a chunk's extensions or trailers."""
@@ -72,7 +72,8 @@ class BoundedHttpProtocol(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        self._num_bytes += len(data)
+        if not self._is_body_wanted:
+            self._num_discarded_bytes += len(data)
         while data and not self._is_deaf:
             size = limits.MAX_HEAD_BYTES + 1 - self._num_framing_bytes
             piece, data = data[:size], data[size:]
@@ -82,7 +83,7 @@ class BoundedHttpProtocol(HttpToolsProtocol):
             if max(self._num_framing_bytes, self._num_pipelined_bytes) > limits.MAX_HEAD_BYTES:
                 self.send_400_response(_over("The headers or trailers are", limits.MAX_HEAD_BYTES, "bytes"))
         # A refused body is read and thrown away, since many clients send it all before they look for an answer.
-        if self._num_bytes > limits.MAX_DISCARDED_BYTES:
+        if self._num_discarded_bytes > limits.MAX_DISCARDED_BYTES:
             self._connection.drop()
 
     def on_message_begin(self) -> None:
@@ -90,7 +91,7 @@ class BoundedHttpProtocol(HttpToolsProtocol):
             self._stop_parsing(_over("The pipeline is", limits.MAX_PIPELINED, "requests"))
         super().on_message_begin()
         self._in_head = True
-        self._num_bytes = self._num_fields = self._num_chunks = 0
+        self._num_body_bytes = self._num_discarded_bytes = self._num_fields = self._num_chunks = 0
         self._set_clock()
 
     def on_header(self, name: bytes, value: bytes) -> None:
@@ -108,8 +109,9 @@ class BoundedHttpProtocol(HttpToolsProtocol):
 
     def on_body(self, body: bytes) -> None:
         self._num_chunks += 1
-        if self._num_chunks > limits.MAX_CHUNKS:
-            self._stop_parsing(_over("The body is", limits.MAX_CHUNKS, "chunks"))
+        self._num_body_bytes += len(body)
+        if self._num_chunks > (cap := limits.MAX_CHUNKS * (1 + self._num_body_bytes // limits.MAX_BODY_BYTES)):
+            self._stop_parsing(_over("The body is", cap, "chunks"))
         self._num_framing_bytes = 0
         super().on_body(body)
 
@@ -149,6 +151,11 @@ class BoundedHttpProtocol(HttpToolsProtocol):
     def _is_ahead(self) -> bool:
         """Whether a whole request is still to be answered, so that what comes now is pipelined."""
         return len(self._unanswered) > (1 if self._in_body else 0)
+
+    @property
+    def _is_body_wanted(self) -> bool:
+        """If so, its route caps it."""
+        return self._in_body and not (self._is_deaf or self._is_ahead or self.cycle.response_started)
 
     def _stop_parsing(self, message: str) -> None:
         """Only an exception stops the parser in the middle of its data."""

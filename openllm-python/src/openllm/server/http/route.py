@@ -45,6 +45,8 @@ class Route:
     event: Any = None
     """The type of a streamed reply's events."""
     errors: ErrorStyle = OPENAI_ERRORS
+    takes_images: bool = False
+    """Whether its body may be larger than others, by its images."""
     public: bool = False
     """Whether it answers without an API key. Only a path without parameters can."""
     public_paths: tuple[str, ...] = ()
@@ -94,7 +96,7 @@ class Endpoint:
     async def _read(self, request: Request) -> object:
         adapter = None if self._route.body is None else self._body_type
         if request.method in BODY_METHODS:
-            return await read_json(request, adapter)
+            return await read_json(request, adapter, self._catalog().image_room if self._route.takes_images else 0)
         headers = {name: request.headers.get(name) for name in self._route.headers}
         return None if adapter is None else validate(adapter, request.path_params | headers)
 

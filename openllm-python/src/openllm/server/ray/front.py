@@ -49,7 +49,7 @@ class Front:
             self._supervisor.orphan_cleanup.callback(application.remove)
         replicas = application.deploy(brief, variables)
         loaded = replicas.describe.remote().result()
-        relay = Relay(replicas, application.is_ready, server.server_timeout)
+        relay = Relay(replicas, application.is_ready, server.server_timeout, replicas.image_room.remote().result())
         if address is not None:
             self._supervisor.orphan_cleanup.callback(relay.abandon)
         app = Gate(relay, settings=server, routes=ROUTES)

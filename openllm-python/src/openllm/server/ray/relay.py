@@ -35,11 +35,12 @@ _KEY_HEADERS = (b"authorization", b"x-api-key")
 class Relay:
     """It stands behind a `Gate`."""
 
-    def __init__(self, replicas: DeploymentHandle, is_ready: Callable[[], bool], timeout: float) -> None:
+    def __init__(self, replicas: DeploymentHandle, is_ready: Callable[[], bool], timeout: float, image_room: int) -> None:
         self._replicas = replicas
         self._answers = replicas.options(method_name="answer", stream=True)
         self._is_ready = is_ready
         self._timeout = timeout
+        self._image_rooms = {route.path: image_room for route in ROUTES if route.takes_images}
         self._ledger = Ledger()
         self._open_replies: set[Any] = set()
         self._living: list[Report] = []
@@ -77,7 +78,7 @@ class Relay:
         record = record_of(request.scope)
         scope = {key: request.scope[key] for key in _SCOPE_KEYS}
         scope["headers"] = [header for header in request.scope["headers"] if header[0] not in _KEY_HEADERS]
-        call = Call(record.id, record.caller, scope, bytes(await read_body(request)))
+        call = Call(record.id, record.caller, scope, await read_body(request, self._image_rooms.get(scope["path"], 0)))
         async with watch(request.receive, writer, self._timeout + _TIMEOUT_MARGIN), self._ask(call) as parts:
             while not isinstance(part := await anext(parts), Ending):
                 if not writer.started:

@@ -70,6 +70,9 @@ class Replica:
     async def describe(self) -> Loaded:
         return self._catalog.summary
 
+    async def image_room(self) -> int:
+        return self._catalog.image_room
+
     async def report(self) -> Report:
         self._catalog.sample()
         return Report(self._id, list(metrics.all_workers().collect()))

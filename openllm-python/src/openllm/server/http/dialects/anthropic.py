@@ -166,6 +166,7 @@ ROUTES = (
         reply=replies.AnthropicMessage,
         event=replies.MessageEvent,
         errors=ERRORS,
+        takes_images=True,
     ),
-    Route("/v1/messages/count_tokens", count_tokens, body=MessagesPrompt, reply=replies.TokenCount, errors=ERRORS),
+    Route("/v1/messages/count_tokens", count_tokens, body=MessagesPrompt, reply=replies.TokenCount, errors=ERRORS, takes_images=True),
 )

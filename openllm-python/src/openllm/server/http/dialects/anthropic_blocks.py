@@ -8,9 +8,10 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from openllm.server.http.body import Body, Items
+from openllm.server.http.body import Body, ImageData, Items, only_types
 from openllm.server.http.dialects.conversation import JsonObject
-from openllm.server.http.dialects.translation import UNREADABLE, Transcript, function_tool, only_types
+from openllm.server.http.dialects.translation import Transcript, function_tool
+from openllm.server.images import Piece, SentImage, left_out
 from openllm_core.exceptions import ValidationError
 
 _HIDDEN = "hidden:"
@@ -56,18 +57,32 @@ class ToolReferenceParam(Body):
         return f"You can now call {self.tool_name}.\n"
 
 
-class UnreadableParam(Body):
-    type: Literal["image", "document"]
+class ImageSource(Body):
+    type: str = "base64"
+    """A `url` must be a `data:` URL, and a `file` is refused."""
+    media_type: str | None = None
+    """It has no effect: the data tells its own format."""
+    data: ImageData = ""
+    url: ImageData = ""
+
+
+class ImageParam(Body):
+    type: Literal["image"]
+    source: ImageSource
+
+
+class DocumentParam(Body):
+    type: Literal["document"]
 
     @property
     def text(self) -> str:
-        return UNREADABLE
+        return left_out("a file")
 
 
 ResultPart = Annotated[
-    TextParam | ToolReferenceParam | UnreadableParam,
+    TextParam | ImageParam | ToolReferenceParam | DocumentParam,
     Field(discriminator="type"),
-    only_types("tool_result", "text", "tool_reference", left_out=("image", "document")),
+    only_types("tool_result", "text", "image", "tool_reference", left_out=("document",)),
 ]
 
 
@@ -78,10 +93,9 @@ class ToolResultParam(Body):
     is_error: bool = False
     status: Literal["completed", "failed"] = "completed"
 
-    def text(self) -> str:
+    def pieces(self) -> list[Piece]:
         """Chat templates have no place for a failure but the text."""
-        text = self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
-        return f"Error: {text}" if self.is_error or self.status == "failed" else text
+        return ["Error: " if self.is_error or self.status == "failed" else "", *_pieces_of(self.content)]
 
 
 class ToolParam(Body):
@@ -129,10 +143,10 @@ class ToolChangeParam(Body):
 
 
 BlockParam = Annotated[
-    TextParam | ThinkingParam | ToolUseParam | ToolResultParam | ToolChangeParam,
+    TextParam | ImageParam | ThinkingParam | ToolUseParam | ToolResultParam | ToolChangeParam,
     Field(discriminator="type"),
     only_types(
-        "messages", "text", "thinking", "redacted_thinking", "tool_use", "tool_result", "tool_addition", "tool_removal"
+        "messages", "text", "image", "thinking", "redacted_thinking", "tool_use", "tool_result", "tool_addition", "tool_removal"
     ),
 ]
 
@@ -151,23 +165,27 @@ class MessageParam(Body):
         blocks = [] if isinstance(self.content, str) else self.content
         for block in blocks:
             match self.role, block:
-                case _, TextParam() | ToolChangeParam():
+                case _, TextParam() | ImageParam() | ToolChangeParam():
                     pass
                 case "assistant", ThinkingParam() as thinking:
                     transcript.add_thought(thinking.thought())
                 case "assistant", ToolUseParam() as call:
                     transcript.add_call(call.id, call.name, call.input)
                 case "user", ToolResultParam() as result:
-                    transcript.add_result(result.tool_use_id, result.text())
+                    transcript.add_result(result.tool_use_id, *result.pieces())
                 case _:
                     message = f"A {block.type} block cannot stand in a message whose role is {self.role}."
                     raise ValidationError(message, param="messages")
         # Text comes last, so that nothing parts results from their calls.
-        if (text := _text_of(self.content)) or not any(isinstance(block, ToolResultParam) for block in blocks):
-            transcript.add_text(self.role, text)
+        if any(pieces := _pieces_of(self.content)) or not any(isinstance(block, ToolResultParam) for block in blocks):
+            transcript.add_content(self.role, *pieces)
 
 
-def _text_of(content: str | Sequence[BlockParam]) -> str:
+def _pieces_of(content: str | Sequence[BlockParam | ResultPart]) -> list[Piece]:
     if isinstance(content, str):
-        return content
-    return "".join(block.text for block in content if isinstance(block, TextParam | ToolChangeParam))
+        return [content]
+    return [
+        SentImage(block.source.data or block.source.url) if isinstance(block, ImageParam) else block.text
+        for block in content
+        if not isinstance(block, ThinkingParam | ToolUseParam | ToolResultParam)
+    ]

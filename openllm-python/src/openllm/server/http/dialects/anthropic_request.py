@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from openllm.server.http.body import Body, Integer, Items, Refusals
+from openllm.server.http.body import Body, Integer, Items, Refusals, only_types
 from openllm.server.http.dialects.anthropic_blocks import (
     MessageParam,
     TextParam,
@@ -15,7 +15,7 @@ from openllm.server.http.dialects.anthropic_blocks import (
 )
 from openllm.server.http.dialects.conversation import JsonObject
 from openllm.server.http.dialects.sampling import NO_LIMIT, schema_format
-from openllm.server.http.dialects.translation import OneReplyRequest, Transcript, function_tool, only_types
+from openllm.server.http.dialects.translation import OneReplyRequest, Transcript, function_tool
 from openllm.server.limits import MAX_MESSAGES, MAX_TOOLS
 from openllm_core.exceptions import ValidationError
 
@@ -88,7 +88,7 @@ class MessagesPrompt(Body):
         """The messages, and the options that go with them into the chat template."""
         transcript = Transcript()
         if system := self._system_text():
-            transcript.add_text("system", system)
+            transcript.add_content("system", system)
         for message in self.messages:
             message.add_to(transcript)
         last = transcript.turns[-1]

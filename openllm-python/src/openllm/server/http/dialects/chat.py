@@ -204,5 +204,6 @@ ROUTES = (
         body=ChatRequest,
         reply=replies.ChatCompletion,
         event=replies.ChatCompletionChunk,
+        takes_images=True,
     ),
 )

@@ -3,23 +3,84 @@
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
+from pydantic.json_schema import SkipJsonSchema
 
-from openllm.server.http.body import Body, Items, Refusals
+from openllm.server.http.body import Body, ImageData, Items, Refusals, only_types
+from openllm.server.images import Piece, SentImage, content_of
 from openllm.server.limits import MAX_MESSAGES
 
 JsonObject = dict[str, Any]
 
 
+class TextContent(Body):
+    type: Literal["text"]
+    text: str
+
+    @property
+    def piece(self) -> Piece:
+        return self.text
+
+
+class RefusalContent(Body):
+    type: Literal["refusal"]
+    refusal: str
+
+    @property
+    def piece(self) -> Piece:
+        return self.refusal
+
+
+class ImageUrl(Body):
+    url: ImageData = ""
+    """A `data:` URL, or bare base64. Nothing is fetched."""
+    detail: str | None = None
+    """It has no effect: the model's own processor decides the size."""
+
+
+class ImageUrlContent(Body):
+    type: Literal["image_url"]
+    image_url: ImageUrl | ImageData = ""
+
+    @property
+    def piece(self) -> Piece:
+        return SentImage(self.image_url if isinstance(self.image_url, str) else self.image_url.url)
+
+
+class ImageContent(Body):
+    """transformers' form, with the data in one of these fields. Its `path` is refused."""
+
+    type: Literal["image"]
+    image: ImageData | SkipJsonSchema[bytes] = ""
+    url: ImageData = ""
+    base64: ImageData = ""
+
+    @property
+    def piece(self) -> Piece:
+        return SentImage(self.image or self.url or self.base64)
+
+
+ContentPart = Annotated[
+    TextContent | RefusalContent | ImageUrlContent | ImageContent,
+    Field(discriminator="type"),
+    only_types("messages", "text", "image_url", left_out=("refusal", "image")),
+]
+
+
 class Message(Body):
-    refused = (("audio", ()), ("function_call", ()))
+    refused = (("audio", ()), ("function_call", ()), ("images", ([],)))
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Items[JsonObject] | None = None
-    """Text, or parts of type `text`."""
+    content: str | Items[ContentPart] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: Items[JsonObject] | None = None
     tool_call_id: str | None = None
+
+    def as_dict(self) -> JsonObject:
+        if not isinstance(self.content, list):
+            return self.model_dump(exclude_none=True)
+        content = content_of(part.piece for part in self.content)
+        return self.model_dump(exclude_none=True, exclude={"content"}) | {"content": content}
 
 
 class ConversationBody(Body):
@@ -32,7 +93,7 @@ class ConversationBody(Body):
     chat_template_kwargs: JsonObject | None = None
 
     def message_dicts(self) -> list[JsonObject]:
-        return [message.model_dump(exclude_none=True) for message in self.messages]
+        return [message.as_dict() for message in self.messages]
 
     def conversation_options(self) -> dict[str, Any]:
         return self.given("tools", "add_generation_prompt", "continue_final_message", "chat_template_kwargs")

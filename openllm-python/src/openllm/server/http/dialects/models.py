@@ -19,11 +19,15 @@ from openllm.store.progress import Progress
 from openllm_core.exceptions import ValidationError
 
 
-def _keep_alive(value: object) -> float:
+def _read_keep_alive(value: object) -> float:
     try:
         return read_duration(value)
     except ValueError:
-        raise ValidationError("keep_alive must be seconds, or a duration such as 5m.", param="keep_alive") from None
+        message = "keep_alive must be seconds, or a duration such as 30s, 5m or 1h30m."
+        raise ValidationError(message, param="keep_alive") from None
+
+
+KeepAlive = Annotated[float, BeforeValidator(_read_keep_alive, json_schema_input_type=float | str)]
 
 
 class ModelPath(Body):
@@ -35,7 +39,7 @@ class NamedModel(Body):
 
 
 class LoadRequest(NamedModel):
-    keep_alive: Annotated[float, BeforeValidator(_keep_alive, json_schema_input_type=float | str)] | None = None
+    keep_alive: KeepAlive | None = None
     """How long it may be idle. With a negative one, it stays until its room is needed."""
 
 

@@ -204,7 +204,7 @@ ROUTES = (
     Route("/v1/generate", generate, body=GenerationInput, reply=Generation),
     Route("/v1/generate_stream", generate_stream, body=GenerationInput, event=Generation),
     Route("/v1/metadata", metadata, ("GET", "POST"), body=ModelInput, reply=Metadata),
-    Route("/v1/helpers/messages", render_messages, body=MessagesInput, reply=str),
+    Route("/v1/helpers/messages", render_messages, body=MessagesInput, reply=str, takes_images=True),
     Route("/v1/adapters", adapters, GET, reply=list[Adapter]),
     Route("/hf/agent", agent, body=AgentInput, reply=list[AgentOutput]),
 )

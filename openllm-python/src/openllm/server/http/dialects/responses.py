@@ -19,6 +19,7 @@ from openllm.server.http.dialects.responses_tools import Offer
 from openllm.server.http.dialects.translation import Transcript, renaming
 from openllm.server.http.encoding import json_response
 from openllm.server.http.route import Route
+from openllm.server.images import images_in, replace_images
 
 _FIELD_NAMES = {"messages": "input", "response_format": "text.format"}
 
@@ -53,8 +54,8 @@ def _recall(exchange: Exchange, response_id: str | None) -> History:
     if kept is None:
         message = f"The response {response_id[:200]!r} is not stored here: send the whole conversation as input."
         raise Failure(400, "previous_response_not_found", message, param="previous_response_id")
-    messages, offers = json.loads(kept)
-    return History(messages, [Offer(*fields) for fields in offers])
+    messages, offers = json.loads(kept.conversation)
+    return History(replace_images(messages, kept.images.__getitem__), [Offer(*fields) for fields in offers])
 
 
 def _keep(exchange: Exchange, response_id: str, history: History, blocks: Sequence[ContentBlock]) -> bool:
@@ -65,9 +66,10 @@ def _keep(exchange: Exchange, response_id: str, history: History, blocks: Sequen
         elif block.kind == "reasoning":
             reply.add_thought(block.text)
         else:
-            reply.add_text("assistant", block.text)
-    kept = to_json([[*history.messages, *reply.messages()], history.offers])
-    return exchange.catalog.responses.put(exchange.caller, response_id, kept)
+            reply.add_content("assistant", block.text)
+    images = images_in(history.messages)
+    messages = replace_images([*history.messages, *reply.messages()], images.index)
+    return exchange.catalog.responses.put(exchange.caller, response_id, to_json([messages, history.offers]), images)
 
 
-ROUTES = (Route("/v1/responses", respond, body=ResponseRequest, reply=replies.Response, event=replies.ResponseEvent),)
+ROUTES = (Route("/v1/responses", respond, body=ResponseRequest, reply=replies.Response, event=replies.ResponseEvent, takes_images=True),)

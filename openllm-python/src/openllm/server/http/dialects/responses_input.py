@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
-from openllm.server.http.body import Body, Items
+from openllm.server.http.body import Body, ImageData, Items, only_types
 from openllm.server.http.dialects.conversation import JsonObject
 from openllm.server.http.dialects.responses_tools import (
     CUSTOM_PARAMETER,
@@ -17,7 +17,8 @@ from openllm.server.http.dialects.responses_tools import (
     function_name,
     offers_of,
 )
-from openllm.server.http.dialects.translation import UNREADABLE, Transcript, only_types
+from openllm.server.http.dialects.translation import Transcript
+from openllm.server.images import Piece, SentImage, left_out
 
 _TEXT_TYPES = ("input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 
@@ -32,19 +33,28 @@ class RefusalPart(Body):
     text: str = Field(alias="refusal")
 
 
-class UnreadablePart(Body):
-    type: Literal["input_image", "input_file"]
+class ImagePart(Body):
+    type: Literal["input_image"]
+    image_url: ImageData = ""
+    """A `data:` URL, or bare base64. Nothing is fetched, and a `file_id` is refused."""
+    detail: str | None = None
+    """It has no effect: the model's own processor decides the size."""
+
+
+class FilePart(Body):
+    type: Literal["input_file"]
 
     @property
     def text(self) -> str:
-        return UNREADABLE
+        return left_out("a file")
 
 
-Part = Annotated[TextPart | RefusalPart, Field(discriminator="type"), only_types("input", *_TEXT_TYPES)]
+ThoughtPart = Annotated[TextPart | RefusalPart, Field(discriminator="type"), only_types("input", *_TEXT_TYPES)]
+Part = Annotated[TextPart | RefusalPart | ImagePart, Field(discriminator="type"), only_types("input", *_TEXT_TYPES, "input_image")]
 ResultPart = Annotated[
-    TextPart | RefusalPart | UnreadablePart,
+    TextPart | RefusalPart | ImagePart | FilePart,
     Field(discriminator="type"),
-    only_types("input", *_TEXT_TYPES, left_out=("input_image", "input_file")),
+    only_types("input", *_TEXT_TYPES, "input_image", left_out=("input_file",)),
 ]
 
 
@@ -54,17 +64,17 @@ class MessageItem(Body):
     content: str | Items[Part]
 
     def add_to(self, transcript: Transcript) -> None:
-        transcript.add_text("system" if self.role == "developer" else self.role, _text_of(self.content))
+        transcript.add_content("system" if self.role == "developer" else self.role, *_pieces_of(self.content))
 
 
 class ReasoningItem(Body):
     type: Literal["reasoning"]
-    content: Items[Part] = Field(default_factory=list)
-    summary: Items[Part] = Field(default_factory=list)
+    content: Items[ThoughtPart] = Field(default_factory=list)
+    summary: Items[ThoughtPart] = Field(default_factory=list)
     """It stands in for missing `content`."""
 
     def add_to(self, transcript: Transcript) -> None:
-        if thought := _text_of(self.content or self.summary):
+        if thought := "".join(part.text for part in self.content or self.summary):
             transcript.add_thought(thought)
 
 
@@ -96,7 +106,7 @@ class ResultItem(Body):
     output: str | Items[ResultPart]
 
     def add_to(self, transcript: Transcript) -> None:
-        transcript.add_result(self.call_id, _text_of(self.output))
+        transcript.add_result(self.call_id, *_pieces_of(self.output))
 
 
 class SearchCallItem(Body):
@@ -183,5 +193,7 @@ class History(NamedTuple):
         return self._replace(messages=[*past, *self.messages[start:]])
 
 
-def _text_of(content: str | Sequence[ResultPart]) -> str:
-    return content if isinstance(content, str) else "".join(part.text for part in content)
+def _pieces_of(content: str | Sequence[ResultPart]) -> list[Piece]:
+    if isinstance(content, str):
+        return [content]
+    return [SentImage(part.image_url) if isinstance(part, ImagePart) else part.text for part in content]

@@ -113,6 +113,6 @@ async def detokenize(exchange: Exchange, body: DetokenizeRequest) -> Text:
 
 
 ROUTES = (
-    Route("/tokenize", tokenize, body=TokenizeRequest, reply=Tokens),
+    Route("/tokenize", tokenize, body=TokenizeRequest, reply=Tokens, takes_images=True),
     Route("/detokenize", detokenize, body=DetokenizeRequest, reply=Text),
 )

@@ -1,21 +1,18 @@
 """What the chat dialects share on their way to OpenAI's chat shape, which the library takes."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 import attrs
-from pydantic import BeforeValidator
 
 from openllm.server.http.dialects.conversation import JsonObject
 from openllm.server.http.dialects.sampling import SamplingRequest
-from openllm_core.exceptions import UnsupportedError, ValidationError
+from openllm.server.images import Piece, content_of
+from openllm_core.exceptions import ValidationError
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Verbosity = Literal["low", "medium", "high"]
-
-UNREADABLE = "[The tool gave an image or a file here. It is left out, since you can read only text.]"
-"""A refusal would end an agent's session for good: the result stays in its history, and its user never chose it."""
 
 
 class OneReplyRequest(SamplingRequest):
@@ -28,19 +25,6 @@ class OneReplyRequest(SamplingRequest):
             message = "response_format and another field both shape the reply: give one."
             raise ValidationError(message, param="response_format")
         return options if response_format is None else options | {"response_format": response_format}
-
-
-def only_types(param: str, *known: str, left_out: Collection[str] = ()) -> BeforeValidator:
-    """Refuse an object of any other `type` as unsupported. Both APIs have dozens, and gain more."""
-
-    def check(data: object) -> object:
-        match data:
-            case {"type": str(kind)} if kind not in known and kind not in left_out:
-                message = f"The type {kind[:100]!r} is not supported in {param}: use {' or '.join(known)}."
-                raise UnsupportedError(message, param=param)
-        return data
-
-    return BeforeValidator(check)
 
 
 @contextlib.contextmanager
@@ -71,18 +55,18 @@ def function_tool(
 class Turn:
     role: str
     tool_call_id: str | None = None
-    texts: list[str] = attrs.Factory(list)
+    pieces: list[Piece] = attrs.Factory(list)
     thoughts: list[str] = attrs.Factory(list)
     calls: list[JsonObject] = attrs.Factory(list)
 
     def message(self) -> JsonObject:
         optional = {
-            "reasoning_content": _paragraphs(self.thoughts),
+            "reasoning_content": "\n\n".join(filter(None, self.thoughts)),
             "tool_calls": self.calls,
             "tool_call_id": self.tool_call_id,
         }
         given = {key: value for key, value in optional.items() if value}
-        return {"role": self.role, "content": _paragraphs(self.texts), **given}
+        return {"role": self.role, "content": content_of(self.pieces), **given}
 
 
 class Transcript:
@@ -91,8 +75,10 @@ class Transcript:
     def __init__(self) -> None:
         self.turns: list[Turn] = []
 
-    def add_text(self, role: str, text: str) -> None:
-        self._turn(role).texts.append(text)
+    def add_content(self, role: str, *pieces: Piece) -> None:
+        turn = self._turn(role)
+        if any(pieces):
+            turn.pieces += ["\n\n", *pieces] if turn.pieces else pieces
 
     def add_thought(self, text: str) -> None:
         self._turn("assistant").thoughts.append(text)
@@ -101,8 +87,8 @@ class Transcript:
         call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
         self._turn("assistant").calls.append(call)
 
-    def add_result(self, call_id: str | None, text: str) -> None:
-        self.turns.append(Turn("tool", call_id, [text]))
+    def add_result(self, call_id: str | None, *pieces: Piece) -> None:
+        self.turns.append(Turn("tool", call_id, list(pieces)))
 
     def messages(self) -> list[JsonObject]:
         return [turn.message() for turn in self.turns]
@@ -111,7 +97,3 @@ class Transcript:
         if role != "assistant" or not self.turns or self.turns[-1].role != role:
             self.turns.append(Turn(role))
         return self.turns[-1]
-
-
-def _paragraphs(texts: list[str]) -> str:
-    return "\n\n".join(filter(None, texts))

@@ -16,7 +16,7 @@ from openllm.server.exchange import Exchange
 from openllm.server.http import sse
 from openllm.server.http.dialects.conversation import JsonObject
 from openllm.server.http.dialects.gaps import open_gap
-from openllm.server.http.dialects.ollama.messages import translate_messages, translate_tools
+from openllm.server.http.dialects.ollama.messages import place_images, translate_messages, translate_tools
 from openllm.server.http.dialects.ollama.replies import (
     OLLAMA_ERRORS,
     ChatReply,
@@ -71,7 +71,7 @@ async def chat(exchange: Exchange, body: OllamaChatRequest) -> ChatReply | Respo
 async def generate(exchange: Exchange, body: OllamaGenerateRequest) -> GenerateReply | Response | sse.Events:
     """Answer a prompt, continue a raw one, or fill the gap before a suffix."""
     writer = GenerateWriter(exchange, body)
-    if not (body.prompt or body.suffix):
+    if not (body.prompt or body.suffix or body.images):
         return writer.nothing(await _load_or_unload(exchange, body, "prompt"))
     if body.raw or body.suffix:
         body.check_untemplated()
@@ -80,9 +80,10 @@ async def generate(exchange: Exchange, body: OllamaGenerateRequest) -> GenerateR
     if body.raw or body.suffix:
         return await writer.answer(await _open_completion(exchange, plan, body))
     variables = await _thinking(exchange, body, plan.adapter)
-    if not (history or traits_of(exchange.llm, plan.adapter).template()):
+    if not (history or body.images or traits_of(exchange.llm, plan.adapter).template()):
         return await writer.answer(await _open_completion(exchange, plan, body))
-    messages = [*history, {"role": "user", "content": body.prompt}]
+    content = await in_lane(len(body.prompt), lambda: place_images(body.prompt, body.images))
+    messages = [*history, {"role": "user", "content": content}]
     conversation = await exchange.read_conversation(messages, {"chat_template_kwargs": variables})
     conversation = await _shortened(exchange, plan, conversation)
     writer.history = conversation.messages
@@ -161,7 +162,7 @@ async def _open_completion(exchange: Exchange, plan: _Plan, body: OllamaGenerate
 
 
 ROUTES = (
-    Route("/api/chat", chat, body=OllamaChatRequest, reply=ChatReply, event=ChatReply, errors=OLLAMA_ERRORS),
+    Route("/api/chat", chat, body=OllamaChatRequest, reply=ChatReply, event=ChatReply, errors=OLLAMA_ERRORS, takes_images=True),
     Route(
         "/api/generate",
         generate,
@@ -169,5 +170,6 @@ ROUTES = (
         reply=GenerateReply,
         event=GenerateReply,
         errors=OLLAMA_ERRORS,
+        takes_images=True,
     ),
 )

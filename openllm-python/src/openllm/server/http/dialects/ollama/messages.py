@@ -1,18 +1,20 @@
 """Ollama's messages and tools, on their way to OpenAI's shape."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, TypeAdapter
 from pydantic_core import to_json
 
-from openllm.server.http.body import Body, Items
+from openllm.server.http.body import Body, ImageData, Items
 from openllm.server.http.dialects.conversation import JsonObject
+from openllm.server.images import Piece, SentImage, content_of
 from openllm.server.limits import MAX_TOOLS
 from openllm_core.exceptions import ValidationError
 
-NO_IMAGES: tuple[str, tuple[object, ...]] = ("images", ([],))
-
+_IMAGE_MARK = re.compile(r"(\[img(?:-[0-9]{1,9})?\])")
+_IMAGE_GONE = "[An image was here, which you can no longer see.]"
 _CONTEXT_VERSION = 2_000_000_001
 """No token has such an id, and it fits the 32 bits that some clients allow."""
 _TURNS = TypeAdapter(Items[tuple[str, str]])
@@ -29,10 +31,10 @@ class Call(Body):
 
 
 class Message(Body):
-    refused = (NO_IMAGES,)
-
     role: Annotated[str, AfterValidator(str.lower)]
     content: str = ""
+    images: Items[ImageData] = Field(default_factory=list)
+    """They come before the content, but for those that `[img]` or `[img-N]` places within it."""
     thinking: str = ""
     tool_calls: Annotated[Items[Call], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
     tool_name: str = ""
@@ -43,8 +45,10 @@ def translate_messages(messages: Sequence[Message]) -> list[JsonObject]:
     """Many clients send no ids. A result then answers the first open call of its tool, or else the first of all."""
     translated: list[JsonObject] = []
     open_calls: list[JsonObject] = []
+    num_images = 0
     for place, message in enumerate(messages):
-        turn: JsonObject = {"role": message.role, "content": message.content}
+        turn: JsonObject = {"role": message.role, "content": place_images(message.content, message.images, num_images)}
+        num_images += len(message.images)
         if message.thinking:
             turn["reasoning_content"] = message.thinking
         if message.tool_calls:
@@ -55,6 +59,17 @@ def translate_messages(messages: Sequence[Message]) -> list[JsonObject]:
             turn |= _answered(message, open_calls)
         translated.append(turn)
     return translated
+
+
+def place_images(text: str, images: Sequence[str], first_number: int = 0) -> str | list[JsonObject]:
+    """`[img-N]` counts through the whole request, and `[img]` is the next one. A mark that means none stays text."""
+    if not images:
+        return text
+    unplaced = {f"[img-{number}]": SentImage(data) for number, data in enumerate(images, first_number)}
+    numbered: list[Piece] = [unplaced.pop(each, each) for each in _IMAGE_MARK.split(text)]
+    others = iter(unplaced.values())
+    pieces = [next(others, each) if each == "[img]" else each for each in numbered]
+    return content_of([*others, *pieces])
 
 
 def _call(call: Call, own_id: str) -> JsonObject:

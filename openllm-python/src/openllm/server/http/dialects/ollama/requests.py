@@ -2,19 +2,19 @@
 
 import functools
 import logging
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import Field, model_validator
 
 from openllm.embedding import Kind
 from openllm.llm.ollama import OPTION_FIELDS, OPTIONS_ELSEWHERE, generation_fields
 from openllm.server.exchange import Exchange
-from openllm.server.http.body import Body, Integer, Items, Refusals
+from openllm.server.http.body import Body, ImageData, Integer, Items, Refusals
 from openllm.server.http.dialects.conversation import JsonObject
-from openllm.server.http.dialects.ollama.messages import NO_IMAGES, Message, read_context
+from openllm.server.http.dialects.models import KeepAlive
+from openllm.server.http.dialects.ollama.messages import Message, read_context
 from openllm.server.http.dialects.translation import Effort
 from openllm.server.limits import MAX_LOGPROBS, MAX_MESSAGES, MAX_REPLY_ENTRIES
-from openllm.settings import read_duration
 from openllm_core.exceptions import ValidationError
 from openllm_core.generation import GenerationConfig
 
@@ -71,18 +71,10 @@ def _warn_once(names: str) -> None:
     logger.warning("Ignoring the options %a of a request, which Ollama does not know either.", names)
 
 
-def _read_keep_alive(value: float | str) -> float:
-    try:
-        return read_duration(value)
-    except ValueError:
-        message = "keep_alive must be seconds, or a duration such as 30s, 5m or 1h30m."
-        raise ValidationError(message, param="keep_alive") from None
-
-
 class ModelRequest(Body):
     model: str | None = None
     options: Options = Field(default_factory=Options)
-    keep_alive: Annotated[float | str, AfterValidator(_read_keep_alive)] | None = None
+    keep_alive: KeepAlive | None = None
     """Seconds, or a text such as `5m`. With 0 the model leaves after the request, and with less only for another."""
     truncate: bool = False
     """Shorten an input that is too long, where otherwise it is refused."""
@@ -96,18 +88,11 @@ class ModelRequest(Body):
 
     async def use(self, exchange: Exchange, kind: Kind | None) -> str | None:
         """Wait for the model. The result is the adapter that the request names."""
-        return await exchange.use(
-            self.model, kind, keep_alive=None if self.keep_alive is None else float(self.keep_alive)
-        )
+        return await exchange.use(self.model, kind, keep_alive=self.keep_alive)
 
 
 class ReplyRequest(ModelRequest):
-    refused: ClassVar[Refusals] = (
-        NO_IMAGES,
-        ("template", ("",)),
-        ("shift", (False,)),
-        ("_debug_render_only", (False,)),
-    )
+    refused: ClassVar[Refusals] = (("template", ("",)), ("shift", (False,)), ("_debug_render_only", (False,)))
 
     stream: bool = True
     format: Literal["", "json"] | JsonObject = ""
@@ -127,6 +112,12 @@ class OllamaChatRequest(ReplyRequest):
     """With none, the model is only loaded, or with a `keep_alive` of 0 unloaded."""
     tools: Items[JsonObject] = Field(default_factory=list)
 
+    @model_validator(mode="after")
+    def _refuse_misplaced_images(self) -> Self:
+        if (self.model_extra or {}).get("images"):
+            raise ValidationError("On this route, images belong in a message: move them there.", param="images")
+        return self
+
 
 class OllamaGenerateRequest(ReplyRequest):
     refused = (*ReplyRequest.refused, *((name, (0,)) for name in ("width", "height", "steps")))
@@ -135,6 +126,8 @@ class OllamaGenerateRequest(ReplyRequest):
     """With none and no suffix, the model is only loaded, or with a `keep_alive` of 0 unloaded."""
     suffix: str = ""
     """The reply fills the gap between the prompt and this."""
+    images: Items[ImageData] = Field(default_factory=list)
+    """As in a message of /api/chat."""
     system: str = ""
     context: Items[int] = Field(default_factory=list)
     """That of the last reply, to go on with its conversation."""
@@ -149,7 +142,8 @@ class OllamaGenerateRequest(ReplyRequest):
         return [{"role": "system", "content": self.system}, *(each for each in earlier if each["role"] != "system")]
 
     def check_untemplated(self) -> None:
-        for name, value in {"system": self.system, "context": self.context, "think": self.asks_for_thoughts}.items():
+        needs = {"system": self.system, "context": self.context, "images": self.images, "think": self.asks_for_thoughts}
+        for name, value in needs.items():
             if value:
                 message = f"{name} needs the chat template, which a request with raw or suffix skips: leave it out."
                 raise ValidationError(message, param=name)
