@@ -120,7 +120,10 @@ class AsyncClient(BaseClient):
         adapter_name: str | None = None,
         **generation: Any,
     ) -> ChatOutput:
-        """The assistant's next turn. Messages and tools have OpenAI's shape."""
+        """The assistant's next turn. Messages and tools have OpenAI's shape.
+
+        A part of a message may also be `{"type": "image", "image": X}`, with bytes, a `Path` or a Pillow image.
+        """
         body = bodies.chat(messages, tools, tool_choice, response_format, chat_template_kwargs, generation)
         body |= bodies.without_unset(model=adapter_name)
         return replies.read_chat(await self._call("chat", body), response_format)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from openllm_client import images
 from openllm_client.proto import messages as pb
 from openllm_core import GenerationConfig
 
@@ -47,9 +48,22 @@ def embed(texts: Sequence[str]) -> pb.EmbedRequest:
 def _message(message: object) -> pb.Message:
     if not isinstance(message, Mapping):
         raise TypeError("each message must be a dict with a role and content")
+    if parts := images.parts_of(message):
+        message = {key: value for key, value in images.without_images(message).items() if key != "content"}
     texts: Body = {key: value for key, value in message.items() if key in _TEXT_KEYS and isinstance(value, str)}
     others = {key: value for key, value in message.items() if key not in texts}
-    return pb.Message(**texts, extra_json=_json(others or None))
+    return pb.Message(**texts, parts=map(_part, parts or ()), extra_json=_json(others or None))
+
+
+def _part(part: object) -> pb.Part:
+    match part:
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            return pb.Part(text=text)
+        case {"type": "image", "image": bytes(data)}:
+            return pb.Part(image=data)
+        case {"type": "image", "image": str(url)}:
+            return pb.Part(image_url=url)
+    raise TypeError("each part of a message's content must be a text or an image")
 
 
 def _config(settings: Body) -> pb.GenerationConfig:

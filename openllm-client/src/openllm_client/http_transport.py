@@ -11,6 +11,7 @@ from typing import Any
 
 import httpx
 
+from openllm_client import images
 from openllm_client.errors import ServerConnectionError
 from openllm_client.http_errors import network_errors, read_error, refusal
 from openllm_client.options import Options
@@ -90,6 +91,8 @@ class _HTTPTransport(ABC):
         api_key = self._options.api_key
         if self._options.model and isinstance(body, Mapping) and not body.get("model"):
             body = {**body, "model": self._options.model}
+        if isinstance(body, Mapping) and isinstance(messages := body.get("messages"), list | tuple):
+            body = {**body, "messages": [*map(images.in_json, messages)]}
         try:
             return self._http.build_request(
                 "GET" if body is None else "POST",

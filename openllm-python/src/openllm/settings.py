@@ -162,7 +162,7 @@ class ServerSettings(Settings):
     max_image_bytes: ByteSize = setting(
         ByteSize(64 * 2**20), "The most that the image files of one request may take together.", above=0
     )
-    max_image_pixels: int = setting(2**27, "The most pixels in one image.", minimum=1)
+    max_image_pixels: int = setting(80_000_000, "The most pixels in one image.", minimum=1)
     served_model_name: tuple[str, ...] = setting((), "A further name by which requests may ask for the model.")
     llm_class: str | None = setting(None, "A subclass of openllm.LLM to serve.", metavar="MODULE:CLASS")
     debug: bool = setting(False, "Log in detail, and show tracebacks.")

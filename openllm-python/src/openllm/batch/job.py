@@ -13,6 +13,8 @@ class Row(NamedTuple):
     data: dict[str, Any]
     problem: str | None = None
     """Why it cannot be put to the model, as a sentence that names its line."""
+    size: int = 0
+    """About what it takes in memory, for a row that is to be answered."""
 
 
 class Outcome(NamedTuple):

@@ -12,11 +12,11 @@ from openllm_core.exceptions import ValidationError
 SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 
-def read_json_lines(path: Path) -> Iterator[Row]:
+def read_json_lines(path: Path, image_room: int = 0) -> Iterator[Row]:
     """Blank lines are no rows. Bytes that are not UTF-8 spoil only their own line."""
-    is_first = True
+    is_first, cap = True, MAX_BODY_BYTES + image_room
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_BODY_BYTES + 1), ""), 1):
+        for number, line in enumerate(iter(lambda: file.readline(cap + 1), ""), 1):
             if is_first and line.lstrip().startswith("["):
                 raise ValidationError(f"{path} is a JSON array: put each object on a line, as `jq -c '.[]'` does.")
             rest = line
@@ -24,12 +24,12 @@ def read_json_lines(path: Path) -> Iterator[Row]:
                 rest = file.readline(MAX_BODY_BYTES)
             if line.strip():
                 is_first = False
-                yield _row(number, line.encode(errors="surrogateescape"))
+                yield _row(number, line.encode(errors="surrogateescape"), cap)
 
 
-def _row(number: int, line: bytes) -> Row:
-    if len(line) > MAX_BODY_BYTES or has_too_many_nodes(line):
-        caps = f"{MAX_BODY_BYTES >> 20} MiB, or {MAX_JSON_NODES} strings, arrays and objects"
+def _row(number: int, line: bytes, cap: int) -> Row:
+    if len(line) > cap or has_too_many_nodes(line):
+        caps = f"{cap >> 20} MiB, or {MAX_JSON_NODES} strings, arrays and objects"
         return Row(number, {}, f"Line {number} has over {caps}.")
     try:
         data = parse_json(line.rstrip())

@@ -95,7 +95,7 @@ class Progress:
         number = -1
         while found := self._one(query, number):
             number, line, data, problem = found
-            yield number, Row(line, json.loads(data), problem)
+            yield number, Row(line, json.loads(data), problem, len(data))
 
     @contextlib.contextmanager
     def writing(self, opening: str) -> Iterator[None]:

@@ -22,6 +22,7 @@ from openllm.server.errors import describe
 from openllm.server.exchange import Exchange
 from openllm.server.http.body import validate
 from openllm.server.http.dialects import ROUTES
+from openllm.server.images import body_room, caps_of
 from openllm.settings import ServerSettings
 from openllm_core.exceptions import UnsupportedError
 
@@ -41,7 +42,7 @@ class Requests:
     def rows(self) -> Iterator[Row]:
         with contextlib.closing(sqlite3.connect("")) as seen:  # With no name, it spills to a temporary file.
             seen.execute("CREATE TABLE ids (id TEXT PRIMARY KEY)")
-            for row in read_json_lines(self.path):
+            for row in read_json_lines(self.path, body_room(caps_of(self._settings))):
                 problem = row.problem or _problem_of(row)
                 if not problem and not seen.execute("INSERT OR IGNORE INTO ids VALUES (?)", [_id_of(row)]).rowcount:
                     problem = f"Line {row.line} has the custom_id of an earlier line: give each its own."
@@ -53,7 +54,7 @@ class Requests:
 
     async def answer(self, row: Row) -> Outcome:
         route, request_id = _ROUTES[row.data["url"]], uuid.uuid4().hex
-        body = validate(_body_type(route.path), row.data["body"])
+        body = validate(_body_type(route.path), row.data["body"], len(to_json(row.data["body"])))
         if getattr(body, "stream", False):
             raise UnsupportedError("A batch cannot stream: leave out stream.", param="stream")
         async with Exchange(self._catalog, Record(request_id), getattr(body, "cache_salt", None)) as exchange:

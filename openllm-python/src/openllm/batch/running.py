@@ -2,11 +2,12 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from openllm.batch.job import Job, Outcome, Row
 from openllm.llm.batches import RETRY_SECONDS
 from openllm.llm.llm import LLM
+from openllm.server.limits import MAX_HELD_IMAGE_BYTES
 from openllm_core.exceptions import MissingDependencyError, ModelLoadError, OverloadedError, ValidationError
 
 _NOT_THE_ROWS_FAULT = (ModelLoadError, MissingDependencyError, MemoryError, OSError)
@@ -23,7 +24,7 @@ async def answer_all(
     try:
         while True:
             source = (refused.popleft() for _ in range(len(refused))) if refused else rows
-            while len(running) < window and (numbered := next(source, None)):
+            while len(running) < window and _has_room(running.values()) and (numbered := next(source, None)):
                 running[asyncio.create_task(_answer(job, llm, numbered[1], is_alone=window == 1))] = numbered
             if not running:
                 return
@@ -41,6 +42,11 @@ async def answer_all(
         for task in running:
             task.cancel()
         await asyncio.gather(*running, return_exceptions=True)
+
+
+def _has_room(open_rows: Iterable[tuple[int, Row]]) -> bool:
+    """As many rows of photos as the engine has places would take gigabytes."""
+    return sum(row.size for _, row in open_rows) < MAX_HELD_IMAGE_BYTES
 
 
 async def _answer(job: Job, llm: LLM, row: Row, *, is_alone: bool) -> Outcome | None:

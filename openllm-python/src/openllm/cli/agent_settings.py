@@ -16,6 +16,7 @@ class Target(NamedTuple):
     model: str
     context_length: int
     needs_key: bool
+    sees: bool
 
     @property
     def reply_length(self) -> int:
@@ -68,11 +69,13 @@ def _claude(target: Target) -> str:
 
 def _opencode(target: Target) -> str:
     key = {"apiKey": f"{{env:{KEY_VARIABLE}}}"} if target.needs_key else {}
+    # Unless it is told, it keeps images back. The other agents send them to any model.
+    sight = {"attachment": True, "modalities": {"input": ["text", "image"], "output": ["text"]}} if target.sees else {}
     provider = {
         "name": "OpenLLM",
         "npm": "@ai-sdk/openai-compatible",
         "options": {"baseURL": f"{target.address}/v1", **key},
-        "models": {target.model: {"limit": {"context": target.context_length, "output": target.reply_length}}},
+        "models": {target.model: {"limit": {"context": target.context_length, "output": target.reply_length}, **sight}},
     }
     model = f"openllm/{target.model}"
     return json.dumps({"model": model, "small_model": model, "provider": {"openllm": provider}}, indent=2)

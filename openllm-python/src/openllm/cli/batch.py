@@ -12,7 +12,7 @@ from openllm.cli import terminal
 from openllm.cli.completion import complete_model
 from openllm.cli.failures import SOME_FAILED, debug_in_environment
 from openllm.cli.flags import GroupedCommand, given, setting_flags
-from openllm.settings import ModelSettings, ServerSettings
+from openllm.settings import IMAGE_CAPS, ModelSettings, ServerSettings
 from openllm_core import GenerationConfig
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import ValidationError
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from openllm.batch.progress import Progress
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_SERVER_FLAGS = ("served_model_name", "llm_class", "debug")
+_SERVER_FLAGS = ("served_model_name", "llm_class", *IMAGE_CAPS, "debug")
 
 
 @click.command(cls=GroupedCommand)

@@ -12,36 +12,12 @@ import click
 
 from openllm import store
 from openllm.cli import terminal
+from openllm.cli.catalog_client import CatalogClient, Model
 from openllm.cli.completion import complete_stored_model
 from openllm.cli.flags import GroupedCommand, Output, output_flag
 from openllm.cli.remote import address_flags
 from openllm.cli.tables import readable_size, show_table
 from openllm.store.references import checked_hub_id
-from openllm_client import HTTPClient
-from openllm_client.blocking import blocking_stream, finish
-from openllm_core.exceptions import OpenLLMException
-
-Model = Mapping[str, Any]
-"""An item of /v1/models."""
-
-
-class _Client(HTTPClient):
-    _events = blocking_stream(lambda twin, operation, body: twin._stream(operation, body))
-
-    def models(self) -> list[Model]:
-        """Each once, by its own name."""
-        reply: Any = finish(self._twin._call("models"))
-        try:
-            return [model for model in reply["data"] if not (model["alias_of"] or model["parent"])]
-        except (LookupError, TypeError):
-            raise OpenLLMException(f"{self.address} tells no model's state. Is it an OpenLLM server?") from None
-
-    def unload(self, name: str) -> Model:
-        model: Model = finish(self._twin._call("unload", {"model": name}))
-        return model
-
-    def pull(self, hub_id: str) -> Generator[Mapping[str, Any], None, None]:
-        return self._events("pull", {"model": hub_id})
 
 
 @click.command(cls=GroupedCommand)
@@ -53,8 +29,8 @@ def ps(shows_all: bool, endpoint: str | None, api_key: str | None, output: Outpu
 
     MEMORY is a model's share of the budget. UNTIL is when it leaves, if no further request comes.
     """
-    with _Client(endpoint, api_key=api_key) as client:
-        models = [each for each in client.models() if shows_all or _state(each) not in ("stored", "unusable")]
+    with CatalogClient(endpoint, api_key=api_key) as client:
+        models = [each for each in client.own_models() if shows_all or _state(each) not in ("stored", "unusable")]
     if output == "json":
         click.echo(json.dumps(models))
     elif output == "porcelain":
@@ -102,7 +78,7 @@ def stop(models: Sequence[str], endpoint: str | None, api_key: str | None) -> No
 
     Its running requests finish first, and this waits for that. The next request for it loads it again.
     """
-    with _Client(endpoint, api_key=api_key) as client:
+    with CatalogClient(endpoint, api_key=api_key) as client:
         for name in models:
             click.echo(terminal.harmless(f"Stopped {client.unload(name)['id']}."))
 
@@ -126,7 +102,7 @@ def pull(model: str, endpoint: str | None, api_key: str | None) -> None:
         size = readable_size(store.import_model(hub_id).size)
         click.echo(f"Pulled {hub_id} ({size}).")
         return
-    with _Client(endpoint, api_key=api_key) as client, contextlib.closing(client.pull(hub_id)) as events:
+    with CatalogClient(endpoint, api_key=api_key) as client, contextlib.closing(client.pull(hub_id)) as events:
         _show_progress(events)
         click.echo(f"Pulled {hub_id} to {client.address}.")
 

@@ -7,14 +7,16 @@ from typing import NamedTuple
 
 import click
 from prompt_toolkit import PromptSession
-from prompt_toolkit.completion import NestedCompleter
+from prompt_toolkit.completion import NestedCompleter, PathCompleter
 from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
 
 from openllm.cli import terminal
+from openllm.cli.images import image_at, split_at_images
 from openllm.cli.sampling import read_assignments
 from openllm.cli.session import ChatSession
+from openllm.text.images.picture import Picture, read_picture
 from openllm_core import GenerationConfig
 from openllm_core.exceptions import NotFoundError, OpenLLMException, ValidationError
 from openllm_core.settings import fields_of
@@ -55,7 +57,9 @@ def _make_session() -> PromptSession[str]:
         prompt_continuation="... ",
         key_bindings=keys,
         output=create_output(always_prefer_tty=True),  # with the answers piped on, the prompt stays on the screen
-        completer=NestedCompleter.from_nested_dict({**dict.fromkeys(COMMANDS), "/set": fields}),
+        completer=NestedCompleter.from_nested_dict(
+            {**dict.fromkeys(COMMANDS), "/set": fields, "/image": PathCompleter(expanduser=True)}
+        ),
         complete_style=CompleteStyle.READLINE_LIKE,
         complete_while_typing=False,
     )
@@ -78,12 +82,39 @@ def _respond(session: ChatSession, line: str) -> None:
             raise NotFoundError(f"There is no command {name}.{hint}")
         COMMANDS[name].act(session, command["argument"] or "")
     elif line.strip():
-        session.show_answer(line)
-        click.echo()
+        _ask(session, line)
+
+
+def _ask(session: ChatSession, line: str) -> None:
+    named = split_at_images(line) if session.sees else [line]
+    pieces = [piece if isinstance(piece, str) else read_picture(piece) for piece in named]
+    pictures = [piece for piece in pieces if isinstance(piece, Picture)]
+    if len(pictures) == len(pieces):
+        _attach(session, pictures)
+        return
+    for picture in pictures:
+        terminal.show_note(f"Looking at {picture.name}.")
+    session.show_answer(session.question(pieces))
+    click.echo()
+
+
+def _add_image(session: ChatSession, argument: str) -> None:
+    if argument in ("", "-"):
+        raise ValidationError("Name the image's file, as in /image photo.jpg.")
+    named = split_at_images(argument)
+    files = [image_at(argument)] if any(isinstance(piece, str) for piece in named) else named
+    _attach(session, [*map(read_picture, files)])
+
+
+def _attach(session: ChatSession, pictures: list[Picture]) -> None:
+    session.attach(pictures)
+    for picture in pictures:
+        terminal.show_note(f"{picture.name} goes with your next message.")
 
 
 def _clear(session: ChatSession, argument: str) -> None:
     session.turns.clear()
+    session.attached.clear()
     terminal.show_note("The conversation is forgotten.")
 
 
@@ -132,6 +163,7 @@ class SlashCommand(NamedTuple):
 
 COMMANDS: Mapping[str, SlashCommand] = {
     "/clear": SlashCommand(_clear, "Forget the conversation."),
+    "/image": SlashCommand(_add_image, "Add an image to your next message. A path within a message does too.", "FILE"),
     "/retry": SlashCommand(_retry, "Replace the last answer."),
     "/set": SlashCommand(_set, "Change generation fields, as in /set temperature=0.", "NAME=VALUE"),
     "/system": SlashCommand(_set_system, "Set the system message, or go back to the model's own.", "[TEXT]"),

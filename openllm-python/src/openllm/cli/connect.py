@@ -1,32 +1,25 @@
 """`openllm connect`, which points a coding agent at a running server."""
 
-from typing import Any
-
 import click
 
 from openllm.cli import terminal
 from openllm.cli.agent_settings import AGENTS, KEY_VARIABLE, Target
+from openllm.cli.catalog_client import CatalogClient
 from openllm.cli.flags import GroupedCommand
 from openllm.cli.remote import address_flags
-from openllm_client import HTTPClient
-from openllm_client.blocking import finish
-from openllm_core.exceptions import NotFoundError, OpenLLMException
+from openllm_core.exceptions import NotFoundError
 
 
-class _Client(HTTPClient):
-    def target(self, name: str | None) -> Target:
-        """The first model that generates, unless one is named."""
-        reply: Any = finish(self._twin._call("models"))
-        if reply == {"object": "list", "data": []}:
-            raise NotFoundError(f"{self.address} offers no model yet: get one with `openllm pull`.")
-        try:
-            lengths = {str(model["id"]): int(model["max_model_len"]) for model in reply["data"]}
-            name = name or min(reply["data"], key=lambda model: model.get("kind", "generates") != "generates")["id"]
-        except (LookupError, TypeError, ValueError):
-            raise OpenLLMException(f"{self.address} tells no context length. Is it an OpenLLM server?") from None
-        if name not in lengths:
-            raise NotFoundError(f"The model {name!r} is not served there: ask for {' or '.join(lengths)}.")
-        return Target(self.address, name, lengths[name], needs_key=self._options.api_key is not None)
+def _target(client: CatalogClient, name: str | None) -> Target:
+    """The first model that generates, unless one is named."""
+    models = {model["id"]: model for model in client.models("context length", id=str, max_model_len=int)}
+    if not models:
+        raise NotFoundError(f"{client.address} offers no model yet: get one with `openllm pull`.")
+    name = name or min(models, key=lambda each: models[each].get("kind", "generates") != "generates")
+    if name not in models:
+        raise NotFoundError(f"The model {name!r} is not served there: ask for {' or '.join(models)}.")
+    model = models[name]
+    return Target(client.address, name, model["max_model_len"], client.has_key, sees=bool(model.get("images")))
 
 
 @click.command(cls=GroupedCommand)
@@ -44,8 +37,8 @@ def connect(agent: str, endpoint: str | None, api_key: str | None, model: str | 
       openllm connect claude > ~/.claude/openllm.json
       openllm connect opencode > opencode.json
     """
-    with _Client(endpoint, api_key=api_key) as client:
-        target = client.target(model)
+    with CatalogClient(endpoint, api_key=api_key) as client:
+        target = _target(client, model)
     click.echo(terminal.harmless(AGENTS[agent].settings(target)))
     terminal.show_note(AGENTS[agent].usage)
     if target.needs_key:

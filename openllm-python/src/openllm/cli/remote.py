@@ -9,6 +9,7 @@ import click
 
 from openllm.cli import terminal
 from openllm.cli.flags import Function, GroupedCommand, Output, output_flag
+from openllm.cli.images import image_at, image_flag
 from openllm.cli.sampling import complete_assignment, read_assignments
 from openllm.cli.tables import show_table
 from openllm_client import GrpcClient, HTTPClient
@@ -58,6 +59,7 @@ def server_flags(function: Function) -> Function:
 @click.command(cls=GroupedCommand)
 @click.argument("words", metavar="[PROMPT]", nargs=-1)
 @click.option("--chat", is_flag=True, help="Send the prompt as a user's message, through the chat template.")
+@image_flag
 @server_flags
 @click.option(
     "--sampling-params",
@@ -72,6 +74,7 @@ def server_flags(function: Function) -> Function:
 def query(
     words: Sequence[str],
     chat: bool,
+    images: Sequence[str],
     endpoint: str | None,
     api_key: str | None,
     timeout: float,
@@ -84,7 +87,7 @@ def query(
 ) -> None:
     """Have a running server continue a prompt, or answer it.
 
-    With no PROMPT, or with -, it is read from standard input.
+    With no PROMPT, or with -, it is read from standard input. --image implies --chat.
 
     \b
       openllm query --chat "Why is the sky blue?"
@@ -94,13 +97,15 @@ def query(
         fields = read_assignments(sampling_params) | {"adapter_name": adapter_name}
     except ValidationError as error:
         raise click.UsageError(f"--sampling-params: {error}") from error
+    files = [image_at(text) for text in images]
+    chat = chat or bool(files)
     prompt = terminal.read_pipe() if _means_the_pipe(words) else " ".join(words)
     if not prompt:
         raise click.UsageError('There is no prompt. Give one, as in `openllm query "Hello"`, or pipe it in.')
     is_streamed = output != "json" if stream is None else stream
     with (
         CLIENTS[server_type](endpoint, timeout, api_key=api_key, model=model) as client,
-        closing(_ask(client, prompt, fields, is_chat=chat, is_streamed=is_streamed)) as replies,
+        closing(_ask(client, prompt, files, fields, is_chat=chat, is_streamed=is_streamed)) as replies,
     ):
         if output == "json":
             for reply in replies:
@@ -114,11 +119,17 @@ def _means_the_pipe(arguments: Sequence[str]) -> bool:
 
 
 def _ask(
-    client: Client, prompt: str, fields: Mapping[str, Any], *, is_chat: bool, is_streamed: bool
+    client: Client,
+    prompt: str,
+    images: Sequence[object],
+    fields: Mapping[str, Any],
+    *,
+    is_chat: bool,
+    is_streamed: bool,
 ) -> Generator[Reply, None, None]:
     """The reply's deltas, or the whole of it as one."""
     if is_chat:
-        messages = [{"role": "user", "content": prompt}]
+        messages = [{"role": "user", "content": prompt, **({"images": images} if images else {})}]
         yield from client.chat_iterator(messages, **fields) if is_streamed else [client.chat(messages, **fields)]
     else:
         yield from client.generate_iterator(prompt, **fields) if is_streamed else [client.generate(prompt, **fields)]

@@ -11,6 +11,7 @@ import click
 from openllm.cli import terminal
 from openllm.cli.failures import debug_in_environment
 from openllm.cli.flags import GroupedCommand, Output, given, output_flag, setting_flags
+from openllm.cli.images import image_at, image_flag
 from openllm.cli.model_argument import chosen_model, model_argument
 from openllm.cli.session import ChatSession
 from openllm.settings import ModelSettings, ServerSettings
@@ -24,6 +25,7 @@ _FOR_SERVERS_ONLY = ("embedding_model", "rerank_model", "max_num_seqs", "max_que
 @model_argument
 @click.argument("words", metavar="[PROMPT]", nargs=-1)
 @click.option("--system", metavar="TEXT", help="The system message. Unset, the model's own.")
+@image_flag
 @output_flag
 @setting_flags(ServerSettings, only=["debug"], title="Options")
 @setting_flags(ModelSettings, EngineConfig, GenerationConfig, but=_FOR_SERVERS_ONLY)
@@ -32,6 +34,7 @@ def run(
     words: Sequence[str],
     model_id: str | None,
     system: str | None,
+    images: Sequence[str],
     output: Output,
     debug: bool | None,
     **settings: Any,
@@ -44,10 +47,13 @@ def run(
       openllm run
       openllm run smollm "Why is the sky blue?"
       cat notes.txt | openllm run smollm "Summarise this."
+      openllm run HuggingFaceTB/SmolVLM-256M-Instruct "What is this?" --image photo.jpg
     """
     from openllm import LLM
+    from openllm.text.images.picture import read_picture
 
     _refuse_a_prompt_for_a_model(model)
+    pictures = [read_picture(image_at(text)) for text in images]
     prompt = "\n\n".join(filter(None, ["" if list(words) == ["-"] else " ".join(words), terminal.read_pipe()]))
     is_chat = not words and terminal.is_terminal(sys.stdin)
     if not is_chat and not prompt.strip():
@@ -60,6 +66,7 @@ def run(
 
     with LLM(chosen_model(model, model_id), n=1, **given(settings)) as llm:
         session = ChatSession(llm, system)
+        session.attach(pictures)
         terminal.show_note(f"Loading {llm.model_id} ...")
         llm.load()
         if is_chat:
@@ -67,9 +74,9 @@ def run(
 
             chat(session)
         elif output == "json":
-            click.echo(session.whole_answer(prompt).model_dump_json())
+            click.echo(session.whole_answer(session.question([prompt])).model_dump_json())
         else:
-            session.show_answer(prompt, is_exact=output == "porcelain")
+            session.show_answer(session.question([prompt]), is_exact=output == "porcelain")
 
 
 def _refuse_a_prompt_for_a_model(model: str | None) -> None:

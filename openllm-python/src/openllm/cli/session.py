@@ -1,13 +1,15 @@
 """The turns of `openllm run`, and how an answer is shown."""
 
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 from openllm.cli import terminal
+from openllm.text.images.picture import Picture
+from openllm.text.templates.content import Content, Piece, content_of
 from openllm_core import ChatOutput
-from openllm_core.exceptions import ValidationError
+from openllm_core.exceptions import UnsupportedError, ValidationError
 
 if TYPE_CHECKING:
     from openllm import LLM
@@ -18,16 +20,34 @@ class ChatSession:
         self.llm = llm
         self.system = system
         self.overrides: dict[str, Any] = {}
-        self.turns: list[tuple[str, str]] = []
+        self.turns: list[tuple[Content, str]] = []
         """Each question, with as much of its answer as was shown."""
+        self.attached: list[Picture] = []
+        """For the next question."""
         if len(llm.adapters) > 1:
             raise ValidationError("`openllm run` answers with one adapter. Give --adapter-id once.")
         self._adapter_name = next(iter(llm.adapters), None)
 
-    def whole_answer(self, question: str) -> ChatOutput:
+    @property
+    def sees(self) -> bool:
+        from openllm.llm.llm import traits_of
+
+        return traits_of(self.llm).sees()
+
+    def attach(self, pictures: Sequence[Picture]) -> None:
+        if pictures and not self.sees:
+            raise UnsupportedError(f"{self.llm.model_id} takes no images: run a model that sees.", param="image")
+        self.attached += pictures
+
+    def question(self, pieces: Sequence[Piece]) -> Content:
+        """It takes what is attached."""
+        pictures, self.attached = self.attached, []
+        return content_of([*pictures, *pieces])
+
+    def whole_answer(self, question: Content) -> ChatOutput:
         return self.llm.chat(self._messages(self.turns, question), adapter_name=self._adapter_name)
 
-    def show_answer(self, question: str, *, is_exact: bool = False) -> None:
+    def show_answer(self, question: Content, *, is_exact: bool = False) -> None:
         """Stream the answer to standard output. `is_exact` adds nothing to it, not even a line end."""
         writer, pace, answer = terminal.TextWriter(is_exact=is_exact), Pace(), ""
         try:
@@ -43,7 +63,7 @@ class ChatSession:
             writer.end_line()
         terminal.show_note(pace.summary())
 
-    def _deltas(self, question: str) -> Generator[ChatOutput, None, None]:
+    def _deltas(self, question: Content) -> Generator[ChatOutput, None, None]:
         turns = self._turns_that_fit(question)
         messages = self._messages(turns, question)
         with closing(self.llm.chat_iterator(messages, adapter_name=self._adapter_name, **self.overrides)) as deltas:
@@ -55,7 +75,7 @@ class ChatSession:
             yield first
             yield from deltas
 
-    def _turns_that_fit(self, question: str) -> list[tuple[str, str]]:
+    def _turns_that_fit(self, question: Content) -> list[tuple[Content, str]]:
         """The latest turns that leave room for an answer: its limit, or else a quarter of the context."""
         limit = self.llm.config.generation_config.updated(**self.overrides).max_new_tokens
         room = self.llm.context_length - (limit or self.llm.context_length // 4)
@@ -67,8 +87,8 @@ class ChatSession:
             turns = turns[1:]
         return turns
 
-    def _messages(self, turns: list[tuple[str, str]], question: str) -> list[dict[str, str]]:
-        messages = [{"role": "system", "content": self.system}] if self.system else []
+    def _messages(self, turns: list[tuple[Content, str]], question: Content) -> list[dict[str, Content]]:
+        messages: list[dict[str, Content]] = [{"role": "system", "content": self.system}] if self.system else []
         for asked, answered in turns:
             messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
         return [*messages, {"role": "user", "content": question}]

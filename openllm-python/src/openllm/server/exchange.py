@@ -14,14 +14,14 @@ from openllm.llm.hooks import SIZE_FIELDS
 from openllm.llm.llm import LLM, pipeline_of
 from openllm.llm.request import GenerationRequest, Keywords, P, Prompt
 from openllm.llm.streams import ChatStream, GenerationStream
-from openllm.server import limits
+from openllm.server import images, limits
 from openllm.server.access import Record
 from openllm.server.catalog.catalog import Catalog
 from openllm.server.errors import Failure, describe
 from openllm.server.served import ServedModel
 from openllm.text.templates.conversation import Conversation
 from openllm.text.templates.messages import Message
-from openllm_core.exceptions import ContextLengthError, ValidationError
+from openllm_core.exceptions import ContextLengthError, UnsupportedError, ValidationError
 from openllm_core.schemas import EmbeddingsOutput, RerankOutput, Usage
 
 T = TypeVar("T")
@@ -129,9 +129,8 @@ class Exchange:
         ]
 
     async def read_conversation(self, messages: Sequence[Message], options: Keywords) -> Conversation:
-        """The messages are in OpenAI's shape, and the options are the keywords of `Conversation.read`."""
-        self._check_chat(messages, options)
-        return await in_lane(size_of(messages, options), lambda: Conversation.read(messages, **options))
+        """The messages are in OpenAI's shape, with a `SentImage` for each image. The options are `Conversation.read`'s."""
+        return await self._read_chat(Conversation.read, messages, options)
 
     async def chat(
         self, conversation: Conversation, adapter: str | None, options: Keywords, *, is_limit_a_ceiling: bool = False
@@ -162,17 +161,34 @@ class Exchange:
         self, render: Callable[..., T], messages: Sequence[Message], adapter: str | None, options: Keywords
     ) -> T:
         """`render` is the `LLM`'s `render_chat` or `tokenize_chat`."""
-        self._check_chat(messages, options)
-        return await in_lane(size_of(messages, options), lambda: render(messages, adapter_name=adapter, **options))
+        return await self._read_chat(render, messages, {**options, "adapter_name": adapter})
 
     def check_prompt(self, prompt: Prompt) -> None:
         if isinstance(prompt, str):
             self._check_size("prompt", len(prompt))
 
-    def _check_chat(self, messages: Sequence[Message], options: Keywords) -> None:
+    async def _read_chat(self, read: Callable[..., T], messages: Sequence[Message], options: Keywords) -> T:
         limits.check_options(options)
         limits.check_cap("messages", len(messages), limits.MAX_MESSAGES, " items")
-        self._check_size("messages", len(to_json(messages)))
+        self._check_size("messages", len(to_json(messages, fallback=lambda image: "")))
+        messages = await self._open_images(messages)
+        caps = self.catalog.image_caps
+        return await in_lane(size_of(messages, options), lambda: read(messages, image_caps=caps, **options))
+
+    async def _open_images(self, messages: Sequence[Message]) -> Sequence[Message]:
+        if not (sent := images.images_in(messages)):
+            return messages
+        if self.served.takes_images:
+            size, caps = sum(image.size for image in sent), self.catalog.image_caps
+            return await in_lane(size, lambda: images.open_images(messages, caps), road="uploads")
+        if images.images_in(messages := images.without_tools_images(messages)):
+            raise UnsupportedError(self._why_no_images(), param="messages")
+        return messages
+
+    def _why_no_images(self) -> str:
+        if not self.catalog.image_caps.max_count:
+            return "This server takes no images, since its --max-images is 0: send only text."
+        return f"{self.model_name} takes no images: send only text, or ask a model that sees."
 
     def _check_size(self, param: str, size: int) -> None:
         context_length = self.llm.context_length

@@ -1,11 +1,10 @@
 """The caps on connections and requests. Each is checked before the costly work, and stated in docs/operations.md."""
 
 from collections.abc import Mapping, Sequence, Sized
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 from pydantic_core import to_json
 
-from openllm.settings import ServerSettings
 from openllm_core.backend import Constraint
 from openllm_core.exceptions import ValidationError
 
@@ -62,24 +61,6 @@ _BYTE_CAPS = {
     "chat_template_kwargs": MAX_SCHEMA_BYTES,
     "tools": MAX_TOOLS_BYTES,
 }
-
-
-class ImageCaps(NamedTuple):
-    max_count: int
-    """In one request."""
-    max_bytes: int
-    """Of one request's image files together, and not of their base64."""
-    max_pixels: int
-    """Of each."""
-
-    @classmethod
-    def of(cls, settings: ServerSettings) -> Self:
-        return cls(settings.max_images, settings.max_image_bytes, settings.max_image_pixels)
-
-    @property
-    def body_room(self) -> int:
-        """What images may add to a body. Base64 takes a third more, and its line breaks and escapes a little."""
-        return self.max_bytes * 3 // 2 if self.max_count else 0
 
 
 def check_cap(param: str, size: int, cap: int, unit: str = "") -> None:

@@ -2,9 +2,9 @@
 
 import asyncio
 
-from openllm.llm.llm import LLM
-from openllm.server.limits import ImageCaps
+from openllm.llm.llm import LLM, traits_of
 from openllm.server.metrics import ModelMetrics
+from openllm.text.images.picture import ImageCaps
 from openllm_core.schemas import MetadataOutput
 
 
@@ -14,7 +14,7 @@ class ServedModel:
         self.name = name
         self.adapters = llm.adapters
         self.context_length = llm.context_length
-        self.takes_images = False
+        self.takes_images = image_caps.max_count > 0 and llm.supports_generation and traits_of(llm).sees()
         self.metrics = ModelMetrics(name, llm.stats, memory)
         self._timeout = timeout
 

@@ -8,6 +8,7 @@ from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, conv
 from langchain_core.messages.ai import UsageMetadata
 from langchain_core.messages.tool import invalid_tool_call, tool_call, tool_call_chunk
 
+from openllm_core.exceptions import UnsupportedError
 from openllm_core.schemas import ChatOutput
 
 _NOT_CONTENT = ("reasoning", "thinking", "tool_call", "tool_call_chunk", "invalid_tool_call")
@@ -18,11 +19,39 @@ def to_conversation(messages: Sequence[BaseMessage]) -> list[dict[str, Any]]:
     conversation = []
     for message in messages:
         # Anthropic's results are blocks of one message, and each becomes a message.
-        converted = convert_to_openai_messages([message])
+        converted = convert_to_openai_messages([_with_plain_images(message)])
         if isinstance(message, AIMessage):
             _complete_assistant(converted[0], message)
         conversation += converted
     return conversation
+
+
+def _with_plain_images(message: BaseMessage) -> BaseMessage:
+    if isinstance(message.content, str):
+        return message
+    return message.model_copy(update={"content": [*map(_plain_image, message.content)]})
+
+
+def _plain_image(block: Any) -> Any:
+    """Those that LangChain would fail on, or pass on as no image. It converts the other providers' forms itself."""
+    match block:
+        case {"type": "image", "base64": str(data)} | {"type": "image", "source_type": "base64", "data": str(data)}:
+            image = f"data:;base64,{data}"  # The data tells its format.
+        case {"type": "media", "data": str(data), "mime_type": str(kind)} if kind.startswith("image/"):
+            image = f"data:{kind};base64,{data}"
+        case {"type": "image", "source": {"url": image}} | {"type": "input_image", "image_url": str(image)}:
+            pass
+        case {"type": "image", "image": image} if not isinstance(image, dict):  # As `LLM.chat` takes it.
+            pass
+        case (
+            {"type": "image" | "input_image", "file_id": str()}
+            | {"type": "image", "source_type": "id"}
+            | {"type": "image", "source": {"type": "file"}}
+        ):
+            raise UnsupportedError("An image is given by a file's id: give its data.", param="messages")
+        case _:
+            return block
+    return {"type": "image_url", "image_url": {"url": image}}
 
 
 def _complete_assistant(converted: dict[str, Any], message: AIMessage) -> None:

@@ -9,6 +9,7 @@ from llama_index.core.base.llms.types import (
     ChatResponse,
     CompletionResponse,
     ContentBlock,
+    ImageBlock,
     MessageRole,
     TextBlock,
     ThinkingBlock,
@@ -16,7 +17,8 @@ from llama_index.core.base.llms.types import (
 )
 
 from openllm.llm.streams import join_deltas
-from openllm_core.exceptions import UnsupportedError
+from openllm.text.templates.content import content_of
+from openllm_core.exceptions import UnsupportedError, ValidationError
 from openllm_core.schemas import ChatOutput
 
 _ROLES = {MessageRole.CHATBOT: "assistant", MessageRole.MODEL: "assistant", MessageRole.FUNCTION: "tool"}
@@ -24,16 +26,21 @@ _ROLES = {MessageRole.CHATBOT: "assistant", MessageRole.MODEL: "assistant", Mess
 
 def to_dict(message: ChatMessage) -> dict[str, Any]:
     thoughts, calls = [], []
+    pieces: list[object] = []
     for block in message.blocks:
         match block:
             case ThinkingBlock():
                 thoughts.append(block.content or "")
             case ToolCallBlock():
                 calls.append(_call_dict(block))
-            case TextBlock() | CachePoint():  # Every prefix is cached anyway.
+            case TextBlock():  # Texts that touch get a line break between them, as in `message.content`.
+                pieces.append(f"\n{block.text}" if pieces and isinstance(pieces[-1], str) else block.text)
+            case ImageBlock():
+                pieces.append(_image_of(block))
+            case CachePoint():  # Every prefix is cached anyway.
                 pass
             case _:
-                problem = f"A message has a block of type {block.block_type!r}, but only text is supported."
+                problem = f"A message has a block of type {block.block_type!r}, but only text and images are supported."
                 raise UnsupportedError(problem, param="messages")
     optional = {
         "reasoning_content": "".join(thoughts),
@@ -42,7 +49,19 @@ def to_dict(message: ChatMessage) -> dict[str, Any]:
         "name": message.additional_kwargs.get("name"),
     }
     role = _ROLES.get(message.role, message.role.value)
-    return {"role": role, "content": message.content or ""} | {key: value for key, value in optional.items() if value}
+    return {"role": role, "content": content_of(pieces)} | {key: value for key, value in optional.items() if value}
+
+
+def _image_of(block: ImageBlock) -> bytes:
+    """LlamaIndex would download a URL, which may have come from a document or a user."""
+    if not (block.image or block.path or str(block.url).startswith("data:")):
+        message = "An ImageBlock needs its image, a path or a data URL. No other URL is fetched: download it first."
+        raise UnsupportedError(message, param="messages")
+    try:
+        data: bytes = block.resolve_image().read()
+    except (OSError, ValueError) as error:
+        raise ValidationError(f"An ImageBlock cannot be read: {error}.", param="messages") from error
+    return data
 
 
 def _call_dict(block: ToolCallBlock) -> dict[str, Any]:

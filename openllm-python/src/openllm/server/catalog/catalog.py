@@ -14,12 +14,11 @@ import psutil
 
 from openllm.embedding import Kind
 from openllm.llm.llm import LLM
-from openllm.server import metrics
+from openllm.server import images, metrics
 from openllm.server.catalog import loading, pulling
 from openllm.server.catalog.admission import Admission, Ticket
 from openllm.server.catalog.offers import Choice, OfferedModel, Offers, offer_of
 from openllm.server.errors import Failure
-from openllm.server.limits import ImageCaps
 from openllm.server.process.channel import one_line
 from openllm.server.process.supervisor import Loaded
 from openllm.server.response_store import ResponseStore
@@ -67,7 +66,7 @@ class Catalog:
         """`find_offers` looks again, and may block. Without it the models neither change nor leave."""
         self.offers = offers
         self.timeout = server.server_timeout
-        self.image_caps = ImageCaps.of(server)
+        self.image_caps = images.caps_of(server)
         self.responses = ResponseStore()
         self._allows_pull = settings.allow_pull
         self._find_offers = find_offers
@@ -106,7 +105,7 @@ class Catalog:
     def image_room(self) -> int:
         """What images may add to a body, before it is known which model it names."""
         may_see = self._find_offers is not None or any(served.takes_images for served in self._served.values())
-        return self.image_caps.body_room if may_see else 0
+        return images.body_room(self.image_caps) if may_see else 0
 
     @property
     def summary(self) -> Loaded:

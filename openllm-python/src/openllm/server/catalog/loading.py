@@ -6,7 +6,7 @@ import logging
 import sys
 import threading
 
-from openllm.llm.llm import LLM
+from openllm.llm.llm import LLM, traits_of
 from openllm.log_names import naming_model
 from openllm.machine.heap import trim_heap
 from openllm.server.catalog.offers import OfferedModel
@@ -61,6 +61,8 @@ def _load(model: OfferedModel) -> LLM:
             raise ModelLoadError(f"{model.model_id} no longer holds the files that were offered: ask again.")
         with contextlib.nullcontext() if model.is_fused else _transformers_lock:
             llm.load()
+        if llm.supports_generation:
+            traits_of(llm).sees()  # The first answer may be slow, and the event loop asks next.
         undo.pop_all()
     if model.is_fused and llm.runner_name != "fused":
         logger.warning("Its share of the budget was worked out for the fused runner, and it may take more.")

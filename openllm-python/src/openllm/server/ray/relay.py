@@ -35,7 +35,9 @@ _KEY_HEADERS = (b"authorization", b"x-api-key")
 class Relay:
     """It stands behind a `Gate`."""
 
-    def __init__(self, replicas: DeploymentHandle, is_ready: Callable[[], bool], timeout: float, image_room: int) -> None:
+    def __init__(
+        self, replicas: DeploymentHandle, is_ready: Callable[[], bool], timeout: float, image_room: int
+    ) -> None:
         self._replicas = replicas
         self._answers = replicas.options(method_name="answer", stream=True)
         self._is_ready = is_ready

@@ -10,15 +10,15 @@ Piece = str | Picture
 Content = str | list[Mapping[str, Any]]
 
 
-def content_of(pieces: Iterable[Piece]) -> Content:
-    """Texts that touch are joined."""
+def content_of(pieces: Iterable[object]) -> Content:
+    """Texts that touch are joined. All else is an image, which a server may not have opened yet."""
     parts: list[Mapping[str, Any]] = []
     for is_text, group in itertools.groupby(filter(None, pieces), lambda piece: isinstance(piece, str)):
         if is_text:
             parts.append({"type": "text", "text": "".join(map(str, group))})
         else:
             parts += [{"type": "image", "image": picture} for picture in group]
-    return parts if pictures_in(parts) else text_in(parts)
+    return parts if any(part["type"] == "image" for part in parts) else text_in(parts)
 
 
 def pieces_in(content: Content) -> list[Piece]:

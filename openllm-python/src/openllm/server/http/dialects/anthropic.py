@@ -168,5 +168,12 @@ ROUTES = (
         errors=ERRORS,
         takes_images=True,
     ),
-    Route("/v1/messages/count_tokens", count_tokens, body=MessagesPrompt, reply=replies.TokenCount, errors=ERRORS, takes_images=True),
+    Route(
+        "/v1/messages/count_tokens",
+        count_tokens,
+        body=MessagesPrompt,
+        reply=replies.TokenCount,
+        errors=ERRORS,
+        takes_images=True,
+    ),
 )

@@ -146,7 +146,15 @@ BlockParam = Annotated[
     TextParam | ImageParam | ThinkingParam | ToolUseParam | ToolResultParam | ToolChangeParam,
     Field(discriminator="type"),
     only_types(
-        "messages", "text", "image", "thinking", "redacted_thinking", "tool_use", "tool_result", "tool_addition", "tool_removal"
+        "messages",
+        "text",
+        "image",
+        "thinking",
+        "redacted_thinking",
+        "tool_use",
+        "tool_result",
+        "tool_addition",
+        "tool_removal",
     ),
 ]
 

@@ -6,8 +6,9 @@ from pydantic import Field
 from pydantic.json_schema import SkipJsonSchema
 
 from openllm.server.http.body import Body, ImageData, Items, Refusals, only_types
-from openllm.server.images import Piece, SentImage, content_of
+from openllm.server.images import Piece, SentImage
 from openllm.server.limits import MAX_MESSAGES
+from openllm.text.templates.content import content_of
 
 JsonObject = dict[str, Any]
 
@@ -67,20 +68,23 @@ ContentPart = Annotated[
 
 
 class Message(Body):
-    refused = (("audio", ()), ("function_call", ()), ("images", ([],)))
+    refused = (("audio", ()), ("function_call", ()))
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Items[ContentPart] | None = None
+    images: Items[ImageData] | None = None
+    """As Ollama has them. They come before the content."""
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: Items[JsonObject] | None = None
     tool_call_id: str | None = None
 
     def as_dict(self) -> JsonObject:
-        if not isinstance(self.content, list):
+        if not (self.images or isinstance(self.content, list)):
             return self.model_dump(exclude_none=True)
-        content = content_of(part.piece for part in self.content)
-        return self.model_dump(exclude_none=True, exclude={"content"}) | {"content": content}
+        pieces = [part.piece for part in self.content] if isinstance(self.content, list) else [self.content or ""]
+        content = content_of([*map(SentImage, self.images or ()), *pieces])
+        return self.model_dump(exclude_none=True, exclude={"content", "images"}) | {"content": content}
 
 
 class ConversationBody(Body):

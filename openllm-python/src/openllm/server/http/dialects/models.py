@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncGenerator
-from typing import Annotated, Literal, cast
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 from typing_extensions import TypedDict
@@ -135,6 +135,8 @@ async def _pull_events(steps: AsyncGenerator[Progress, None]) -> sse.Events:
 
 def _describe(catalog: Catalog, model: OfferedModel, name: str) -> Model:
     status, is_adapter = catalog.status_of(model), name in model.adapters
+    caps = catalog.image_caps
+    limits = ImageLimits(max_count=caps.max_count, max_bytes=caps.max_bytes, max_pixels=caps.max_pixels)
     return {
         "id": name,
         "object": "model",
@@ -144,7 +146,7 @@ def _describe(catalog: Catalog, model: OfferedModel, name: str) -> Model:
         "max_model_len": catalog.context_length_of(model),
         "alias_of": None if is_adapter or name == model.name else model.name,
         "kind": model.kind,
-        "images": cast("ImageLimits", catalog.image_caps._asdict()) if catalog.takes_images(model) else None,
+        "images": limits if catalog.takes_images(model) else None,
         "state": status.state,
         "size": model.size,
         "memory": status.memory,

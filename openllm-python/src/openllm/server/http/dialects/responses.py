@@ -72,4 +72,13 @@ def _keep(exchange: Exchange, response_id: str, history: History, blocks: Sequen
     return exchange.catalog.responses.put(exchange.caller, response_id, to_json([messages, history.offers]), images)
 
 
-ROUTES = (Route("/v1/responses", respond, body=ResponseRequest, reply=replies.Response, event=replies.ResponseEvent, takes_images=True),)
+ROUTES = (
+    Route(
+        "/v1/responses",
+        respond,
+        body=ResponseRequest,
+        reply=replies.Response,
+        event=replies.ResponseEvent,
+        takes_images=True,
+    ),
+)

@@ -50,7 +50,9 @@ class FilePart(Body):
 
 
 ThoughtPart = Annotated[TextPart | RefusalPart, Field(discriminator="type"), only_types("input", *_TEXT_TYPES)]
-Part = Annotated[TextPart | RefusalPart | ImagePart, Field(discriminator="type"), only_types("input", *_TEXT_TYPES, "input_image")]
+Part = Annotated[
+    TextPart | RefusalPart | ImagePart, Field(discriminator="type"), only_types("input", *_TEXT_TYPES, "input_image")
+]
 ResultPart = Annotated[
     TextPart | RefusalPart | ImagePart | FilePart,
     Field(discriminator="type"),

@@ -7,9 +7,9 @@ from typing import Annotated, Literal, NamedTuple, get_args
 from pydantic import Field
 from pydantic_core import from_json
 
-from openllm.server.http.body import Body, Items
+from openllm.server.http.body import Body, Items, only_types
 from openllm.server.http.dialects.conversation import JsonObject
-from openllm.server.http.dialects.translation import function_tool, only_types
+from openllm.server.http.dialects.translation import function_tool
 from openllm.server.limits import MAX_NAMESPACE_CHARS, MAX_TOOLS
 
 SEARCH = "tool_search"

@@ -8,7 +8,8 @@ import attrs
 
 from openllm.server.http.dialects.conversation import JsonObject
 from openllm.server.http.dialects.sampling import SamplingRequest
-from openllm.server.images import Piece, content_of
+from openllm.server.images import Piece
+from openllm.text.templates.content import content_of
 from openllm_core.exceptions import ValidationError
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]

@@ -162,7 +162,15 @@ async def _open_completion(exchange: Exchange, plan: _Plan, body: OllamaGenerate
 
 
 ROUTES = (
-    Route("/api/chat", chat, body=OllamaChatRequest, reply=ChatReply, event=ChatReply, errors=OLLAMA_ERRORS, takes_images=True),
+    Route(
+        "/api/chat",
+        chat,
+        body=OllamaChatRequest,
+        reply=ChatReply,
+        event=ChatReply,
+        errors=OLLAMA_ERRORS,
+        takes_images=True,
+    ),
     Route(
         "/api/generate",
         generate,

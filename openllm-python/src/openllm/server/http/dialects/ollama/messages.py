@@ -9,8 +9,9 @@ from pydantic_core import to_json
 
 from openllm.server.http.body import Body, ImageData, Items
 from openllm.server.http.dialects.conversation import JsonObject
-from openllm.server.images import Piece, SentImage, content_of
+from openllm.server.images import Piece, SentImage
 from openllm.server.limits import MAX_TOOLS
+from openllm.text.templates.content import Content, content_of, pieces_in
 from openllm_core.exceptions import ValidationError
 
 _IMAGE_MARK = re.compile(r"(\[img(?:-[0-9]{1,9})?\])")
@@ -61,7 +62,7 @@ def translate_messages(messages: Sequence[Message]) -> list[JsonObject]:
     return translated
 
 
-def place_images(text: str, images: Sequence[str], first_number: int = 0) -> str | list[JsonObject]:
+def place_images(text: str, images: Sequence[str], first_number: int = 0) -> Content:
     """`[img-N]` counts through the whole request, and `[img]` is the next one. A mark that means none stays text."""
     if not images:
         return text
@@ -93,7 +94,12 @@ def translate_tools(tools: Sequence[JsonObject]) -> list[JsonObject]:
 
 def write_context(messages: Sequence[Mapping[str, Any]]) -> list[int]:
     """The `context` of /api/generate. It holds the messages and not their tokens, so that they meet the template."""
-    return [_CONTEXT_VERSION, *to_json([(message["role"], message["content"]) for message in messages])]
+    return [_CONTEXT_VERSION, *to_json([(message["role"], _as_text(message["content"])) for message in messages])]
+
+
+def _as_text(content: Content) -> str:
+    """A photo would take tens of millions of numbers."""
+    return "".join(piece if isinstance(piece, str) else _IMAGE_GONE for piece in pieces_in(content))
 
 
 def read_context(context: Sequence[int]) -> list[JsonObject]:

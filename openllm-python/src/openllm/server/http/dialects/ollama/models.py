@@ -167,7 +167,7 @@ def _shown(catalog: Catalog, choice: Choice, body: ShowRequest) -> Shown:
         able = {"completion": True, "tools": False, "insert": traits.fills_gaps()}
         if traits.chats():
             able |= {"tools": True, "thinking": traits.thinks()}  # A template that knows no tools is taught them.
-            able["vision"] = catalog.takes_images(model)
+            able["vision"] = catalog.image_caps.max_count > 0 and traits.sees()
             template, system = traits.template(), traits.system_text()
         capabilities = [name for name, is_able in able.items() if is_able]
         template = _TAKES_A_SUFFIX * able["insert"] + template
