@@ -68,7 +68,7 @@ def _data_of(image: Any) -> bytes | str:
         return bytes(image)
     if isinstance(image, os.PathLike):
         try:
-            return Path(os.path.expanduser(image)).read_bytes()
+            return Path(image).expanduser().read_bytes()
         except OSError as error:
             raise ValidationError(f"Cannot read the image {image}: {error.strerror}.", param="messages") from error
     if hasattr(image, "getexif"):  # Pillow's, which this package does not need.

@@ -11,7 +11,7 @@ from tests.support.frameworks import no_tracing  # noqa: F401
 from tests.support.models import SMOLLM
 
 NOT_FOR_US = {
-    # Our models take only text.
+    # SmolLM2 takes only text, and LangChain's cases for images download theirs.
     "test_audio_inputs",
     "test_image_inputs",
     "test_image_tool_message",

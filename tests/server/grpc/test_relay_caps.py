@@ -122,7 +122,7 @@ def test_a_call_without_a_key_may_send_little():
 
 
 def test_unfinished_messages_give_way_and_answered_ones_count_no_more(monkeypatch):
-    monkeypatch.setattr("openllm.server.grpc.relay.MAX_HELD_BYTES", 200_000)
+    monkeypatch.setattr("openllm.server.limits.MAX_HELD_BYTES", 200_000)
     monkeypatch.setattr("openllm.server.grpc.relay.SMALL_BODY_BYTES", 20_000)
 
     async def check(served):

@@ -16,7 +16,6 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from openllm.server import connections, limits
 from openllm.server.errors import OPENAI_ERRORS, Failure
-from openllm.server.http import body_budget
 from openllm.server.http.body import read_body
 from openllm.server.http.protocol import BoundedHttpProtocol, BoundedServer
 
@@ -282,7 +281,7 @@ def test_the_longest_waiting_makes_room_and_a_running_request_stays(run, monkeyp
 
 def test_bodies_share_a_budget_and_the_oldest_unfinished_gives_way(run, monkeypatch):
     size = 2**20
-    monkeypatch.setattr(body_budget, "MAX_HELD_BYTES", size * 3 // 2)
+    monkeypatch.setattr(limits, "MAX_HELD_BYTES", size * 3 // 2)
 
     async def scenario(site):
         unfinished, _ = await site.send(SIZED % (b"/", size + 1) + bytes(size))

@@ -19,7 +19,7 @@ class CatalogClient(HTTPClient):
         return self._options.api_key is not None
 
     def models(self, wanted: str, /, **types: type) -> list[Model]:
-        """Other servers have this route too. `types` are the fields that the caller needs, and `wanted` says what for."""
+        """Other servers have this route too, so the caller gives the `types` of the fields that it needs."""
         match finish(self._twin._call("models")):
             case {"data": list(models)} if all(_has_fields(model, types) for model in models):
                 return models

@@ -52,14 +52,13 @@ def _make_session() -> PromptSession[str]:
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
     fields = {f"{name}=" for name in fields_of(GenerationConfig)}
+    arguments = {"/set": fields, "/image": PathCompleter(expanduser=True)}
     return PromptSession(
         ">>> ",
         prompt_continuation="... ",
         key_bindings=keys,
         output=create_output(always_prefer_tty=True),  # with the answers piped on, the prompt stays on the screen
-        completer=NestedCompleter.from_nested_dict(
-            {**dict.fromkeys(COMMANDS), "/set": fields, "/image": PathCompleter(expanduser=True)}
-        ),
+        completer=NestedCompleter.from_nested_dict({**dict.fromkeys(COMMANDS), **arguments}),
         complete_style=CompleteStyle.READLINE_LIKE,
         complete_while_typing=False,
     )

@@ -1,7 +1,6 @@
 """Image files, as people type their paths or drop them on a terminal."""
 
 import contextlib
-import os
 import re
 import shlex
 import sys
@@ -52,9 +51,11 @@ def split_at_images(line: str) -> list[str | Path]:
 
 
 def _find_file(text: str) -> Path | None:
-    paths = map(os.path.expanduser, _readings(text))
-    # Not only regular files: a shell's `<(...)` is a pipe.
-    return next((Path(path) for path in paths if os.path.exists(path) and not os.path.isdir(path)), None)
+    for reading in _readings(text):
+        with contextlib.suppress(OSError, RuntimeError):  # Too long for a name; no such user.
+            if (path := Path(reading).expanduser()).exists() and not path.is_dir():  # A shell's `<(...)` is a pipe.
+                return path
+    return None
 
 
 def _readings(text: str) -> Iterator[str]:

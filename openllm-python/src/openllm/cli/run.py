@@ -14,7 +14,9 @@ from openllm.cli.flags import GroupedCommand, Output, given, output_flag, settin
 from openllm.cli.images import image_at, image_flag
 from openllm.cli.model_argument import chosen_model, model_argument
 from openllm.cli.session import ChatSession
+from openllm.llm.llm import LLM
 from openllm.settings import ModelSettings, ServerSettings
+from openllm.text.images.picture import read_picture
 from openllm_core import GenerationConfig
 from openllm_core.engine_config import EngineConfig
 
@@ -49,9 +51,6 @@ def run(
       cat notes.txt | openllm run smollm "Summarise this."
       openllm run HuggingFaceTB/SmolVLM-256M-Instruct "What is this?" --image photo.jpg
     """
-    from openllm import LLM
-    from openllm.text.images.picture import read_picture
-
     _refuse_a_prompt_for_a_model(model)
     pictures = [read_picture(image_at(text)) for text in images]
     prompt = "\n\n".join(filter(None, ["" if list(words) == ["-"] else " ".join(words), terminal.read_pipe()]))

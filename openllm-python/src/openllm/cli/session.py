@@ -3,20 +3,18 @@
 import time
 from collections.abc import Generator, Sequence
 from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from openllm.cli import terminal
+from openllm.llm.llm import LLM, traits_of
 from openllm.text.images.picture import Picture
 from openllm.text.templates.content import Content, Piece, content_of
 from openllm_core import ChatOutput
-from openllm_core.exceptions import UnsupportedError, ValidationError
-
-if TYPE_CHECKING:
-    from openllm import LLM
+from openllm_core.exceptions import ValidationError
 
 
 class ChatSession:
-    def __init__(self, llm: "LLM", system: str | None) -> None:
+    def __init__(self, llm: LLM, system: str | None) -> None:
         self.llm = llm
         self.system = system
         self.overrides: dict[str, Any] = {}
@@ -30,13 +28,11 @@ class ChatSession:
 
     @property
     def sees(self) -> bool:
-        from openllm.llm.llm import traits_of
-
         return traits_of(self.llm).sees()
 
     def attach(self, pictures: Sequence[Picture]) -> None:
-        if pictures and not self.sees:
-            raise UnsupportedError(f"{self.llm.model_id} takes no images: run a model that sees.", param="image")
+        if pictures:
+            traits_of(self.llm).check_sees()
         self.attached += pictures
 
     def question(self, pieces: Sequence[Piece]) -> Content:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_BLIND_BACKENDS = ("ggml", "ctranslate", "flax", "tf")
+BLIND_BACKENDS = ("ggml", "ctranslate", "flax", "tf")
 _PIXELS_PER_CHARACTER = 256
 _NUM_TOKENS_AT_EDGES = 2
 """The most that an image's text saves by merging with what is on its two sides."""
@@ -40,7 +40,7 @@ class Sight:
         """`find` gives None for a model that takes only text."""
         self._model_id = model_id
         self._backend_name = backend_name
-        self._has_capability = backend_name not in _BLIND_BACKENDS
+        self._has_capability = backend_name not in BLIND_BACKENDS
         self._tokenizer = tokenizer
         self._find = find
         self._found = Once[tuple[PreparedImages | None]]()

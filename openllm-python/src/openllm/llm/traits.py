@@ -52,6 +52,10 @@ class Traits:
         """Whether its chats may hold images, on its backend."""
         return self._loader.sight().is_able()
 
+    def check_sees(self) -> None:
+        """Raise the reason, if it does not."""
+        self._loader.sight().placeholder()
+
     def count_tokens(self, conversation: Conversation, limit: int) -> int:
         """Those of its prompt. Above the `limit` it may stop counting, and leave images undecoded."""
         prompt, tokenizer = self.chat_format().render(conversation), self.tokenizer()

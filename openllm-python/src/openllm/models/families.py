@@ -78,6 +78,8 @@ def text_config(stored: Mapping[str, Any]) -> Mapping[str, Any]:
         return stored
     inner = stored.get("text_config") or {}
     model_type, is_tied = _ASSUMED.get(stored["model_type"], ("mistral", True))
-    outer = {"tie_word_embeddings": stored.get("tie_word_embeddings", is_tied) or inner.get("tie_word_embeddings", False)}
+    outer = {
+        "tie_word_embeddings": stored.get("tie_word_embeddings", is_tied) or inner.get("tie_word_embeddings", False)
+    }
     outer["quantization_config"] = stored.get("quantization_config")
     return {"model_type": model_type, **inner, **outer, **implied}

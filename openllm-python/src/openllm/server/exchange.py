@@ -1,6 +1,7 @@
 """One request's work on a model, over any transport: its caps, its metrics, and an end to all that it began."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Self, TypeVar
@@ -11,8 +12,9 @@ from pydantic_core import to_json
 from openllm.embedding import Kind
 from openllm.lanes import in_lane, size_of
 from openllm.llm.hooks import SIZE_FIELDS
-from openllm.llm.llm import LLM, pipeline_of
+from openllm.llm.llm import LLM, pipeline_of, traits_of
 from openllm.llm.request import GenerationRequest, Keywords, P, Prompt
+from openllm.llm.sight import in_lane_for
 from openllm.llm.streams import ChatStream, GenerationStream
 from openllm.server import images, limits
 from openllm.server.access import Record
@@ -129,7 +131,7 @@ class Exchange:
         ]
 
     async def read_conversation(self, messages: Sequence[Message], options: Keywords) -> Conversation:
-        """The messages are in OpenAI's shape, with a `SentImage` for each image. The options are `Conversation.read`'s."""
+        """The messages are in OpenAI's shape, with `SentImage`s. The options are those of `Conversation.read`."""
         return await self._read_chat(Conversation.read, messages, options)
 
     async def chat(
@@ -172,8 +174,8 @@ class Exchange:
         limits.check_cap("messages", len(messages), limits.MAX_MESSAGES, " items")
         self._check_size("messages", len(to_json(messages, fallback=lambda image: "")))
         messages = await self._open_images(messages)
-        caps = self.catalog.image_caps
-        return await in_lane(size_of(messages, options), lambda: read(messages, image_caps=caps, **options))
+        work = functools.partial(read, messages, image_caps=self.catalog.image_caps, **options)
+        return await in_lane_for(images.images_in(messages), size_of(messages, options), work)
 
     async def _open_images(self, messages: Sequence[Message]) -> Sequence[Message]:
         if not (sent := images.images_in(messages)):
@@ -182,13 +184,10 @@ class Exchange:
             size, caps = sum(image.size for image in sent), self.catalog.image_caps
             return await in_lane(size, lambda: images.open_images(messages, caps), road="uploads")
         if images.images_in(messages := images.without_tools_images(messages)):
-            raise UnsupportedError(self._why_no_images(), param="messages")
+            if self.catalog.image_caps.max_count:
+                await in_lane(0, traits_of(self.llm).check_sees, road="uploads")
+            raise UnsupportedError(f"{self.model_name} is served without images: send only text.", param="messages")
         return messages
-
-    def _why_no_images(self) -> str:
-        if not self.catalog.image_caps.max_count:
-            return "This server takes no images, since its --max-images is 0: send only text."
-        return f"{self.model_name} takes no images: send only text, or ask a model that sees."
 
     def _check_size(self, param: str, size: int) -> None:
         context_length = self.llm.context_length

@@ -148,7 +148,6 @@ class Catalog:
         return served.context_length if (served := self._served.get(model)) else model.context_length
 
     def takes_images(self, model: OfferedModel) -> bool:
-        """As its files suggest, until it is loaded."""
         served = self._served.get(model)
         return served.takes_images if served else model.takes_images and self.image_caps.max_count > 0
 

@@ -29,6 +29,7 @@ class OfferedModel:
     adapters: tuple[str, ...] = ()
     kind: Kind = "generates"
     takes_images: bool = False
+    """As its files suggest. Only a load makes sure."""
     is_declared: bool = True
     """Whether the operator named it, and it does not merely lie in the store."""
     model_id: str

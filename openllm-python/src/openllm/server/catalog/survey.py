@@ -13,6 +13,7 @@ from openllm.embedding import kind_of
 from openllm.llm.footprint import Footprint, estimate_footprint
 from openllm.llm.llm import LLM
 from openllm.llm.loader import ONLY_FOR_GENERATION
+from openllm.llm.sight import BLIND_BACKENDS
 from openllm.server.catalog.models_file import Declaration
 from openllm.server.catalog.offers import OfferedModel, Offers, file_facts, name_key
 from openllm.server.catalog.sizing import plan_share
@@ -28,6 +29,7 @@ from openllm.store.selection import gguf_stem
 from openllm.store.versions import by_preference
 from openllm.weights.quantized_config import checkpoint_method
 from openllm_core.engine_config import EngineConfig
+from openllm_core.json_files import read_json
 
 logger = logging.getLogger("openllm.server")
 
@@ -106,6 +108,7 @@ class Survey:
         try:
             model = attrs.evolve(model, **file_facts(stored))
             model = self._sized(attrs.evolve(model, kind=kind_of(stored.path)), {**each.keywords, **_pinned(stored)})
+            model = attrs.evolve(model, takes_images=_may_see(model, stored))
         except Exception as error:  # Whatever is wrong with one model's files, the others are offered.
             logger.debug("%s cannot be read.", each.name, exc_info=error)
             model = attrs.evolve(model, problem=one_line(error))
@@ -141,6 +144,18 @@ class Survey:
         else:
             unfit = frozenset({"quantize"} if checkpoint_method(model.path) else ())
         return {name: value for name, value in self._shared.items() if name not in unfit}
+
+
+def _may_see(model: OfferedModel, stored: StoredModel) -> bool:
+    """`Traits.sees` would load a tokenizer for each model of the store."""
+    if model.kind != "generates" or model.keywords.get("backend") in BLIND_BACKENDS:
+        return False
+    if is_gguf(stored.path):
+        return stored.projector is not None
+    has_processor = any(
+        (stored.path / name).is_file() for name in ("preprocessor_config.json", "processor_config.json")
+    )
+    return has_processor and "vision_config" in read_json(stored.path / "config.json")
 
 
 def _which_files(keywords: Mapping[str, Any]) -> dict[str, Any]:

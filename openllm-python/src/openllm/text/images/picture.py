@@ -7,7 +7,6 @@ import threading
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, Self
-from urllib.parse import unquote
 
 import attrs
 
@@ -18,6 +17,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 _TO_STANDARD_BASE64 = str.maketrans("-_", "+/", " \t\r\n")
+_URL_ESCAPES = ("%2B", "%2F", "%3D", "%0A", "%0D", "%20", "%2b", "%2f", "%3d", "%0a", "%0d")
 _LONGEST_URL_HEAD = 256
 
 
@@ -72,7 +72,10 @@ class Picture:
             )
         if not (comma and head.rstrip().lower().endswith(";base64")):
             raise ValidationError(f"{name} must be in base64, as data:image/png;base64,...", param=param)
-        return cls.from_base64(unquote(url[len(head) + 1 :]), caps, name=name, param=param)
+        text = url[len(head) + 1 :]
+        for escape in _URL_ESCAPES if "%" in text else ():  # `unquote` takes tens of bytes for each percent sign.
+            text = text.replace(escape, chr(int(escape[1:], 16)))
+        return cls.from_base64(text, caps, name=name, param=param)
 
     @cached_property
     def digest(self) -> bytes:

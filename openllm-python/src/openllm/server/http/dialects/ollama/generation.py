@@ -10,6 +10,7 @@ from openllm.lanes import in_lane, size_of
 from openllm.llm.llm import traits_of
 from openllm.llm.ollama import OPTION_FIELDS, special_stops
 from openllm.llm.request import Prompt
+from openllm.llm.sight import in_lane_for
 from openllm.llm.streams import ChatStream, GenerationStream
 from openllm.server import limits
 from openllm.server.exchange import Exchange
@@ -132,13 +133,15 @@ async def _thinking(exchange: Exchange, body: ReplyRequest, adapter: str | None)
 async def _shortened(exchange: Exchange, plan: _Plan, conversation: Conversation) -> Conversation:
     if (room := plan.room) is None:
         return conversation
-    chat_format = traits_of(exchange.llm, plan.adapter).chat_format()
+    traits = traits_of(exchange.llm, plan.adapter)
 
     def count(messages: Sequence[Any]) -> int:
-        return len(exchange.llm.tokenize(chat_format.render(attrs.evolve(conversation, messages=messages))))
+        return traits.count_tokens(attrs.evolve(conversation, messages=messages), plan.window)
 
     whole = conversation.messages
-    messages = await in_lane(size_of(whole), lambda: shorten_chat(whole, count, room, plan.window))
+    messages = await in_lane_for(
+        conversation.pictures, size_of(whole), lambda: shorten_chat(whole, count, room, plan.window)
+    )
     return attrs.evolve(conversation, messages=messages)
 
 
