@@ -16,13 +16,15 @@ from openllm.settings import ServerSettings
 from tests.support.wire import KEY, refusal
 
 FOLDER = Path(openllm.__file__).parent / "server" / "http" / "chat_page"
-REFERENCE = re.compile(r'(?:^import .* from |^ *<(?:link|script|img) [^>]*(?:src|href)=)"([^"]+)"', re.MULTILINE)
+REFERENCE = re.compile(r'(?:^import (?:.* from )?|^ *<(?:link|script|img) [^>]*(?:src|href)=)"([^"]+)"', re.MULTILINE)
 MEDIA_TYPES = {"": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 VENDORED = [
     # lib/marked.esm.js in npm's marked 18.4.2
     ("marked.esm.js", "MIT", "04084ba8bdd3c68a4aa98b15159f931efa5177cfc2347e9924eda880c174fe8f"),
     # es/highlight.min.js in npm's @highlightjs/cdn-assets 11.13.0
     ("highlight.min.js", "BSD 3-Clause", "a1806228df2f7af236ad7ef99afddcbd020a496103a62022edf16dc92308d995"),
+    # nacl-fast.min.js in npm's tweetnacl 1.0.3
+    ("nacl-fast.min.js", "public domain", "3ec535c004aeeb225785d8e93fb33bf99f52e399bd7dfc01969b5629baea5131"),
 ]
 
 
@@ -56,6 +58,7 @@ def test_the_policy_allows_nothing_inline_and_no_other_host(stranger):
     policy = dict(part.split(" ", 1) for part in stranger.get("/chat").headers["content-security-policy"].split("; "))
     assert policy.pop("require-trusted-types-for") == "'script'"
     assert policy["default-src"] == policy["frame-ancestors"] == policy["base-uri"] == "'none'"
+    assert policy.pop("img-src") == "'self' blob:"
     assert set(policy.values()) == {"'none'", "'self'"}
 
 

@@ -12,12 +12,13 @@ export async function listModels(options) {
   const { data } = await (await request("v1/models", options)).json();
   const models = data.filter((model) => model.kind === "generates" && !model.alias_of);
   const isAlone = models.filter((model) => !model.parent).length === 1;
-  return models.map(({ id, parent, state, leaving, requests_waiting, max_model_len }) => ({
+  return models.map(({ id, parent, state, leaving, requests_waiting, max_model_len, images }) => ({
     id,
     parent,
     name: isAlone && !parent ? "" : id,
     state: leaving || state === "stored" ? (requests_waiting ? "waiting" : "stored") : state,
     contextLength: max_model_len,
+    imageCaps: images,
   }));
 }
 

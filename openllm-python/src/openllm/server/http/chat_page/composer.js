@@ -1,6 +1,8 @@
-// The message box, and its button, which sends or stops.
+// The message box, and its images, and its button, which sends or stops.
 
 import { touchScreen } from "./clicks.js";
+import { showText } from "./dom.js";
+import { ImageRow } from "./image-view.js";
 
 /** Safari reports the Enter that ends an input method's composition only by this code. */
 const COMPOSING = 229;
@@ -8,10 +10,14 @@ const COMPOSING = 229;
 export class Composer {
   #form = document.querySelector("#composer");
   #box = this.#form.querySelector("textarea");
-  #button = this.#form.querySelector("button");
+  #button = this.#form.querySelector(".primary");
   #editing = document.querySelector("#editing");
+  #objection = document.querySelector("#objection");
+  #caveat = document.querySelector("#caveat");
+  #images;
 
-  constructor({ onSend, onStop, onType, onCancelEdit }) {
+  constructor({ onSend, onStop, onType, onDetach, onCancelEdit }) {
+    this.#images = new ImageRow(this.#form.querySelector(".images"), onDetach);
     this.#form.addEventListener("submit", (event) => {
       event.preventDefault();
       if (this.#form.classList.contains("busy")) onStop();
@@ -34,12 +40,17 @@ export class Composer {
     return this.#box.value;
   }
 
-  draw({ text, edit, isBusy }) {
+  /** `objection` is why the draft cannot be sent, and `caveat` what to know before it is. */
+  draw({ text, images, hasDraft, edit, isBusy }, { objection, caveat }) {
     if (this.#box.value !== text) {
       this.#box.value = text;
       this.#fit();
     }
+    this.#images.draw(images);
+    showText(this.#objection, objection);
+    showText(this.#caveat, objection ? "" : caveat);
     this.#editing.hidden = !edit;
+    this.#form.classList.toggle("empty", !hasDraft);
     this.#form.classList.toggle("busy", isBusy);
     this.#button.setAttribute("aria-label", isBusy ? "Stop" : "Send");
   }

@@ -1,5 +1,6 @@
 // The open conversation's turns on the page.
 
+import { placeAt } from "./dom.js";
 import { TurnView } from "./turn-view.js";
 
 export class ConversationView {
@@ -18,16 +19,14 @@ export class ConversationView {
     const keyOf = ({ turn }) => `${id}/${turn.place}`;
     this.#views = new Map(places.map(keyOf).map((key) => [key, olds.get(key) ?? new TurnView(this.#actions)]));
     for (const [key, view] of olds) {
-      if (!this.#views.has(key)) view.node.remove();
+      if (!this.#views.has(key)) view.discard();
     }
     this.#list.classList.toggle("busy", isBusy);
     places.forEach((entry, index) => {
       const view = this.#views.get(keyOf(entry));
       const isHere = (thing) => thing?.place === entry.turn.place;
       view.draw({ ...entry, attempt: isHere(attempt?.turn) ? attempt : null, isEdited: isHere(edit) });
-      // Moving a node that is already in place would cost it its focus.
-      const occupant = this.#list.children[index] ?? null;
-      if (occupant !== view.node) this.#list.insertBefore(view.node, occupant);
+      placeAt(this.#list, index, view.node);
     });
   }
 }

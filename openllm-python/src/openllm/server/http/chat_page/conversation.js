@@ -2,10 +2,13 @@
 //
 // A turn has a place, which is a number that orders it. Retry and Edit put another turn at the same place, and these
 // are its versions. The records are "title", "turn-ID" and, for the version that is shown, "choice-PLACE".
+// The draft's are "text", "attached" and "edit".
 
+import { imagesOf } from "./image.js";
+import { sees } from "./sight.js";
 import { watchSilence } from "./silence.js";
 import { saveTheRest } from "./storage.js";
-import { fillReply, hasReply, isTurn, messagesFor, newTurn } from "./turn.js";
+import { answered, fillReply, hasReply, isSameMessage, isTurn, newTurn } from "./turn.js";
 
 const TITLE_CHARACTERS = 60;
 const SAVE_EVERY_MS = 2000;
@@ -47,7 +50,8 @@ export class Conversation {
   }
 
   get title() {
-    const opening = (this.turns[0]?.prompt ?? this.text).trimStart().slice(0, TITLE_CHARACTERS).toWellFormed();
+    const first = this.turns[0] ?? this.draft;
+    const opening = (first.prompt.trim() || imagesOf(first)[0]?.name || "").slice(0, TITLE_CHARACTERS).toWellFormed();
     return this.#records.get(this.id, "title") ?? opening.replace(/\s+/g, " ");
   }
 
@@ -58,7 +62,7 @@ export class Conversation {
     this.#onChange();
   }
 
-  /** The `{ place, text }` of the message that is being edited, if any. The draft waits behind it. */
+  /** The `{ place, text, images }` of the message that is being edited, if any. The draft waits behind it. */
   get edit() {
     return this.#drafts.get(this.id, "edit");
   }
@@ -75,9 +79,43 @@ export class Conversation {
     this.#onChange();
   }
 
-  beginEdit({ place, prompt }) {
-    if (!this.edit) this.#drafts.set(this.id, "edit", { place, text: prompt });
+  /** Those in the message box. */
+  get images() {
+    return imagesOf(this.edit ?? this.#drafts.get(this.id, "attached"));
+  }
+
+  set images(images) {
+    if (this.edit) this.#drafts.set(this.id, "edit", { ...this.edit, images });
+    else if (images.length) this.#drafts.set(this.id, "attached", { images });
+    else this.#drafts.delete(this.id, ["attached"]);
     this.#onChange();
+  }
+
+  /** The message that Send would send. */
+  get draft() {
+    return { prompt: this.text.trimEnd(), images: this.images };
+  }
+
+  get hasDraft() {
+    return Boolean(this.text.trim() || this.images.length);
+  }
+
+  /** The turns that go to the model with a message at this place, or at the end. */
+  historyBefore(place = Infinity) {
+    return answered(this.turns).filter((turn) => turn.place < place);
+  }
+
+  beginEdit(turn) {
+    if (!this.edit) this.#drafts.set(this.id, "edit", { place: turn.place, text: turn.prompt, images: imagesOf(turn) });
+    this.#onChange();
+  }
+
+  /** Take an image out of the message box. Returns a function that puts it back. */
+  detach(image) {
+    const index = this.images.findIndex(({ id }) => id === image.id);
+    const others = () => this.images.filter(({ id }) => id !== image.id);
+    this.images = others();
+    return () => (this.images = others().toSpliced(index, 0, image));
   }
 
   /** Like `remove` and `delete`, it returns a function that undoes it. */
@@ -103,18 +141,19 @@ export class Conversation {
   }
 
   /** Ask at the end, or again at a place. Resolves to the turn, once its reply has ended. */
-  async ask(prompt, { system, model, sampling }, place = this.#nextPlace()) {
-    const turn = newTurn(prompt, model, place);
-    const messages = messagesFor(system, this.turns.filter((earlier) => earlier.place < place), prompt);
+  async ask(message, { system, model, sampling }, place = this.#nextPlace()) {
+    const turn = newTurn(message, model, place);
+    const history = this.historyBefore(place);
+    const hasImages = sees(model) && [...history, turn].flatMap(imagesOf).length > 0;
     const attempt = (this.attempt = { turn, hint: "", isPlaced: false });
     const { signal } = (this.#controller = new AbortController());
-    const silence = watchSilence(model, (hint) => {
+    const silence = watchSilence({ model, hasImages }, (hint) => {
       attempt.hint = hint;
       this.#onChange({ isProgress: true });
     });
     if (!this.turns.some((old) => old.place === place)) this.#place();
     this.#onChange();
-    await fillReply(turn, { ...sampling, model: model || undefined, messages }, signal, () => {
+    await fillReply(turn, { system, sampling, history }, signal, () => {
       silence.break();
       if (!attempt.isPlaced && hasReply(turn)) this.#place();
       if (performance.now() - this.#savedAt > SAVE_EVERY_MS) this.saveReply();
@@ -149,9 +188,9 @@ export class Conversation {
     this.attempt.isPlaced = true;
     this.saveReply();
     if (old) this.#records.set(this.id, `choice-${turn.place}`, turn.id);
-    if (old?.prompt === turn.prompt && !hasReply(old)) this.#records.delete(this.id, [`turn-${old.id}`]);
+    if (old && isSameMessage(old, turn) && !hasReply(old)) this.#records.delete(this.id, [`turn-${old.id}`]);
     // An edit ends once it has been sent, unless the user has typed on.
-    if (this.edit?.place === turn.place && this.edit.text.trimEnd() === turn.prompt) this.endEdit();
+    if (this.edit?.place === turn.place && isSameMessage(this.draft, turn)) this.endEdit();
   }
 
   #end() {

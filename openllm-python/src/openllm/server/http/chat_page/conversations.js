@@ -1,9 +1,11 @@
 // All conversations, which of them is open in this tab, and whether they outlast it.
 
 import { Conversation } from "./conversation.js";
+import { newId } from "./ids.js";
+import { imagesOf } from "./image.js";
 import { Records } from "./records.js";
 import { LASTING, saveTheRest, stored, TAB } from "./storage.js";
-import { newId, newTurn } from "./turn.js";
+import { newTurn } from "./turn.js";
 
 const savedKeeping = stored(LASTING, "keep");
 const savedOpenId = stored(TAB, "open");
@@ -39,8 +41,14 @@ export class Conversations {
   /** Those that hold something, with the latest first. */
   get all() {
     const known = [...new Set([...this.#records.ids, ...this.#drafts.ids])].map((id) => this.#find(id));
-    const times = new Map(known.map((each) => [each, each.turns.at(-1)?.time ?? (each.text.trim() && Date.now())]));
+    const times = new Map(known.map((each) => [each, each.turns.at(-1)?.time ?? (each.hasDraft && Date.now())]));
     return known.filter((each) => times.get(each)).sort((a, b) => times.get(b) - times.get(a));
+  }
+
+  /** All that a record or a draft names: those that end with this tab, and those that outlast it. */
+  get images() {
+    const [drafted, sent] = [this.#drafts, this.#records].map(({ values }) => values.flatMap(imagesOf));
+    return this.areKept ? { own: drafted, kept: sent } : { own: [...drafted, ...sent], kept: [] };
   }
 
   get areKept() {
@@ -82,7 +90,7 @@ export class Conversations {
     if (!Array.isArray(olds)) return;
     saved.erase(); // There may be no room for both.
     olds.forEach(({ adapter, ...old }, place) => {
-      const turn = { ...newTurn(old.prompt, adapter, place), ...old, end: old.end ?? "stopped" };
+      const turn = { ...newTurn(old, adapter, place), ...old, end: old.end ?? "stopped" };
       this.#records.set(this.current.id, `turn-${turn.id}`, turn);
     });
   }

@@ -22,6 +22,12 @@ export function announce(text) {
   document.querySelector("#announcer").textContent = text;
 }
 
+/** Moving a node that is already in place would cost it its focus. */
+export function placeAt(parent, index, node) {
+  const occupant = parent.children[index] ?? null;
+  if (occupant !== node) parent.insertBefore(node, occupant);
+}
+
 /** Make the children of `shown` like those of `wanted`. Nodes that stay keep their focus, selection and scrolling. */
 export function patchChildren(shown, wanted) {
   const olds = [...shown.childNodes];

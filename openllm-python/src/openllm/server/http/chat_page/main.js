@@ -1,22 +1,29 @@
 // Joins the parts of the page. An action changes the conversations, and the page is then drawn from them.
 
+import { Attacher } from "./attach.js";
 import { ignoreRepeatedPresses } from "./clicks.js";
 import { Composer } from "./composer.js";
 import { ConversationView } from "./conversation-view.js";
 import { Conversations } from "./conversations.js";
 import { announce, paced } from "./dom.js";
 import { followEnd } from "./follow.js";
-import { chooseModel, chosenModel, loadModels, refreshModels } from "./models.js";
+import { holdImages } from "./image-store.js";
+import { chooseModel, chosenModel, loadModels, refreshModels, watchModels } from "./models.js";
 import { readSettings } from "./settings.js";
 import { Sidebar } from "./sidebar.js";
+import { caveat, objection } from "./sight.js";
+import { isSameMessage } from "./turn.js";
 import { offerUndo } from "./undo.js";
 
 const offline = document.querySelector("#offline");
-const drawing = paced(draw);
+const drawing = paced(() => {
+  holdImages(conversations.images);
+  draw();
+});
 const conversations = new Conversations(({ isProgress } = {}) => (isProgress ? drawing.soon() : drawing.now()));
 const sidebar = new Sidebar(conversations, { onOpen: open, onDelete: deleteConversation });
 const view = new ConversationView({
-  onRetry: ({ prompt, place }) => ask(prompt, place),
+  onRetry: (turn) => ask(turn, turn.place),
   onEdit: edit,
   onRemove: (turns) => removed("Message removed.", conversations.current.remove(turns)),
   onChoose: (turn) => conversations.current.choose(turn),
@@ -25,31 +32,48 @@ const composer = new Composer({
   onSend: send,
   onStop: () => conversations.current.stop(),
   onType: (text) => (conversations.current.text = text),
+  onDetach: (image) => removed(`Removed “${image.name}”.`, conversations.current.detach(image)),
   onCancelEdit: cancelEdit,
 });
+const attacher = new Attacher(conversations, { onDone: () => composer.offerFocus() });
 
 function draw() {
   const { current } = conversations;
   view.draw(current);
-  composer.draw(current);
+  composer.draw(current, sightOf(current));
   sidebar.draw();
 }
 
-function send() {
-  const { text, edit } = conversations.current;
-  if (text.trim()) ask(text.trimEnd(), edit?.place);
+function sightOf(conversation) {
+  const [model, history] = [chosenModel(), conversation.historyBefore(conversation.edit?.place)];
+  return {
+    objection: conversation.hasDraft ? objection(model, conversation.images, history) : "",
+    caveat: caveat(model, history),
+  };
 }
 
-async function ask(prompt, place) {
+async function send() {
+  const { current } = conversations;
+  // Enter may follow a paste before its image has been read. If that is refused, the message must not go without it.
+  if (attacher.pending && !((await attacher.pending) && current === conversations.current)) return;
+  if (!current.hasDraft || current.isBusy) return;
+  const { objection } = sightOf(current);
+  if (!objection) return ask(current.draft, current.edit?.place);
+  announce(`Not sent. ${objection}`);
+  refreshModels(); // The server may have been started anew.
+}
+
+async function ask(message, place) {
   const { current } = conversations;
   const settings = !current.isBusy && readSettings();
   if (!settings) return;
   // An edited message stays in the box until its reply begins.
-  if (place === undefined) current.text = "";
+  if (place === undefined) Object.assign(current, { text: "", images: [] });
+  attacher.clear();
   announce("");
   composer.offerFocus();
   followEnd();
-  const turn = await current.ask(prompt, { ...settings, model: chosenModel() }, place);
+  const turn = await current.ask(message, { ...settings, model: chosenModel() }, place);
   // A screen reader gets the reply once, and not token by token.
   if (turn.end !== "stopped" && current === conversations.current) announce(turn.answer);
   if (offline.hidden) refreshModels();
@@ -63,7 +87,7 @@ function edit(turn) {
 
 function cancelEdit() {
   const { current } = conversations;
-  const isChanged = !current.turns.some(({ prompt }) => prompt === current.text);
+  const isChanged = !current.turns.some((turn) => isSameMessage(turn, current.draft));
   const undo = current.endEdit();
   if (isChanged) removed("Edit discarded.", undo);
   composer.offerFocus();
@@ -72,6 +96,7 @@ function cancelEdit() {
 /** With no conversation, a new one. */
 function open(conversation) {
   conversations.open(conversation?.id);
+  attacher.clear();
   chooseModel(conversation?.turns.at(-1)?.model);
   announce("");
   followEnd();
@@ -117,6 +142,7 @@ document.addEventListener("keydown", (event) => {
   if (event.key === "Escape" && isForUs) conversations.current.stop();
 });
 
+watchModels(drawing.now);
 ignoreRepeatedPresses();
 // On a slow line, the user may have begun to type before the scripts came. This also draws the page.
 conversations.current.text += composer.text;

@@ -20,6 +20,7 @@ const lastChoice = stored(LASTING, "adapter");
 
 /** Promises, by a model's id. */
 const defaults = new Map();
+const listeners = [];
 let models = [];
 let choice = choiceOfTab.read() ?? lastChoice.read();
 
@@ -52,6 +53,15 @@ export function findModel(name) {
   return models.find((model) => model.name === name);
 }
 
+export function hasSeeingModel() {
+  return models.some(({ imageCaps }) => imageCaps);
+}
+
+/** The listener hears when the list or the choice may have changed. */
+export function watchModels(listener) {
+  listeners.push(listener);
+}
+
 export function chosenModel() {
   return choice ?? "";
 }
@@ -82,6 +92,7 @@ function show(listed) {
   label.title = list.title = chosen.id;
   document.title = `${label.textContent} · OpenLLM`;
   showDefaultsOf(chosen);
+  for (const listener of listeners) listener();
 }
 
 async function showDefaultsOf({ id, name, state }) {
@@ -92,7 +103,8 @@ async function showDefaultsOf({ id, name, state }) {
 
 function options() {
   const isUnique = (id) => models.filter((other) => shortName(other.id) === shortName(id)).length === 1;
-  const option = ({ id, name }) => new Option(isUnique(id) ? shortName(id) : id, name);
+  const option = ({ id, name, imageCaps }) =>
+    new Option(`${isUnique(id) ? shortName(id) : id}${imageCaps ? " (sees images)" : ""}`, name);
   return models.filter(({ parent }) => !parent).flatMap((base) => {
     const adapters = models.filter(({ parent }) => parent === base.id).map(option);
     const group = element("optgroup", { label: `Adapters of ${shortName(base.id)}` }, adapters);

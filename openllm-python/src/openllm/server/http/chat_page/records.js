@@ -22,6 +22,10 @@ export class Records {
     return [...this.#conversations.keys()];
   }
 
+  get values() {
+    return this.ids.flatMap((id) => this.all(id).map(([, value]) => value));
+  }
+
   /** Pairs of a name and a value. */
   all(id) {
     return [...this.#recordsOf(id)].map(([name, { value }]) => [name, value]);

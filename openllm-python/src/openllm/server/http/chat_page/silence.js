@@ -8,10 +8,11 @@ const LOOK_EVERY_MS = 1500;
 const PATIENCE_MS = 4000;
 
 const BUSY = "Still waiting. The server is busy, or is reading the conversation. “Stop” ends the wait.";
+const LOOKING = "Still waiting. A model can take a minute or more to read an image. “Stop” ends the wait.";
 const STALLED = "The server is not answering. Wait for it, or choose “Stop” and then “Retry”.";
 
 /** Calls `show` with a hint for the user, and with "" when `break` says that something came. */
-export function watchSilence(model, show) {
+export function watchSilence({ model, hasImages }, show) {
   let since = performance.now();
   let hasBegun = false;
   let timer = setTimeout(look, FIRST_LOOK_MS);
@@ -22,7 +23,8 @@ export function watchSilence(model, show) {
     if (timer !== mine) return;
     if (!isAnswering) show(STALLED);
     else if (!hasBegun && explainLoading()) since = performance.now();
-    else show(performance.now() - since > PATIENCE_MS ? BUSY : "");
+    else if (performance.now() - since < PATIENCE_MS) show("");
+    else show(hasImages && !hasBegun ? LOOKING : BUSY);
     timer = setTimeout(look, LOOK_EVERY_MS);
   }
 

@@ -65,6 +65,13 @@ export function isUnsaved(key) {
   return unsaved.has(key);
 }
 
+/** For what is stored elsewhere. An empty problem says that all is saved. */
+export function reportUnsaved(key, problem) {
+  if (problem) unsaved.set(key, { problem });
+  else unsaved.delete(key);
+  showProblems();
+}
+
 /** For when room has been made. */
 export function saveTheRest() {
   for (const { problem, retry } of [...unsaved.values()]) {

@@ -2,6 +2,8 @@
 
 import { copyButton } from "./copy.js";
 import { announce, showText } from "./dom.js";
+import { imagesOf } from "./image.js";
+import { ImageRow } from "./image-view.js";
 import { showMarkdown } from "./markdown.js";
 import { shortName } from "./models.js";
 import { hasReply, tokensPerSecond } from "./turn.js";
@@ -17,6 +19,7 @@ const ENDINGS = {
 
 export class TurnView {
   node = document.querySelector("#turn").content.firstElementChild.cloneNode(true);
+  #images = new ImageRow(this.#part(".images"));
   #turn;
   #versions;
   /** The text that each part was last drawn from. */
@@ -50,6 +53,7 @@ export class TurnView {
     const replacement = attempt && !attempt.isPlaced ? attempt.turn : null;
     this.node.setAttribute("aria-busy", isBusy);
     this.node.classList.toggle("leaving", isEdited || Boolean(isBusy && replacement));
+    this.#images.draw(imagesOf(turn));
     this.#drawPrompt();
     this.#drawThinking();
     this.#drawMarkdown(".answer", turn.answer);
@@ -61,12 +65,17 @@ export class TurnView {
     this.#part(".foot .copy").hidden = !turn.answer;
   }
 
+  discard() {
+    this.#images.draw([]);
+    this.node.remove();
+  }
+
   #drawPrompt() {
     const { prompt } = this.#turn;
     const [opening] = prompt.match(OPENING);
     const isLong = prompt.length > opening.length;
     const text = isLong && !this.#isUnfolded ? `${opening.trimEnd()}…` : prompt;
-    if (this.#isNew(".prompt", text)) this.#part(".prompt").textContent = text;
+    if (this.#isNew(".prompt", text)) showText(this.#part(".prompt"), text);
     const label = this.#isUnfolded ? "Show less" : `Show all ${prompt.length.toLocaleString("en")} characters`;
     showText(this.#part(".unfold"), isLong ? label : "");
   }
@@ -108,6 +117,7 @@ function facts(turn, isBusy) {
     // Another tab is still writing it, or was closed in the middle.
     !turn.end && !isBusy && "Unfinished",
     isEmpty ? "The model gave no answer" : ENDINGS[turn.end],
+    turn.numUnsent && `Without ${turn.numUnsent} earlier ${turn.numUnsent === 1 ? "image" : "images"}`,
     turn.model && shortName(turn.model),
     hasSpeed && `${turn.isCountExact ? "" : "~"}${tokensPerSecond(turn).toFixed(1)} tokens/s`,
     turn.isCountExact && `${turn.numTokens} ${turn.numTokens === 1 ? "token" : "tokens"}`,

@@ -2,22 +2,25 @@
 
 import { advise } from "./advice.js";
 import { streamChat } from "./api.js";
+import { newId } from "./ids.js";
+import { dataUrlsOf, imagesOf } from "./image.js";
 import { findModel } from "./models.js";
+import { objection, sees } from "./sight.js";
 
 /** A reply that arrives faster than this came in one piece, so its arrival says nothing of its speed. */
 const MIN_STREAM_SECONDS = 0.05;
+/** Stands for an earlier image that cannot be sent, so that the reply to it still makes sense. */
+const UNSENT = "[An image, which is left out]";
 
-/** Not `randomUUID`, which a page on plain HTTP lacks. */
-export function newId() {
-  return crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
-}
-
-export function newTurn(prompt, model, place) {
+export function newTurn(message, model, place) {
   return {
     id: newId(),
     place,
     time: Date.now(),
-    prompt,
+    prompt: message.prompt,
+    images: imagesOf(message),
+    /** Earlier images that the model could not see, or that the browser no longer had. */
+    numUnsent: 0,
     /** Empty for a server's only model. */
     model,
     thinking: "",
@@ -41,24 +44,52 @@ export function hasReply(turn) {
   return Boolean(turn.answer.trim() || turn.thinking.trim());
 }
 
-/** A turn with no answer is left out: many chat templates insist that the roles alternate. */
-export function historyOf(turns) {
-  return turns.filter((turn) => turn.answer).flatMap(({ prompt, answer }) => [
-    { role: "user", content: prompt },
-    { role: "assistant", content: answer },
-  ]);
+export function isSameMessage(first, second) {
+  const idsOf = (message) => imagesOf(message).map(({ id }) => id).join();
+  return first.prompt === second.prompt && idsOf(first) === idsOf(second);
 }
 
-export function messagesFor(system, turns, prompt) {
+/** A turn with no answer is left out of the history: many chat templates insist that the roles alternate. */
+export function answered(turns) {
+  return turns.filter((turn) => turn.answer);
+}
+
+/** `urls` are the images' data URLs, by id. */
+export function messagesOf(history, urls) {
+  return history.flatMap((turn) => [userMessage(turn, urls), { role: "assistant", content: turn.answer }]);
+}
+
+/** Images go before the text, which is the order that models were trained on. */
+function userMessage(turn, urls) {
+  const sent = imagesOf(turn).filter(({ id }) => urls.has(id));
+  const gaps = Array(imagesOf(turn).length - sent.length).fill(UNSENT);
+  const text = [...gaps, turn.prompt].filter(Boolean).join("\n");
+  if (!sent.length) return { role: "user", content: text };
+  const parts = sent.map(({ id }) => ({ type: "image_url", image_url: { url: urls.get(id) } }));
+  return { role: "user", content: text ? [...parts, { type: "text", text }] : parts };
+}
+
+/** Throws if the turn's own images cannot be sent. */
+async function requestFor(turn, { system, sampling, history }) {
+  const problem = objection(turn.model, turn.images, history);
+  if (problem) throw new Error(problem);
+  const earlier = history.flatMap(imagesOf);
+  const urls = await dataUrlsOf(sees(turn.model) ? [...earlier, ...turn.images] : []);
+  const lost = turn.images.find(({ id }) => !urls.has(id));
+  if (lost) throw new Error(`This browser no longer has “${lost.name}”. Use “Edit” to remove it and attach it again.`);
+  turn.numUnsent = earlier.filter(({ id }) => !urls.has(id)).length;
   const opening = system ? [{ role: "system", content: system }] : [];
-  return [...opening, ...historyOf(turns), { role: "user", content: prompt }];
+  const messages = [...opening, ...messagesOf(history, urls), userMessage(turn, urls)];
+  return { ...sampling, model: turn.model || undefined, messages };
 }
 
 /** Stream the reply into the turn. It never throws: the turn says how it ended, unless it was aborted. */
-export async function fillReply(turn, request, signal, onText) {
+export async function fillReply(turn, context, signal, onText) {
   const start = performance.now();
   let end = "stop";
+  let request;
   try {
+    request = await requestFor(turn, context);
     for await (const { choices, usage } of streamChat(request, signal)) {
       for (const { delta, finish_reason } of choices) {
         end = finish_reason ?? end;
@@ -73,7 +104,8 @@ export async function fillReply(turn, request, signal, onText) {
     }
     turn.end = end;
   } catch (error) {
-    if (!signal.aborted) Object.assign(turn, { end: "error", error: advise(error, request) });
+    if (signal.aborted) return;
+    Object.assign(turn, { end: "error", error: request ? advise(error, request) : error.message });
   }
 }
 

@@ -19,7 +19,7 @@ _POLICY = (
     "default-src 'none'",
     "script-src 'self'",
     "style-src 'self'",
-    "img-src 'self'",
+    "img-src 'self' blob:",  # Only the page's own scripts can make such an address, for a file that the user gave.
     "connect-src 'self'",
     "base-uri 'none'",
     "form-action 'none'",
