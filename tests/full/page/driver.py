@@ -8,14 +8,17 @@ KEY = "clé secrète"
 COMPLETIONS = "**/v1/chat/completions"
 ENDLESS = {"ignore_eos": True, "max_tokens": 7000}
 PHONE = {"viewport": {"width": 360, "height": 700}, "is_mobile": True, "has_touch": True}
+COPY = """([png, texts]) => navigator.clipboard.write([
+    new ClipboardItem({ "image/png": new Blob([new Uint8Array(png)], { type: "image/png" }), ...texts }),
+])"""
 
 
 def exactly(reply):
     return {"structured_outputs": {"choice": [reply]}}
 
 
-def user(text):
-    return {"role": "user", "content": text}
+def user(content):
+    return {"role": "user", "content": content}
 
 
 class ChatPage:
@@ -28,6 +31,8 @@ class ChatPage:
         self.error = self.turns.last.get_by_role("alert")
         self.rows = page.locator("#sidebar .title")
         self.unsaved = page.locator("#unsaved")
+        self.previews = page.get_by_role("list", name="Attached images").locator("img")
+        self.images = self.turns.locator(".images img")
         self.requests = []
         """The body of each chat request, as the page sent it."""
         self.extra_fields = {}
@@ -49,7 +54,7 @@ class ChatPage:
             self.faults.append(message.text)
 
     def _note_stray(self, request):
-        if not request.url.startswith(self._address):
+        if not request.url.removeprefix("blob:").startswith(self._address):
             self.faults.append(f"a request for {request.url}")
 
     def connected(self):
@@ -108,6 +113,33 @@ class ChatPage:
         """Have the model stream exactly this."""
         self.ask(message, **exactly(reply))
         expect(self.error).to_be_hidden()
+
+    def attach(self, *paths):
+        with self.page.expect_file_chooser() as chooser:
+            self.button("Attach images").click()
+        chooser.value.set_files(paths)
+        return self
+
+    def paste(self, png, text=None, html=None):
+        """Through the browser's real clipboard."""
+        texts = {kind: value for kind, value in {"text/plain": text, "text/html": html}.items() if value}
+        self.page.evaluate(COPY, [list(png.read_bytes()), texts])
+        self.page.keyboard.press("ControlOrMeta+V")
+
+    def drag(self, paths, *steps):
+        """Files from the desktop. A step is "dragEnter", "dragOver", "drop" or "dragCancel"."""
+        session = self.page.context.new_cdp_session(self.page)
+        data = {"items": [], "files": [str(path) for path in paths], "dragOperationsMask": 1}
+        for step in steps:
+            session.send("Input.dispatchDragEvent", {"type": step, "x": 600, "y": 200, "data": data})
+
+    def drop(self, *paths):
+        self.drag(paths, "dragEnter", "dragOver", "drop")
+
+    def exported(self, title, button):
+        with self.page.expect_download() as download:
+            self.options(title).button(button).click()
+        return download.value.suggested_filename, download.value.path().read_text(encoding="utf-8")
 
     def clipboard(self):
         return self.page.evaluate("navigator.clipboard.readText()")

@@ -25,12 +25,6 @@ RELEASED_TURN = {
 }
 
 
-def exported(chat, title, button):
-    with chat.page.expect_download() as download:
-        chat.options(title).button(button).click()
-    return download.value.suggested_filename, download.value.path().read_text(encoding="utf-8")
-
-
 def test_each_conversation_has_its_own_turns_and_draft(chat):
     chat.hear("One", "First")
     chat.box.fill("A draft")
@@ -67,8 +61,8 @@ def test_a_conversation_is_renamed_and_exported(chat):
     expect(chat.reload().rows).to_have_text([title])
 
     markdown = f"# \\<i\\>a/b\\</i\\> é\n\n## You\n\n````text\n{message}\n````\n\n## The model\n\n**Yes**\n"
-    assert exported(chat, title, "Export Markdown") == ("i a b i é.md", markdown)
-    data = json.loads(exported(chat, title, "Export JSON")[1])
+    assert chat.exported(title, "Export Markdown") == ("i a b i é.md", markdown)
+    data = json.loads(chat.exported(title, "Export JSON")[1])
     assert (data["version"], data["title"]) == (1, title)
     assert data["messages"] == [user(message), {"role": "assistant", "content": "**Yes**"}]
     [[turn]] = data["turns"]
@@ -79,7 +73,7 @@ def test_an_export_closes_the_code_in_which_a_reply_ended(chat):
     whole = "```a``` is\n\n````md\n```\n````"
     chat.hear("```python\nx = 1", "First")
     chat.hear(whole, "Second")
-    _, markdown = exported(chat, "First", "Export Markdown")
+    _, markdown = chat.exported("First", "Export Markdown")
     assert "x = 1\n```\n\n## You" in markdown
     assert markdown.endswith(f"{whole}\n")
 

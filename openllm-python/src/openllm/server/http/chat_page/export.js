@@ -21,7 +21,8 @@ const WRITERS = {
     const urls = await dataUrlsOf(all);
     const images = Object.fromEntries(all.map(({ id, name }) => [id, { name, url: urls.get(id) ?? null }]));
     const versions = places.map((entry) => entry.versions.map((turn) => describe(turn, turn === entry.turn)));
-    const data = { version: FORMAT_VERSION, title, messages: messagesOf(answered(turns), urls), turns: versions, images };
+    const messages = messagesOf(answered(turns), urls);
+    const data = { version: FORMAT_VERSION, title, messages, turns: versions, images };
     return `${JSON.stringify(data, null, 2)}\n`;
   },
 };

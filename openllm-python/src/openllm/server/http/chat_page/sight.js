@@ -19,7 +19,7 @@ export function objection(name, images, history) {
   const giant = all.find(({ width, height }) => width * height > caps.max_pixels);
   if (giant) {
     const [has, most] = [giant.width * giant.height, caps.max_pixels].map((pixels) => pixels.toLocaleString("en"));
-    return `“${giant.name}” has ${has} pixels, and this server takes ${most}. Remove it, and attach a smaller copy.`;
+    return `“${giant.name}” has ${has} pixels, and this server takes ${most}. Attach a smaller copy in its place.`;
   }
   const [own, total] = [excess(images, caps), excess(all, caps)];
   if (own) return `This message has ${own}. Remove ${images.length > 1 ? "some" : "it, and attach a smaller copy"}.`;

@@ -76,7 +76,7 @@ async function requestFor(turn, { system, sampling, history }) {
   const earlier = history.flatMap(imagesOf);
   const urls = await dataUrlsOf(sees(turn.model) ? [...earlier, ...turn.images] : []);
   const lost = turn.images.find(({ id }) => !urls.has(id));
-  if (lost) throw new Error(`This browser no longer has “${lost.name}”. Use “Edit” to remove it and attach it again.`);
+  if (lost) throw new Error(`This browser no longer has “${lost.name}”. Use “Edit” to attach it again.`);
   turn.numUnsent = earlier.filter(({ id }) => !urls.has(id)).length;
   const opening = system ? [{ role: "system", content: system }] : [];
   const messages = [...opening, ...messagesOf(history, urls), userMessage(turn, urls)];
