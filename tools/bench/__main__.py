@@ -14,6 +14,7 @@ from openllm_core.exceptions import OpenLLMException
 from tools.bench import report
 from tools.bench.options import (
     CHECKPOINT_MODES,
+    EMBEDDER,
     GGUF_TYPES,
     LARGE_MODEL,
     MEDIUM_MODEL,
@@ -41,6 +42,7 @@ BENCHMARKS = {
     "image": Benchmark("images:image", "one image's first token, against llama-server", "default,int8", model=SEEING),
     "transformers": Benchmark("libraries:against_transformers", "against transformers' generate", loads="solo"),
     "openvino": Benchmark("libraries:against_openvino", "against OpenVINO GenAI", "default,int8", "solo,crowd,long"),
+    "embeddings": Benchmark("embeddings:embeddings", "embedding and reranking", "default,int8", model=EMBEDDER),
     "vllm": Benchmark("vllm:vllm", "the vllm backend against vLLM's own server"),
     "ggml": Benchmark("backends:ggml", "the ggml backend against llama-server"),
     "ctranslate": Benchmark("backends:ctranslate", "the ctranslate backend against its library", "default,int8"),
