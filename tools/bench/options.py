@@ -11,6 +11,7 @@ LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 DENSE = "HuggingFaceTB/SmolLM3-3B"
 MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SEEING = "HuggingFaceTB/SmolVLM-256M-Instruct"
 HYBRID = "random-qwen3.5-0.6B"
 """`checkpoints` writes it."""
 
@@ -47,6 +48,7 @@ class Options:
     openvino_python: Path | None
     text: Path | None
     windows: int
+    image_size: tuple[int, int]
 
     @property
     def model_name(self) -> str:

@@ -1,6 +1,7 @@
 """One request's work on a model, over any transport: its caps, its metrics, and an end to all that it began."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Self, TypeVar
@@ -11,17 +12,18 @@ from pydantic_core import to_json
 from openllm.embedding import Kind
 from openllm.lanes import in_lane, size_of
 from openllm.llm.hooks import SIZE_FIELDS
-from openllm.llm.llm import LLM, pipeline_of
+from openllm.llm.llm import LLM, pipeline_of, traits_of
 from openllm.llm.request import GenerationRequest, Keywords, P, Prompt
+from openllm.llm.sight import in_lane_for
 from openllm.llm.streams import ChatStream, GenerationStream
-from openllm.server import limits
+from openllm.server import images, limits
 from openllm.server.access import Record
 from openllm.server.catalog.catalog import Catalog
 from openllm.server.errors import Failure, describe
 from openllm.server.served import ServedModel
 from openllm.text.templates.conversation import Conversation
 from openllm.text.templates.messages import Message
-from openllm_core.exceptions import ContextLengthError, ValidationError
+from openllm_core.exceptions import ContextLengthError, UnsupportedError, ValidationError
 from openllm_core.schemas import EmbeddingsOutput, RerankOutput, Usage
 
 T = TypeVar("T")
@@ -129,9 +131,8 @@ class Exchange:
         ]
 
     async def read_conversation(self, messages: Sequence[Message], options: Keywords) -> Conversation:
-        """The messages are in OpenAI's shape, and the options are the keywords of `Conversation.read`."""
-        self._check_chat(messages, options)
-        return await in_lane(size_of(messages, options), lambda: Conversation.read(messages, **options))
+        """The messages are in OpenAI's shape, with `SentImage`s. The options are those of `Conversation.read`."""
+        return await self._read_chat(Conversation.read, messages, options)
 
     async def chat(
         self, conversation: Conversation, adapter: str | None, options: Keywords, *, is_limit_a_ceiling: bool = False
@@ -162,17 +163,31 @@ class Exchange:
         self, render: Callable[..., T], messages: Sequence[Message], adapter: str | None, options: Keywords
     ) -> T:
         """`render` is the `LLM`'s `render_chat` or `tokenize_chat`."""
-        self._check_chat(messages, options)
-        return await in_lane(size_of(messages, options), lambda: render(messages, adapter_name=adapter, **options))
+        return await self._read_chat(render, messages, {**options, "adapter_name": adapter})
 
     def check_prompt(self, prompt: Prompt) -> None:
         if isinstance(prompt, str):
             self._check_size("prompt", len(prompt))
 
-    def _check_chat(self, messages: Sequence[Message], options: Keywords) -> None:
+    async def _read_chat(self, read: Callable[..., T], messages: Sequence[Message], options: Keywords) -> T:
         limits.check_options(options)
         limits.check_cap("messages", len(messages), limits.MAX_MESSAGES, " items")
-        self._check_size("messages", len(to_json(messages)))
+        self._check_size("messages", len(to_json(messages, fallback=lambda image: "")))
+        messages = await self._open_images(messages)
+        work = functools.partial(read, messages, image_caps=self.catalog.image_caps, **options)
+        return await in_lane_for(images.images_in(messages), size_of(messages, options), work)
+
+    async def _open_images(self, messages: Sequence[Message]) -> Sequence[Message]:
+        if not (sent := images.images_in(messages)):
+            return messages
+        if self.served.takes_images:
+            size, caps = sum(image.size for image in sent), self.catalog.image_caps
+            return await in_lane(size, lambda: images.open_images(messages, caps), road="uploads")
+        if images.images_in(messages := images.without_tools_images(messages)):
+            if self.catalog.image_caps.max_count:
+                await in_lane(0, traits_of(self.llm).check_sees, road="uploads")
+            raise UnsupportedError(f"{self.model_name} is served without images: send only text.", param="messages")
+        return messages
 
     def _check_size(self, param: str, size: int) -> None:
         context_length = self.llm.context_length

@@ -19,11 +19,15 @@ from openllm.store.progress import Progress
 from openllm_core.exceptions import ValidationError
 
 
-def _keep_alive(value: object) -> float:
+def _read_keep_alive(value: object) -> float:
     try:
         return read_duration(value)
     except ValueError:
-        raise ValidationError("keep_alive must be seconds, or a duration such as 5m.", param="keep_alive") from None
+        message = "keep_alive must be seconds, or a duration such as 30s, 5m or 1h30m."
+        raise ValidationError(message, param="keep_alive") from None
+
+
+KeepAlive = Annotated[float, BeforeValidator(_read_keep_alive, json_schema_input_type=float | str)]
 
 
 class ModelPath(Body):
@@ -35,8 +39,17 @@ class NamedModel(Body):
 
 
 class LoadRequest(NamedModel):
-    keep_alive: Annotated[float, BeforeValidator(_keep_alive, json_schema_input_type=float | str)] | None = None
+    keep_alive: KeepAlive | None = None
     """How long it may be idle. With a negative one, it stays until its room is needed."""
+
+
+class ImageLimits(TypedDict):
+    max_count: int
+    """In one request, with those of earlier turns."""
+    max_bytes: int
+    """Of one request's image files together, and not of their base64."""
+    max_pixels: int
+    """Of each image."""
 
 
 class Model(TypedDict):
@@ -48,6 +61,8 @@ class Model(TypedDict):
     max_model_len: int
     alias_of: str | None
     kind: Kind
+    images: ImageLimits | None
+    """Null for a model that takes none."""
     state: Literal["stored", "loading", "loaded"]
     size: int
     memory: int
@@ -120,6 +135,8 @@ async def _pull_events(steps: AsyncGenerator[Progress, None]) -> sse.Events:
 
 def _describe(catalog: Catalog, model: OfferedModel, name: str) -> Model:
     status, is_adapter = catalog.status_of(model), name in model.adapters
+    caps = catalog.image_caps
+    limits = ImageLimits(max_count=caps.max_count, max_bytes=caps.max_bytes, max_pixels=caps.max_pixels)
     return {
         "id": name,
         "object": "model",
@@ -129,6 +146,7 @@ def _describe(catalog: Catalog, model: OfferedModel, name: str) -> Model:
         "max_model_len": catalog.context_length_of(model),
         "alias_of": None if is_adapter or name == model.name else model.name,
         "kind": model.kind,
+        "images": limits if catalog.takes_images(model) else None,
         "state": status.state,
         "size": model.size,
         "memory": status.memory,
