@@ -14,7 +14,7 @@ import psutil
 
 from openllm.embedding import Kind
 from openllm.llm.llm import LLM
-from openllm.server import metrics
+from openllm.server import images, metrics
 from openllm.server.catalog import loading, pulling
 from openllm.server.catalog.admission import Admission, Ticket
 from openllm.server.catalog.offers import Choice, OfferedModel, Offers, offer_of
@@ -66,6 +66,7 @@ class Catalog:
         """`find_offers` looks again, and may block. Without it the models neither change nor leave."""
         self.offers = offers
         self.timeout = server.server_timeout
+        self.image_caps = images.caps_of(server)
         self.responses = ResponseStore()
         self._allows_pull = settings.allow_pull
         self._find_offers = find_offers
@@ -99,6 +100,12 @@ class Catalog:
     def is_ready(self) -> bool:
         """Where models come and go, one whose engine has failed is simply loaded again."""
         return self._find_offers is not None or all(served.is_healthy for served in self._served.values())
+
+    @property
+    def image_room(self) -> int:
+        """What images may add to a body, before it is known which model it names."""
+        may_see = self._find_offers is not None or any(served.takes_images for served in self._served.values())
+        return images.body_room(self.image_caps) if may_see else 0
 
     @property
     def summary(self) -> Loaded:
@@ -139,6 +146,10 @@ class Catalog:
     def context_length_of(self, model: OfferedModel) -> int:
         """An estimate, until it is loaded."""
         return served.context_length if (served := self._served.get(model)) else model.context_length
+
+    def takes_images(self, model: OfferedModel) -> bool:
+        served = self._served.get(model)
+        return served.takes_images if served else model.takes_images and self.image_caps.max_count > 0
 
     def llm_of(self, model: OfferedModel) -> LLM:
         """For its template, its tokenizer and its defaults. It may not be loaded, and then must not be made to."""
@@ -239,7 +250,7 @@ class Catalog:
         self._see_off(model)
 
     def _take_in(self, model: OfferedModel, llm: LLM) -> None:
-        self._served[model] = ServedModel(llm, model.name, model.memory, self.timeout)
+        self._served[model] = ServedModel(llm, model.name, model.memory, self.timeout, self.image_caps)
         self._admission.loaded(model, time.monotonic())
 
     async def _unload(self, model: OfferedModel, reason: str) -> None:
