@@ -1,7 +1,7 @@
 """`python convert.py LLAMA_CPP`: llama.cpp's converter, for one job on each line of the input.
 
 It has a process to itself since it needs its own `gguf` package. Random checkpoints have no tokenizer that it knows, so
-a file has either weights or a vocabulary.
+a file has either weights or a vocabulary, unless the job asks for both or gives the tokens.
 """
 
 import json
@@ -25,11 +25,21 @@ def keep_published_configs():
     conversion.ModelBase.load_hparams = staticmethod(load_hparams)
 
 
+def write_tokens(writer, tokens):
+    writer.add_tokenizer_model("gpt2")
+    writer.add_token_list(tokens)
+
+
 def convert(folder, file, kind, options):
     import conversion
     import gguf
 
     stored = conversion.ModelBase.load_hparams(Path(folder), False)
+    if options.pop("mmproj", False):
+        name = conversion.get_model_architecture(stored, conversion.ModelType.MMPROJ)
+        conversion.get_model_class(name, mmproj=True)(Path(folder), gguf.LlamaFileType[kind], Path(file)).write()
+        return
+    with_vocabulary, tokens = options.pop("with_vocabulary", False), options.pop("tokens", None)
     converter = conversion.get_model_class(conversion.get_model_architecture(stored, conversion.ModelType.TEXT))
     if converter.supports_mtp_export:
         converter.no_mtp = True
@@ -39,9 +49,10 @@ def convert(folder, file, kind, options):
     model = converter(Path(folder), gguf.LlamaFileType[kind], Path(file), eager=not only_vocabulary, **options)
     if only_vocabulary:
         model.write_vocab()
-    else:
-        getattr(model, "impl", model).set_vocab = lambda: None
-        model.write()
+        return
+    if not with_vocabulary:
+        getattr(model, "impl", model).set_vocab = lambda: tokens and write_tokens(model.gguf_writer, tokens)
+    model.write()
 
 
 if __name__ == "__main__":

@@ -290,4 +290,4 @@ MMPROJ_FORMS = {
         rearranged={"visual.patch_embed.proj.weight": _by_frame},
     ),
 }
-"""By `clip.projector_type`. Of the ways in which a tensor may be stored, the last is llama.cpp's, and another Ollama's."""
+"""By `clip.projector_type`. Where a tensor may be stored in two ways, the first is Ollama's."""
