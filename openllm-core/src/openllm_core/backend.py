@@ -39,7 +39,11 @@ class PromptImage:
     picture: Callable[[], Any]
     """Gives it as an upright Pillow image in RGB."""
     inputs: Mapping[str, Any]
-    """The arrays that the model's processor made of it."""
+    """The arrays that the model's processor made of it.
+
+    transformers' processor takes a prompt whole. All its images then have the same arrays, and the first one's span
+    covers the others, whose own are empty.
+    """
 
 
 @attrs.frozen(kw_only=True)
@@ -108,7 +112,10 @@ class Backend(Protocol):
 
     @property
     def capabilities(self) -> frozenset[str]:
-        """The generation fields that it honours, and `constraint`, `adapter`, `images` and `marks` if it does."""
+        """The generation fields that it honours, and `constraint`, `adapter`, `images` and `marks` if it does.
+
+        With `whole_prompts`, each image's `inputs` must be what transformers' processor makes of the whole prompt.
+        """
 
     @property
     def context_length(self) -> int:
@@ -145,6 +152,8 @@ class ModelFiles:
     """Whether it lies in a user's folder, where it may be overwritten. Nothing may then stay mapped from it."""
     reading: Reading = attrs.field(default=nullcontext, eq=False, repr=False)
     """A backend is made within it. It needs it again to put a file in `cache_dir`, or to read the checkpoint later."""
+    projector: Path | None = None
+    """The `mmproj` file, with the image tower of a GGUF model."""
 
 
 @attrs.frozen(kw_only=True)

@@ -68,9 +68,6 @@ MULTIMODAL: dict[str, Mapping[str, Any]] = {
 _ASSUMED: dict[str, tuple[str, bool]] = dict.fromkeys(("idefics3", "smolvlm"), ("llama", False))
 """The text model's type, and whether its head is tied, where a config is silent and they are not Mistral 3's."""
 
-ONLY_WITH_IMAGES = ("diffusion_gemma", "idefics", "kosmos-2", "paligemma", "pi05", "shieldgemma2")
-"""In transformers these look like decoders, but they insist on an image or do not read from left to right."""
-
 
 def text_config(stored: Mapping[str, Any]) -> Mapping[str, Any]:
     """The config itself, or that of the text model within it."""
@@ -78,6 +75,8 @@ def text_config(stored: Mapping[str, Any]) -> Mapping[str, Any]:
         return stored
     inner = stored.get("text_config") or {}
     model_type, is_tied = _ASSUMED.get(stored["model_type"], ("mistral", True))
-    outer = {"tie_word_embeddings": stored.get("tie_word_embeddings", is_tied) or inner.get("tie_word_embeddings", False)}
+    outer = {
+        "tie_word_embeddings": stored.get("tie_word_embeddings", is_tied) or inner.get("tie_word_embeddings", False)
+    }
     outer["quantization_config"] = stored.get("quantization_config")
     return {"model_type": model_type, **inner, **outer, **implied}
