@@ -1,15 +1,20 @@
 """The estimate of a model's memory, against what loading it makes."""
 
+import math
 import shutil
 
 import pytest
+from safetensors import safe_open
+from transformers import AutoModel
 
+from openllm.embedding import Embedder
 from openllm.engine.cache.needs import blocks_for, blocks_needed
 from openllm.llm.footprint import estimate_footprint
 from openllm.runners.fused import load_fused
 from openllm.server.catalog.sizing import plan_share
 from openllm_core import EngineConfig
 from openllm_core.backend import ModelFiles
+from tests.support.embedders import add_byte_tokenizer, add_pooling, load
 from tests.support.families import QWEN3_5
 from tests.support.models import SMOLLM, checkpoint
 from tests.support.tiny import tiny_checkpoint
@@ -30,6 +35,31 @@ def test_it_is_close_to_the_packed_weights_and_the_cache(tmp_path, architecture,
     (bare := tmp_path / "bare").mkdir()
     shutil.copy(folder / "config.json", bare)
     assert estimate_footprint(bare, engine) == footprint
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("architecture", ["bert", "qwen3"])
+def test_an_embedders_is_close_to_its_packed_weights(tmp_path, architecture, quantize):
+    folder = tiny_checkpoint(tmp_path / "model", architecture, auto_class=AutoModel, dtype="bfloat16", **SIZES)
+    load(Embedder, add_pooling(add_byte_tokenizer(folder), "mean"), tmp_path, quantize=quantize)
+    footprint, (packed,) = estimate_footprint(folder, EngineConfig(quantize=quantize)), tmp_path.glob("*.packed")
+    assert footprint.weights == pytest.approx(packed.stat().st_size, rel=0.02)
+    assert (footprint.is_fused, footprint.context_length) == (True, 512)
+    assert bool(footprint.cache_bytes(512)) == (architecture == "qwen3")
+
+
+def test_an_image_tower_is_counted(tmp_path):
+    real = checkpoint("HuggingFaceTB/SmolVLM-256M-Instruct")
+    folder = shutil.copytree(real, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors", "onnx"))
+    seeing = estimate_footprint(folder, EngineConfig())
+    (folder / "preprocessor_config.json").unlink()
+    blind = estimate_footprint(folder, EngineConfig())
+    with safe_open(real / "model.safetensors", "numpy") as file:
+        shapes = [
+            file.get_slice(name).get_shape() for name in list(file.keys()) if "vision" in name or "connector" in name
+        ]
+    assert seeing.weights - blind.weights == pytest.approx(2 * sum(map(math.prod, shapes)), rel=0.01)
+    assert seeing.working > blind.working
 
 
 def test_a_hybrids_cache_gets_the_room_for_its_state(tmp_path):

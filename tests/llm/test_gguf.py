@@ -151,7 +151,10 @@ def test_its_sampling_lies_below_the_users_and_all_its_end_tokens_count(file):
         (lambda model: model.metadata.update({"general.type": "mmproj"}), "no language model"),
         (lambda model: model.metadata["tokenizer.ggml.tokens"].__setitem__(9, "ab"), "a token twice"),
         (lambda model: model.metadata["tokenizer.ggml.tokens"].__setitem__(9, b"\xff"), "tokens that are not UTF-8"),
-        (lambda model: model.tensors.update({"v.post_layernorm.weight": stored(np.ones(8))}), "only Ollama.*v.post_layernorm"),
+        (
+            lambda model: model.tensors.update({"v.post_layernorm.weight": stored(np.ones(8))}),
+            "only Ollama.*v.post_layernorm",
+        ),
         (lambda model: model.metadata.update({"general.architecture": "gptoss"}), "only Ollama.*gptoss"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

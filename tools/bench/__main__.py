@@ -60,6 +60,7 @@ BENCHMARKS = {
     "compile": Benchmark("first_start:compiling", "the seconds that a first start compiles"),
     "turns": Benchmark("operation:turns", "tokens computed again in a ten-turn chat"),
     "gap": Benchmark("operation:gap", "a stream's longest wait while a long prompt is read"),
+    "behind": Benchmark("behind:behind", "a one-token chat's longest wait behind large requests for embeddings"),
     "refusals": Benchmark("refusals:refusals", "the time and memory that input past a cap takes (Linux only)"),
     "users": Benchmark("costs:users", "160 users against 16", loads="crowd"),
     "neighbour": Benchmark("costs:neighbour", "speed beside a busy process"),

@@ -19,6 +19,7 @@ from openllm.llm.footprint import (
     embedder_weight_bytes,
     estimate_footprint,
     fused_footprint,
+    with_tower,
 )
 from openllm.llm.settings import LLMSettings
 from openllm.models.config_values import asked_length
@@ -69,7 +70,11 @@ def _survey_fused(files: Preview, architecture: Architecture, engines: Mapping[s
         name: folder_weight_bytes(folder, architecture, each, files.weight_bytes) for name, each in engines.items()
     }
     model_type = read_json(folder / "config.json")["model_type"]
-    return survey_architecture(architecture, model_type, next(iter(engines.values())), sizes)
+    survey = survey_architecture(architecture, model_type, next(iter(engines.values())), sizes)
+    variants = [
+        each._replace(footprint=with_tower(each.footprint, folder, engines[each.name])) for each in survey.variants
+    ]
+    return attrs.evolve(survey, variants=variants)
 
 
 def survey_architecture(

@@ -7,7 +7,7 @@ import attrs
 
 from openllm.forecast.checkpoints import survey_architecture
 from openllm.forecast.survey import Survey, Variant
-from openllm.llm.footprint import gguf_footprint
+from openllm.llm.footprint import Footprint, gguf_footprint, with_tower
 from openllm.llm.ollama import modelfile_of, with_context
 from openllm.models.config_values import asked_length
 from openllm.models.gguf.reading import read_gguf
@@ -39,7 +39,18 @@ def survey_gguf(files: Preview, engine: EngineConfig, backend: str) -> Survey:
         sizes = {name: gguf_weight_bytes(checkpoint, architecture)}
         survey = survey_architecture(architecture, checkpoint.config["model_type"], engine, sizes)
         survey = survey if backend == "pt" else attrs.evolve(survey, runner=None)
-    return _with_other_files(survey, files) if files.other_files else survey
+    survey = _with_other_files(survey, files) if files.other_files else survey
+    if survey.runner != "fused":
+        return survey
+    variants = [each._replace(footprint=_with_tower(each.footprint, files, engine)) for each in survey.variants]
+    return attrs.evolve(survey, variants=variants)
+
+
+def _with_tower(footprint: Footprint, files: Preview, engine: EngineConfig) -> Footprint:
+    """One that is still on the hub goes by its file's size."""
+    if files.projector_bytes or files.opener:
+        return attrs.evolve(footprint, weights=footprint.weights + files.projector_bytes)
+    return with_tower(footprint, files.model.path, engine, files.model.projector)
 
 
 def _survey_for_ggml(file: GgufFile, name: str, file_bytes: int, engine: EngineConfig) -> Survey:

@@ -23,8 +23,10 @@ from openllm.models.description import (
     Stack,
 )
 from openllm.models.encoders.family import TextEncoder
+from openllm.models.gguf.mmproj import open_mmproj
 from openllm.models.gguf.reading import read_gguf
 from openllm.models.reading import read_architecture
+from openllm.models.vision.families import folder_vision
 from openllm.runners.fused.builder import MOST_ROWS
 from openllm.runners.fused.cache import asks_for_float32, foresee_cache
 from openllm.runners.fused.sizes import WeightBytes, encoder_weight_bytes, folder_weight_bytes, gguf_weight_bytes
@@ -46,6 +48,8 @@ _BYTES_PER_INPUT_WORD = 1000
 _TORCH_ROWS, _TORCH_ROW_WIDTH = 2048, 16
 """The rows of a step in another library, and the hidden states' worth that each of them holds at the peak."""
 _USUAL_CONTEXT = 2048
+_USUAL_PATCHES = 4096
+"""That attend to each other. Only a tower that takes an image at its own size, as Qwen's does, may have more."""
 
 
 @attrs.frozen(kw_only=True)
@@ -76,12 +80,13 @@ def estimate_footprint(
     *,
     backend: str | None = None,
     trust_remote_code: bool = False,
+    projector: Path | None = None,
 ) -> Footprint:
     """`path` is a GGUF file, or a folder. If that has only `config.json`, `stored_bytes` is its weights' size."""
     may_fuse = backend in (None, "pt") and engine.runner in ("auto", "fused")
     if is_gguf(path):
         file, file_bytes = GgufFile(path), sum((path.parent / name).stat().st_size for name in gguf_parts(path.name))
-        return gguf_footprint(file, file_bytes, engine, may_fuse=may_fuse)
+        return with_tower(gguf_footprint(file, file_bytes, engine, may_fuse=may_fuse), path, engine, projector)
     if stored_bytes is None:
         stored_bytes = _stored_bytes(path)
     if kind_of(path) != "generates":
@@ -91,7 +96,7 @@ def estimate_footprint(
         with contextlib.suppress(UnsupportedError):
             architecture = read_architecture(FolderCheckpoint(path).config, path / "config.json")
             sizes = folder_weight_bytes(path, architecture, engine, stored_bytes)
-            return fused_footprint(architecture, sizes.total, engine)
+            return with_tower(fused_footprint(architecture, sizes.total, engine), path, engine)
     return _of_transformers(path, engine, stored_bytes)
 
 
@@ -106,6 +111,27 @@ def fused_footprint(architecture: Architecture, weight_bytes: int, engine: Engin
         block_bytes=block_bytes,
         needs=needs,
     )
+
+
+def with_tower(footprint: Footprint, path: Path, engine: EngineConfig, projector: Path | None = None) -> Footprint:
+    """Add the image tower, if the fused runner would load one. `projector` is a GGUF file's `mmproj`."""
+    if not footprint.is_fused or not (found := _find_tower(path, engine, projector)):
+        return footprint
+    encoder, num_bytes = found
+    working = footprint.working + _input_bytes(encoder, _USUAL_PATCHES)
+    return attrs.evolve(footprint, weights=footprint.weights + num_bytes, working=working)
+
+
+def _find_tower(path: Path, engine: EngineConfig, projector: Path | None) -> tuple[Encoder, int] | None:
+    with contextlib.suppress(OpenLLMException):  # The model then serves only text.
+        if is_gguf(path):
+            tower = open_mmproj(path, projector)
+            return (tower.vision.encoder, tower.num_bytes) if tower else None
+        if vision := folder_vision(path):
+            engine = engine.updated(quantize="int8") if engine.quantize == "int4" else engine
+            width = _declared_width(read_json(path / "config.json"))
+            return vision.encoder, encoder_weight_bytes(vision.encoder, engine, width).total
+    return None
 
 
 def embedder_weight_bytes(
@@ -137,9 +163,9 @@ def embedder_footprint(
 
 
 def _input_bytes(stack: Stack, length: int) -> int:
-    """The buffers of a step, and an input's states. An encoder also keeps one layer's queries, keys and values."""
+    """The buffers of a step, and an input's states. An encoder also keeps two layers' queries, keys and values."""
     widest = max((each.qkv.num_weights // each.qkv.depth for each in stack.find(Attention)), default=0)
-    width = 2 * stack.hidden_size + (widest if isinstance(stack, Encoder) else 0)
+    width = 2 * stack.hidden_size + (2 * widest if isinstance(stack, Encoder) else 0)
     return MOST_ROWS * _row_bytes(stack) + 4 * width * max(length, MOST_ROWS)
 
 

@@ -30,6 +30,8 @@ class Preview:
     """Reads a GGUF file on the hub."""
     other_files: Mapping[str, int] = {}
     """The bytes of the other GGUF models in its repository, by their stems."""
+    projector_bytes: int = 0
+    """Of the `mmproj` of one on the hub."""
 
 
 def preview(model_id: str, settings: ModelSettings, *, with_others: bool = False) -> Preview:
@@ -72,6 +74,7 @@ def _of_version(version: Version, with_others: bool) -> Preview:
     missing = repository.sizes([name for name in weights if name not in sizes])
     sizes |= missing
     found = Preview(model, sum(sizes.values()) - sizes.get(projector, 0), sum(missing.values()))
+    found = attrs.evolve(found, projector_bytes=sizes.get(projector, 0))
     if not main_file:
         for name in version.names:
             if name.endswith(("config.json", "modules.json", ".py")):

@@ -107,7 +107,8 @@ class Survey:
         )
         try:
             model = attrs.evolve(model, **file_facts(stored))
-            model = self._sized(attrs.evolve(model, kind=kind_of(stored.path)), {**each.keywords, **_pinned(stored)})
+            own = {**each.keywords, **_pinned(stored)}
+            model = self._sized(attrs.evolve(model, kind=kind_of(stored.path)), own, stored.projector)
             model = attrs.evolve(model, takes_images=_may_see(model, stored))
         except Exception as error:  # Whatever is wrong with one model's files, the others are offered.
             logger.debug("%s cannot be read.", each.name, exc_info=error)
@@ -115,14 +116,14 @@ class Survey:
         self._known[key] = model
         return model
 
-    def _sized(self, model: OfferedModel, own: Mapping[str, Any]) -> OfferedModel:
+    def _sized(self, model: OfferedModel, own: Mapping[str, Any], projector: Path | None) -> OfferedModel:
         keywords = {**self._shared_for(model, own), **own}
         engine = EngineConfig(**share_of(EngineConfig, keywords))
         if find_class(model.llm_class).load_model is not LLM.load_model:
             engine = engine.updated(runner="paged")
         is_trusted = keywords.get("trust_remote_code", False)
         footprint = estimate_footprint(
-            model.path, engine, backend=keywords.get("backend"), trust_remote_code=is_trusted
+            model.path, engine, backend=keywords.get("backend"), trust_remote_code=is_trusted, projector=projector
         )
         if "max_model_len" not in own and footprint.context_length < keywords.get("max_model_len", 0):
             del keywords["max_model_len"]
