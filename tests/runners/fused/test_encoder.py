@@ -185,6 +185,11 @@ def test_a_row_is_the_same_whatever_its_batch_pieces_and_threads(encoder, inputs
     np.testing.assert_array_equal(np.concatenate([other.encode(*packed([each])) for each in inputs]), together)
 
 
+def test_first_rows_alone_are_those_of_the_whole(encoder, inputs):
+    firsts = finish(encoder.pieces(*packed(inputs), firsts_only=True))
+    np.testing.assert_array_equal(firsts, encoder.encode(*packed(inputs))[np.cumsum(LENGTHS) - LENGTHS])
+
+
 def test_runs_may_take_turns(encoder, inputs):
     runs = [encoder.pieces(*packed(inputs[:2])), encoder.pieces(*packed(inputs[2:4]))]
     for run in runs * 2:

@@ -90,7 +90,8 @@ def _load_fused(files: ModelFiles, recipe: Recipe, engine: EngineConfig, task: T
     backbone, classifier = read_fusable(recipe, engine, trust_remote_code=is_trusted)
     transformer: Transformer
     if isinstance(backbone, TextEncoder):
-        transformer = EncoderTransformer(backbone, files, engine)
+        scores_first = task == "score" and classifier is not None and classifier.pooling == "cls"
+        transformer = EncoderTransformer(backbone, files, engine, firsts_only=scores_first or task == "first state")
     else:
         may_chat = not recipe.stages and recipe.class_name.endswith(("CausalLM", "ConditionalGeneration"))
         runner = load_headless(files, backbone, engine, may_chat=may_chat)

@@ -21,9 +21,9 @@ class EncoderTransformer:
     is_padded = False
     max_batch_tokens = MOST_ROWS
 
-    def __init__(self, description: TextEncoder, files: ModelFiles, engine: EngineConfig) -> None:
+    def __init__(self, description: TextEncoder, files: ModelFiles, engine: EngineConfig, *, firsts_only: bool) -> None:
         self.vocab_size, self.context_length = description.vocab_size, description.context_length
-        self._description = description
+        self._description, self._firsts_only = description, firsts_only
         open_checkpoint = functools.partial(
             FolderCheckpoint, files.path, description.naming, may_change=files.may_change
         )
@@ -31,8 +31,9 @@ class EncoderTransformer:
 
     def run(self, batch: Sequence[Input]) -> Work[list[Floats]]:
         lengths = [len(item.token_ids) for item in batch]
-        states = yield from self._encoder.pieces(self._embedded(batch, lengths), lengths)
-        return [states[start:end] for start, end in itertools.pairwise(itertools.accumulate(lengths, initial=0))]
+        states = yield from self._encoder.pieces(self._embedded(batch, lengths), lengths, firsts_only=self._firsts_only)
+        edges = range(len(batch) + 1) if self._firsts_only else itertools.accumulate(lengths, initial=0)
+        return [states[start:end] for start, end in itertools.pairwise(edges)]
 
     def _embedded(self, batch: Sequence[Input], lengths: list[int]) -> Floats:
         description, rows = self._description, self._encoder.rows

@@ -3,6 +3,7 @@
 A row's result is the same, bit for bit, whatever inputs lie beside its own.
 """
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -31,6 +32,7 @@ from openllm_core.exceptions import UnsupportedError
 Result = TypeVar("Result")
 
 _FEWEST_PASS_ROWS = 48
+_KEPT_SLOTS = 2 * MOST_ROWS
 _PIECE_PRODUCTS = 5e9
 """Multiplications in a piece of work, for each thread: about a tenth of a second."""
 
@@ -86,18 +88,22 @@ class FusedEncoder:
         return finish(self.pieces(x, lengths, positions))
 
     def pieces(
-        self, x: NDArray[Any], lengths: Sequence[int], positions: ArrayLike | None = None
+        self, x: NDArray[Any], lengths: Sequence[int], positions: ArrayLike | None = None, *, firsts_only: bool = False
     ) -> Generator[None, None, Floats]:
-        """`encode`, which yields after each short piece of work. `positions` is [row] or [row, axis]."""
+        """`encode`, which yields after each short piece of work. `positions` is [row] or [row, axis].
+
+        With `firsts_only` it gives each input's first row, and spares the others most of the last layer.
+        """
         if x.shape != (sum(lengths), self.description.hidden_size):
             raise ValueError(f"Rows of the shape {x.shape} are not the encoder's inputs.")
+        starts = np.cumsum(lengths) - lengths
         if positions is None:
-            positions = np.arange(len(x)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+            positions = np.arange(len(x)) - np.repeat(starts, lengths)
         hidden, positions, first = np.array(x, np.float32), np.asarray(positions, np.float32), 0
         for group in self._groups(lengths):
             rows = slice(first, first := first + sum(group))
-            yield from self._encode_group(hidden[rows], positions[rows], group)
-        return hidden
+            yield from self._encode_group(hidden[rows], positions[rows], group, firsts_only)
+        return hidden[starts] if firsts_only else hidden
 
     def project(self, product: Product, x: NDArray[Any], activation: Activation | None = None) -> Floats:
         """For a product of one part."""
@@ -143,27 +149,38 @@ class FusedEncoder:
         if group:
             yield group
 
-    def _encode_group(self, hidden: Floats, positions: Floats, lengths: list[int]) -> Iterator[None]:
-        num_slots = len(hidden)
+    def _encode_group(self, hidden: Floats, positions: Floats, lengths: list[int], firsts_only: bool) -> Iterator[None]:
         passes = [*_passes(hidden, positions, lengths, self._pass_rows(lengths[0] if len(lengths) == 1 else 0))]
-        size = (num_slots + LANES) * self._program.slot_size  # Tiles read past the last slot.
-        is_small = num_slots <= 4 * MOST_ROWS
-        memory = self._spare_slots.pop() if is_small and self._spare_slots else aligned_zeros(1, 0)
-        memory = memory if memory.size >= size else aligned_zeros(1, size)
-        for stage, own in itertools.product(self._program.stages, passes):
-            self._load(own)
-            self._run(
-                stage,
-                len(own.hidden),
-                runs=address(own.runs),
-                num_runs=len(own.runs),
-                num_places=num_slots,
-                cache=address(memory),
-            )
-            yield
-        self._load(None)
-        if is_small:  # Memory that was used before need not be mapped again.
-            self._spare_slots[:] = [memory]
+        *stages, last_stage = self._program.stages
+        with self._slots(len(hidden)) as slots:
+            for stage, own in itertools.product(stages if firsts_only else self._program.stages, passes):
+                self._run_stage(stage, own, slots, len(hidden))
+                yield
+            self._load(None)
+            if firsts_only:
+                starts = np.cumsum(lengths) - lengths
+                runs = [
+                    (row, 1, 0, start, length) for row, (start, length) in enumerate(zip(starts, lengths, strict=True))
+                ]
+                firsts = _Pass(hidden[starts], positions[starts], np.array(runs, np.int64))
+                self._run_stage(last_stage, firsts, slots, len(hidden))
+                self._load(None)
+                hidden[starts] = firsts.hidden
+
+    @contextlib.contextmanager
+    def _slots(self, count: int) -> Iterator[Floats]:
+        """Those of a few passes are kept for the next inputs, since new memory is slow to touch."""
+        is_kept = count <= _KEPT_SLOTS
+        size = (max(count, _KEPT_SLOTS) + LANES) * self._program.slot_size  # Tiles read past the last slot.
+        slots = self._spare_slots.pop() if is_kept and self._spare_slots else aligned_zeros(1, size)
+        yield slots
+        if is_kept:
+            self._spare_slots[:] = [slots]
+
+    def _run_stage(self, stage: Words, own: _Pass, slots: Floats, num_slots: int) -> None:
+        self._load(own)
+        runs = {"runs": address(own.runs), "num_runs": len(own.runs)}
+        self._run(stage, len(own.hidden), num_places=num_slots, cache=address(slots), **runs)
 
     def _load(self, new: _Pass | None) -> None:
         """Bring a pass's rows into the program, after giving the last one its own back."""
