@@ -1,19 +1,19 @@
 """Surveys a GGUF file by its header, which may be read from the hub."""
 
 import math
-import re
 from collections.abc import Iterable
 
 import attrs
 
 from openllm.forecast.checkpoints import survey_architecture
 from openllm.forecast.survey import Survey, Variant
-from openllm.llm.footprint import gguf_footprint
+from openllm.llm.footprint import Footprint, gguf_footprint, with_tower
 from openllm.llm.ollama import modelfile_of, with_context
 from openllm.models.config_values import asked_length
 from openllm.models.gguf.reading import read_gguf
 from openllm.runners.fused.sizes import gguf_weight_bytes
 from openllm.store.preview import Preview
+from openllm.store.references import gguf_quant
 from openllm.store.selection import gguf_stem
 from openllm.weights.gguf.file import GgufFile
 from openllm.weights.gguf.header import Tensor, open_on_disk
@@ -21,7 +21,6 @@ from openllm.weights.gguf.vocabulary import GgufVocabulary
 from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import UnsupportedError
 
-_QUANT = re.compile(r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d\w*|B?F16|F32|MXFP4\w*)$", re.IGNORECASE)
 _NOT_MULTIPLIED = ("token_embd.", "per_layer_token_embd.")
 
 
@@ -40,7 +39,18 @@ def survey_gguf(files: Preview, engine: EngineConfig, backend: str) -> Survey:
         sizes = {name: gguf_weight_bytes(checkpoint, architecture)}
         survey = survey_architecture(architecture, checkpoint.config["model_type"], engine, sizes)
         survey = survey if backend == "pt" else attrs.evolve(survey, runner=None)
-    return _with_other_files(survey, files) if files.other_files else survey
+    survey = _with_other_files(survey, files) if files.other_files else survey
+    if survey.runner != "fused":
+        return survey
+    variants = [each._replace(footprint=_with_tower(each.footprint, files, engine)) for each in survey.variants]
+    return attrs.evolve(survey, variants=variants)
+
+
+def _with_tower(footprint: Footprint, files: Preview, engine: EngineConfig) -> Footprint:
+    """One that is still on the hub goes by its file's size."""
+    if files.projector_bytes or files.opener:
+        return attrs.evolve(footprint, weights=footprint.weights + files.projector_bytes)
+    return with_tower(footprint, files.model.path, engine, files.model.projector)
 
 
 def _survey_for_ggml(file: GgufFile, name: str, file_bytes: int, engine: EngineConfig) -> Survey:
@@ -84,4 +94,4 @@ def _with_other_files(survey: Survey, files: Preview) -> Survey:
 
 
 def _quant_of(stem: str) -> str | None:
-    return found[0].upper() if (found := _QUANT.search(stem)) else None
+    return quant.upper() if (quant := gguf_quant(file := f"{stem}.gguf")) != file else None
