@@ -12,6 +12,7 @@ from openllm import store
 from openllm.backends import load_backend
 from openllm.backends.gpu_support import for_torch
 from openllm.llm.encoders import check_alone, engine_beside
+from openllm.llm.image_processors import find_image_processor
 from openllm.llm.ollama import (
     OllamaChatFormat,
     modelfile_of,
@@ -25,12 +26,16 @@ from openllm.llm.pipeline import Pipeline
 from openllm.llm.request import check_adapter
 from openllm.llm.served_version import ServedVersion, load_whole
 from openllm.llm.settings import LLMSettings
+from openllm.llm.sight import Sight
+from openllm.llm.whole_prompts import find_whole_prompts
+from openllm.models.image_types import ONLY_WITH_IMAGES
 from openllm.store import entries
 from openllm.store.folders import is_gguf
 from openllm.store.importing import find_adapter
 from openllm.store.ollama import Modelfile
 from openllm.text.templates.chat_format import ChatFormat
 from openllm.text.templates.given import checked_templates, read_given_templates
+from openllm.text.templates.template import BARE_TEMPLATE
 from openllm.text.tokenizers.auto_tokenizer import TransformersTokenizer, load_transformers_tokenizer
 from openllm.text.tokenizers.files import (
     find_templates,
@@ -90,6 +95,7 @@ class Loader:
         self._is_closed = False
         self._transformers_tokenizer = Once[Any]()
         self._tokenizer = Once[Tokenizer]()
+        self._sight = Once[Sight]()
         self._chat_format = Once[ChatFormat]()
         self._adapter_formats = {name: Once[ChatFormat]() for name in self.settings.model.adapter_map.values()}
         self.loaded_pipeline = Once[Pipeline]()
@@ -239,9 +245,12 @@ class Loader:
     def chat_format(self, adapter: str | None = None) -> ChatFormat:
         """The model's, or that of an adapter with a template of its own."""
         if adapter is None:
-            return self._chat_format.get(self._load_chat_format)
+            return self._chat_format.get(lambda: self._with_sight(self._load_chat_format()))
         check_adapter(adapter, self._adapter_formats)
-        return self._adapter_formats[adapter].get(lambda: self._load_adapter_format(adapter))
+        return self._adapter_formats[adapter].get(lambda: self._with_sight(self._load_adapter_format(adapter)))
+
+    def sight(self) -> Sight:
+        return self._sight.get(self._make_sight)
 
     def pipeline(self) -> Pipeline:
         return self.loaded_pipeline.get(self._load_pipeline)
@@ -347,6 +356,16 @@ class Loader:
         """Whether it is a code model of Ollama's that has only a template in Go."""
         return bool(self._modelfile) and not (self.settings.model.chat_template or self.tokenizer().chat_templates)
 
+    def _make_sight(self) -> Sight:
+        files, trusts_code = self.stored().files, self.settings.model.trust_remote_code
+        find = functools.partial(find_image_processor, files, self.tokenizer(), trust_remote_code=trusts_code)
+        find_whole = functools.partial(find_whole_prompts, _clean_files(files), trust_remote_code=trusts_code)
+        return Sight(self.settings.model_id, self.backend_name(), self.tokenizer(), find, find_whole)
+
+    def _with_sight(self, chat_format: ChatFormat) -> ChatFormat:
+        chat_format.image_placeholder = self.sight().placeholder
+        return chat_format
+
     def _load_chat_format(self) -> ChatFormat:
         tokenizer, config = self.tokenizer(), self.settings.config
         if file := self.settings.model.chat_template:
@@ -355,6 +374,8 @@ class Loader:
             raise no_template(self.settings.model_id)
         if config.template and not tokenizer.chat_templates:
             return ChatFormat.for_instructions(config.template, config.system_message, tokenizer)
+        if not tokenizer.chat_templates and self.model_config.get("model_type") in ONLY_WITH_IMAGES:
+            return self._format_of({"default": BARE_TEMPLATE}, {})
         return self._format_of(tokenizer.chat_templates, {})
 
     def _load_adapter_format(self, adapter: str) -> ChatFormat:
@@ -406,12 +427,14 @@ class Loader:
             tokenizer_json=tokenizer.to_json,
         )
         backend = load_backend(self.backend_name(), spec)
+        self.sight().attach(backend)
         return Pipeline(
             backend,
             tokenizer,
             config,
             engine,
             chat_formats={adapter: self._format_or_refusal(adapter) for adapter in (None, *spec.adapters)},
+            sight=self.sight(),
             end_ids=self._named_ends(),
             is_encoder_decoder=bool(self.model_config.get("is_encoder_decoder")),
         )

@@ -36,6 +36,7 @@ def attend(code: Builder, mixer: Attention, x: Floats) -> Floats:
             cache=cache, positions=positions, keys=parts[1], values=parts[-1], value_gain=gain
         )
         code.emit(instruction, writes_cache=True)
+    code.pauses.append((len(code.instructions), [x, parts[0]]))
     masks = _choose_tokens(code, mixer, mixer.indexer, cache, x) if mixer.indexer else None
     attended, query_stride = code.buffer("attended", mixer.out.depth), size * (2 if mixer.has_query_gates else 1)
     instruction = attention.attention_operation(cache.format)(
@@ -51,6 +52,7 @@ def attend(code: Builder, mixer: Attention, x: Floats) -> Floats:
         masks=masks,
         mask_stride=0 if masks is None else masks.shape[1],
         out=attended,
+        **code.reach(has_window=mixer.window is not None),
     )
     code.emit(instruction, attention.scratch_size(size, mixer.group_size))
     if mixer.has_query_gates:
