@@ -23,7 +23,7 @@ logger = logging.getLogger("openllm")
 
 T = TypeVar("T")
 
-_BLIND_BACKENDS = ("ggml", "ctranslate", "flax", "tf")
+BLIND_BACKENDS = ("ggml", "ctranslate", "flax", "tf")
 _PIXELS_PER_CHARACTER = 256
 _NUM_TOKENS_AT_EDGES = 2
 """The most that an image's text saves by merging with what is on its two sides."""
@@ -49,7 +49,7 @@ class Sight:
         """`find` gives our own processor, and `find_whole` transformers'. Each gives None if the model has none."""
         self._model_id = model_id
         self._backend_name = backend_name
-        self._has_capability = backend_name not in _BLIND_BACKENDS
+        self._has_capability = backend_name not in BLIND_BACKENDS
         self._tokenizer = tokenizer
         self._find = find
         self._found = Once[tuple[PreparedImages | None]]()

@@ -1,18 +1,21 @@
 """Ollama's messages and tools, on their way to OpenAI's shape."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, TypeAdapter
 from pydantic_core import to_json
 
-from openllm.server.http.body import Body, Items
+from openllm.server.http.body import Body, ImageData, Items
 from openllm.server.http.dialects.conversation import JsonObject
+from openllm.server.images import Piece, SentImage
 from openllm.server.limits import MAX_TOOLS
+from openllm.text.templates.content import Content, content_of, pieces_in
 from openllm_core.exceptions import ValidationError
 
-NO_IMAGES: tuple[str, tuple[object, ...]] = ("images", ([],))
-
+_IMAGE_MARK = re.compile(r"(\[img(?:-[0-9]{1,9})?\])")
+_IMAGE_GONE = "[An image was here, which you can no longer see.]"
 _CONTEXT_VERSION = 2_000_000_001
 """No token has such an id, and it fits the 32 bits that some clients allow."""
 _TURNS = TypeAdapter(Items[tuple[str, str]])
@@ -29,10 +32,10 @@ class Call(Body):
 
 
 class Message(Body):
-    refused = (NO_IMAGES,)
-
     role: Annotated[str, AfterValidator(str.lower)]
     content: str = ""
+    images: Items[ImageData] = Field(default_factory=list)
+    """They come before the content, but for those that `[img]` or `[img-N]` places within it."""
     thinking: str = ""
     tool_calls: Annotated[Items[Call], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
     tool_name: str = ""
@@ -43,8 +46,10 @@ def translate_messages(messages: Sequence[Message]) -> list[JsonObject]:
     """Many clients send no ids. A result then answers the first open call of its tool, or else the first of all."""
     translated: list[JsonObject] = []
     open_calls: list[JsonObject] = []
+    num_images = 0
     for place, message in enumerate(messages):
-        turn: JsonObject = {"role": message.role, "content": message.content}
+        turn: JsonObject = {"role": message.role, "content": place_images(message.content, message.images, num_images)}
+        num_images += len(message.images)
         if message.thinking:
             turn["reasoning_content"] = message.thinking
         if message.tool_calls:
@@ -55,6 +60,17 @@ def translate_messages(messages: Sequence[Message]) -> list[JsonObject]:
             turn |= _answered(message, open_calls)
         translated.append(turn)
     return translated
+
+
+def place_images(text: str, images: Sequence[str], first_number: int = 0) -> Content:
+    """`[img-N]` counts through the whole request, and `[img]` is the next one. A mark that means none stays text."""
+    if not images:
+        return text
+    unplaced = {f"[img-{number}]": SentImage(data) for number, data in enumerate(images, first_number)}
+    numbered: list[Piece] = [unplaced.pop(each, each) for each in _IMAGE_MARK.split(text)]
+    others = iter(unplaced.values())
+    pieces = [next(others, each) if each == "[img]" else each for each in numbered]
+    return content_of([*others, *pieces])
 
 
 def _call(call: Call, own_id: str) -> JsonObject:
@@ -78,7 +94,12 @@ def translate_tools(tools: Sequence[JsonObject]) -> list[JsonObject]:
 
 def write_context(messages: Sequence[Mapping[str, Any]]) -> list[int]:
     """The `context` of /api/generate. It holds the messages and not their tokens, so that they meet the template."""
-    return [_CONTEXT_VERSION, *to_json([(message["role"], message["content"]) for message in messages])]
+    return [_CONTEXT_VERSION, *to_json([(message["role"], _as_text(message["content"])) for message in messages])]
+
+
+def _as_text(content: Content) -> str:
+    """A photo would take tens of millions of numbers."""
+    return "".join(piece if isinstance(piece, str) else _IMAGE_GONE for piece in pieces_in(content))
 
 
 def read_context(context: Sequence[int]) -> list[JsonObject]:
