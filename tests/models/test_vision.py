@@ -16,7 +16,7 @@ from openllm.models.vision.description import TILES
 from openllm.models.vision.families import TOWERS, folder_vision, read_vision
 from openllm.models.vision.smolvlm import buckets
 from openllm_core.exceptions import ModelLoadError, UnsupportedError, ValidationError
-from tests.support.towers import SEEING, noise, reference_processor, save_processor, seeing_folder
+from tests.support.towers import noise, reference_processor, save_processor, seeing_folder
 
 ODD_SIZES = [(1, 1), (1, 5000), (5000, 1), (3, 3), (2, 3), (3, 200), (26, 26), (52, 26), (30, 30), (2000, 1500)]
 COLOURS = {"do_normalize": True, "image_mean": [0.1, 0.5, 0.7], "image_std": [0.2, 0.3, 0.9], "rescale_factor": 0.01}

@@ -169,7 +169,15 @@ class ToyDisk:
 
 
 def toy_engine(
-    runner=None, *, num_blocks=1000, max_cached=None, max_num_seqs=64, prompt_lookup=False, draft=None, disk=None, max_encoded_bytes=2**20,
+    runner=None,
+    *,
+    num_blocks=1000,
+    max_cached=None,
+    max_num_seqs=64,
+    prompt_lookup=False,
+    draft=None,
+    disk=None,
+    max_encoded_bytes=2**20,
 ):
     drafter = draft and Drafter(draft, VOCAB_SIZE, cost=0.05)
     speculator = Speculator(prompt_lookup=prompt_lookup, drafter=drafter)

@@ -104,7 +104,9 @@ def _load_fused(spec: ModelSpec, adapters: Mapping[str, Adapter], *, with_tower:
     if spec.loader_kwargs:
         raise UnsupportedError(f"{min(spec.loader_kwargs)} is an option of transformers")
     check_fusable(spec.engine)
-    return load_fused(spec.files, spec.engine, adapters, trust_remote_code=spec.trust_remote_code, with_tower=with_tower)
+    return load_fused(
+        spec.files, spec.engine, adapters, trust_remote_code=spec.trust_remote_code, with_tower=with_tower
+    )
 
 
 def check_fusable(engine: EngineConfig) -> None:
