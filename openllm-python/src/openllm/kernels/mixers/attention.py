@@ -1,4 +1,4 @@
-"""Causal attention over a paged cache.
+"""Attention over a paged cache. It is causal, but that the tokens of an image may see each other.
 
 A page holds one KV head's keys, then its values, for one block of 16 tokens. Both lie as panels of a matrix: keys as
 [dimension, token], values as [16 dimensions, token, dimension]. So both of attention's products use the ordinary tile,
@@ -58,6 +58,10 @@ class Queries(NamedTuple):
     """For each token and page, a bit for each token there that it may see."""
     mask_stride: int
     """0 if there are no masks."""
+    behind: Pointer
+    """For each token, how many positions before it it sees whatever the window."""
+    ahead: Pointer
+    """For each token, how many positions after it it sees. They are in the cache already."""
 
 
 CACHE = record_type(table=INT, offset=INT, page_bytes=INT, format=INT, num_heads=INT, head_size=INT)
@@ -125,17 +129,19 @@ def attend(queries: Queries, pages: Pages, format: int, scratch: Pointer, out: P
     for i in range(0, num_rows * width, LANES):
         store(sums + i, zeros(1))
 
-    end = queries.first_position + queries.num_tokens
-    oldest = max(0, queries.first_position + 1 - queries.window)
+    oldest, end = queries.first_position, 0
+    for token in range(queries.num_tokens):
+        first_seen, end_seen = _seen(queries, token)
+        oldest, end = min(oldest, first_seen), max(end, end_seen)
     for stretch in range(oldest - oldest % _STRETCH, end, _STRETCH):
         span = range(max(stretch, oldest) // PAGE_TOKENS, -(-min(end, stretch + _STRETCH) // PAGE_TOKENS))
         _score(queries.start, num_rows, pages, span, scores, format)
         for row in range(num_rows):
-            seen = queries.first_position + row // queries.group_size + 1 - span.start * PAGE_TOKENS
+            first_seen, end_seen = _seen(queries, row // queries.group_size)
             weights, count = scores + row * _STRETCH, len(span) * PAGE_TOKENS
             if queries.score_cap:
                 cap_scores(weights, count, np.float32(queries.score_cap))
-            mask_scores(weights, count, seen - queries.window, seen)
+            mask_scores(weights, count, first_seen - span.start * PAGE_TOKENS, end_seen - span.start * PAGE_TOKENS)
             if queries.mask_stride:
                 _hide(
                     weights, len(span), queries.masks + (row // queries.group_size * queries.mask_stride + span.start)
@@ -148,6 +154,12 @@ def attend(queries: Queries, pages: Pages, format: int, scratch: Pointer, out: P
         source, target, inverse = sums + row * width, out + (token * out_stride + head * size), 1 / totals[row]
         for i in range(size):
             target[i] = source[i] * np.float32(inverse)
+
+
+@kernel
+def _seen(queries: Queries, token: int) -> tuple[int, int]:
+    position = queries.first_position + token
+    return max(0, position - max(queries.window - 1, queries.behind[token])), position + 1 + queries.ahead[token]
 
 
 @kernel
@@ -248,7 +260,17 @@ def attention_operation(format: int) -> Operation:
             sinks = pointer(op.sinks, np.float32) + head * op.group_size
             masks = pointer(op.masks, np.uint16) + run.first * op.mask_stride
             queries = Queries(
-                scratch, run.count, op.group_size, run.position, op.window, op.score_cap, sinks, masks, op.mask_stride
+                scratch,
+                run.count,
+                op.group_size,
+                run.position,
+                op.window,
+                op.score_cap,
+                sinks,
+                masks,
+                op.mask_stride,
+                pointer(op.behind, np.int64) + run.first,
+                pointer(op.ahead, np.int64) + run.first,
             )
             rest = scratch + -(-run.count * width // LANES) * LANES
             out = row_of(op.out, run.first) + head * width
@@ -266,6 +288,8 @@ def attention_operation(format: int) -> Operation:
         sinks=ADDRESS,  # Minus infinity for a head that has none.
         masks=ADDRESS,
         mask_stride=INT,
+        behind=ADDRESS,
+        ahead=ADDRESS,
         out=ROWS,
     )
     return Operation(attention, fields, format)
