@@ -29,7 +29,9 @@ def drawn_word(word, ground="white"):
 
 def turn(*pieces, role="user", **fields):
     """Whatever is not a text is an image."""
-    parts = [{"type": "text", "text": each} if type(each) is str else {"type": "image", "image": each} for each in pieces]
+    parts = [
+        {"type": "text", "text": each} if type(each) is str else {"type": "image", "image": each} for each in pieces
+    ]
     return {"role": role, "content": parts, **fields}
 
 

@@ -15,7 +15,12 @@ from tests.support.models import SMOLLM, checkpoint
 from tests.support.pictures import check_that_no_image_is_lost, shade, turn
 
 TEMPLATES = {name: text for name, text in chat_templates().items() if not re.search("tts|ASR|translate", name)}
-PLACEHOLDERS = {"Qwen3.5-4B": "<|image_pad|>", "google-gemma-4-31B-it": "<|image|>", "LFM2.5-VL": "<image>"}
+PLACEHOLDERS = {
+    "Qwen3.5-4B": "<|image_pad|>",
+    "google-gemma-4-31B-it": "<|image|>",
+    "LFM2.5-VL": "<image>",
+    "muse-spark": "<|patch|>",
+}
 SHAPES = ["S U", "S U A U U", "S A U S", "U C1 R1", "S U A12 R2 R1 A U", "U C1 R1 U A U"]
 CONSTANTS = {"bos_token": "<s>", "eos_token": "</s>"}
 

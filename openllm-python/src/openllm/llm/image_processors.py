@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from openllm.text.tokenizers.tokenizer import Tokenizer
 from openllm_core.backend import ModelFiles
+from openllm_core.exceptions import UnsupportedError
 
 if TYPE_CHECKING:
     from openllm.models.vision.processor import ImageProcessor
@@ -12,12 +13,14 @@ if TYPE_CHECKING:
 def find_image_processor(
     files: ModelFiles, tokenizer: Tokenizer, *, trust_remote_code: bool
 ) -> "ImageProcessor | None":
-    """None for a model that takes only text. It is first called when an image comes, or someone asks."""
+    """None for a model that has none of our towers."""
     from openllm.models.vision.families import folder_vision
 
     with files.reading():
         if files.path.is_file():
             return None  # A GGUF file: the processor of its mmproj.
-        if vision := folder_vision(files.path):
-            return vision.processor
-        return None  # transformers' own.
+        try:
+            vision = folder_vision(files.path)
+        except UnsupportedError:  # Its tower or its preparation is left to transformers.
+            return None
+        return vision.processor if vision else None

@@ -18,6 +18,7 @@ from openllm.llm.batches import batch_places, run_batch, when_there_is_room
 from openllm.llm.request import GenerationRequest, Keywords, P, Prompt, read_request
 from openllm.llm.sight import Sight, in_lane_for
 from openllm.llm.streams import ChatStream, GenerationStream, LiveStream, RevisedStream
+from openllm.llm.whole_prompts import WholePrompts, with_stand_ins
 from openllm.text.chat_plan import ChatPlan, plan_chat
 from openllm.text.image_spans import pictures_of
 from openllm.text.infill import InfillFormat, Surroundings
@@ -186,13 +187,11 @@ class Pipeline:
             end_ids += tuple(id_ for id_ in self._infill_format.end_ids if id_ < self.backend.vocab_size)
         else:
             token_ids = self._encode(prompt, asked, param=param)
-        if isinstance(prompt, str) and pictures_of(prompt) and (processor := self._sight.whole()):
-            processed = processor.process(prompt, request.cache_salt, self.backend.context_length)
-            whole, token_ids, images = [], processed.within(self.backend.vocab_size), processed.images
-        elif isinstance(prompt, str) and pictures_of(prompt):
-            shown = self._sight.show(prompt, request.cache_salt, self.backend.context_length - len(token_ids))
-            whole, token_ids = shown.text, encode_text(self.tokenizer, shown.text, add_special_tokens=True)
-            images = self._sight.locate(shown, token_ids)
+        if isinstance(prompt, str) and pictures_of(prompt):
+            prompts = self._sight.prompts()
+            token_ids, images, whole = prompts.process(prompt, request.cache_salt, self.backend.context_length)
+            if isinstance(prompts, WholePrompts):
+                token_ids = with_stand_ins(token_ids, self.backend.vocab_size)
         final["eos_token_id"] = end_ids
         config = asked.updated(**final, max_new_tokens=self._room(len(token_ids), request, param=param))
         token_ids = read_token_ids(token_ids, self.backend.vocab_size, param=param)

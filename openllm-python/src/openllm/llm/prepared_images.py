@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from openllm.text.images.picture import Picture
+from openllm_core.backend import PromptImage
 from openllm_core.exceptions import OpenLLMException, OverloadedError
 
 if TYPE_CHECKING:
@@ -37,11 +38,18 @@ class Prepared(NamedTuple):
     inputs: Inputs
 
 
+class SeenPrompt(NamedTuple):
+    token_ids: list[int]
+    images: list[PromptImage]
+    text: str = ""
+    """What the tokens spell, if that is known."""
+
+
 class PreparedImages:
     """Any thread may call it. A hit shows in the time, so only requests with one salt share an entry."""
 
     def __init__(self, processor: "ImageProcessor") -> None:
-        self.processor = processor
+        self._processor = processor
         self._lock = threading.Lock()
         self._kept: OrderedDict[tuple[bytes, bytes], Prepared] = OrderedDict()
         self._held: weakref.WeakValueDictionary[int, Inputs] = weakref.WeakValueDictionary()
@@ -66,7 +74,7 @@ class PreparedImages:
     def _prepare(self, picture: Picture) -> Prepared:
         image = picture.decode()
         try:
-            text, inputs = self.processor.prepare(image)
+            text, inputs = self._processor.prepare(image)
         except OpenLLMException as error:
             error.args = (f"{picture.name}: {error}",)
             raise

@@ -58,15 +58,13 @@ class Traits:
 
     def count_tokens(self, conversation: Conversation, limit: int) -> int:
         """Those of its prompt. Above the `limit` it may stop counting, and leave images undecoded."""
-        prompt, tokenizer = self.chat_format().render(conversation), self.tokenizer()
-        count = len(encode_text(tokenizer, prompt, add_special_tokens=True))
+        prompt = self.chat_format().render(conversation)
         if not prompt.pictures:
-            return count
+            return len(encode_text(self.tokenizer(), prompt, add_special_tokens=True))
         try:
-            whole = self._loader.sight().expand(prompt, salted(), limit - count)
+            return len(self._loader.sight().prompts().tokenize(prompt, salted(), limit))
         except ContextLengthError:
             return limit + 1
-        return len(encode_text(tokenizer, whole, add_special_tokens=True))
 
     def fills_gaps(self) -> bool:
         return InfillFormat.find(self.tokenizer()) is not None

@@ -3,10 +3,10 @@
 import itertools
 import threading
 import weakref
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from openllm.llm.once import Once
-from openllm.llm.prepared_images import Inputs, check_held
+from openllm.llm.prepared_images import Inputs, SeenPrompt, check_held
 from openllm.runners.seeing.checkpoints import sees
 from openllm.runners.seeing.limits import check_pixels
 from openllm.text.image_spans import pictures_of
@@ -18,16 +18,6 @@ if TYPE_CHECKING:
     from openllm.runners.seeing.processor import TransformersProcessor
 
 
-class WholePrompt(NamedTuple):
-    token_ids: list[int]
-    images: list[PromptImage]
-
-    def within(self, vocab_size: int) -> list[int]:
-        """Its ids for the sampler. Mllama's image token has no logit, so another of the prompt stands in for it."""
-        stand_in = next((token_id for token_id in self.token_ids if token_id < vocab_size), 0)
-        return [token_id if token_id < vocab_size else stand_in for token_id in self.token_ids]
-
-
 class WholePrompts:
     """Neither torch nor transformers is imported before the processor is needed. Any thread may call it."""
 
@@ -36,7 +26,7 @@ class WholePrompts:
         self._trust_remote_code = trust_remote_code
         self._processor: Once[TransformersProcessor] = Once()
         self._lock = threading.Lock()  # A call sets its padding on the tokenizer, which no other may be using.
-        self._last: tuple[object, WholePrompt] | None = None
+        self._last: tuple[object, SeenPrompt] | None = None
         """A request may be counted and checked before it is sent."""
         self._held: weakref.WeakValueDictionary[int, Inputs] = weakref.WeakValueDictionary()
 
@@ -45,7 +35,14 @@ class WholePrompts:
 
         return self._processor.get(lambda: TransformersProcessor(self._files, self._trust_remote_code))
 
-    def process(self, prompt: str, salt: bytes, max_tokens: int | None = None) -> WholePrompt:
+    @property
+    def placeholder(self) -> str:
+        return self.processor().placeholder
+
+    def tokenize(self, prompt: str, salt: bytes, max_tokens: int | None = None) -> list[int]:
+        return list(self.process(prompt, salt, max_tokens).token_ids)
+
+    def process(self, prompt: str, salt: bytes, max_tokens: int | None = None) -> SeenPrompt:
         pictures = pictures_of(prompt)
         check_pixels(sum(picture.num_pixels for picture in pictures))
         pieces = [prompt[start:end] for start, end in itertools.pairwise([0, *literal_text.cuts_of(prompt), None])]
@@ -67,8 +64,14 @@ class WholePrompts:
                 PromptImage(digest=p.digest, start=first, end=end, placeholder=bare, picture=p.decode, inputs=inputs)
                 for p, (first, bare) in zip(pictures, spans, strict=True)
             ]
-            self._last = key, WholePrompt(token_ids, images)
+            self._last = key, SeenPrompt(token_ids, images)
             return self._last[1]
+
+
+def with_stand_ins(token_ids: list[int], vocab_size: int) -> list[int]:
+    """For the sampler. Mllama's image token has no logit, so another of the prompt stands in for it."""
+    stand_in = next((token_id for token_id in token_ids if token_id < vocab_size), 0)
+    return [token_id if token_id < vocab_size else stand_in for token_id in token_ids]
 
 
 def find_whole_prompts(files: ModelFiles, *, trust_remote_code: bool) -> WholePrompts | None:

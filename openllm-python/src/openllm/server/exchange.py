@@ -13,7 +13,7 @@ from openllm.embedding import Kind
 from openllm.lanes import in_lane, size_of
 from openllm.llm.hooks import SIZE_FIELDS
 from openllm.llm.llm import LLM, pipeline_of, traits_of
-from openllm.llm.request import GenerationRequest, Keywords, P, Prompt
+from openllm.llm.request import GenerationRequest, Keywords, P, Prompt, cache_scope, salted
 from openllm.llm.sight import in_lane_for
 from openllm.llm.streams import ChatStream, GenerationStream
 from openllm.server import images, limits
@@ -165,6 +165,10 @@ class Exchange:
         """`render` is the `LLM`'s `render_chat` or `tokenize_chat`."""
         return await self._read_chat(render, messages, {**options, "adapter_name": adapter})
 
+    def cache_scope(self) -> contextlib.AbstractContextManager[None]:
+        """Images that are prepared within, to count their tokens, are kept for this caller's salt alone."""
+        return cache_scope(salted(*self._salts))
+
     def check_prompt(self, prompt: Prompt) -> None:
         if isinstance(prompt, str):
             self._check_size("prompt", len(prompt))
@@ -175,7 +179,8 @@ class Exchange:
         self._check_size("messages", len(to_json(messages, fallback=lambda image: "")))
         messages = await self._open_images(messages)
         work = functools.partial(read, messages, image_caps=self.catalog.image_caps, **options)
-        return await in_lane_for(images.images_in(messages), size_of(messages, options), work)
+        with self.cache_scope():
+            return await in_lane_for(images.images_in(messages), size_of(messages, options), work)
 
     async def _open_images(self, messages: Sequence[Message]) -> Sequence[Message]:
         if not (sent := images.images_in(messages)):

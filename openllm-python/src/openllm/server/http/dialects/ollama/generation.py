@@ -139,9 +139,10 @@ async def _shortened(exchange: Exchange, plan: _Plan, conversation: Conversation
         return traits.count_tokens(attrs.evolve(conversation, messages=messages), plan.window)
 
     whole = conversation.messages
-    messages = await in_lane_for(
-        conversation.pictures, size_of(whole), lambda: shorten_chat(whole, count, room, plan.window)
-    )
+    with exchange.cache_scope():
+        messages = await in_lane_for(
+            conversation.pictures, size_of(whole), lambda: shorten_chat(whole, count, room, plan.window)
+        )
     return attrs.evolve(conversation, messages=messages)
 
 
