@@ -14,6 +14,7 @@ from openllm.kernels.rows import add, clamp, gate_by_sigmoid, layer_norm, normal
 from openllm.kernels.tiles import LANES
 from openllm.models.description import Activation, Architecture, Array, LayerNorm, Norm, Product, Stack, Vector
 from openllm.models.rope import Rope
+from openllm.models.vision.description import BothWays
 from openllm.runners.fused.cache import CachePlan, StateLayout
 from openllm.runners.fused.products import bounds_name, columns_of, matrices_of, pack_loras
 from openllm.runners.fused.tables import Table
@@ -139,8 +140,27 @@ class StackBuilder:
 class Builder(StackBuilder):
     """For a decoder, whose layers keep things in the cache."""
 
-    def __init__(self, architecture: Architecture, file: PackedFile, adapters: list[Adapter], cache: CachePlan) -> None:
+    def __init__(
+        self,
+        architecture: Architecture,
+        file: PackedFile,
+        adapters: list[Adapter],
+        cache: CachePlan,
+        both_ways: BothWays | None = None,
+    ) -> None:
         super().__init__(architecture, file, adapters)
         self.architecture = architecture
         self.layer_caches = iter(cache.layers)
         self.state, self.recent = StateLayout(cache.block_bytes), StateLayout(cache.block_bytes)
+        self.behind, self.ahead, self._none = np.zeros((3, MOST_ROWS), np.int64)
+        """For each row of an image that attends both ways, how many of the image's lie before it, and after it."""
+        self.pauses: list[tuple[int, list[Floats]]] = []
+        """Before each attention: the number of instructions so far, and the buffers that the mixer has yet to read."""
+        self._both_ways = both_ways
+
+    def reach(self, *, has_window: bool) -> dict[str, NDArray[np.int64]]:
+        """An attention's `behind` and `ahead`."""
+        rule = self._both_ways
+        if rule is None or not (has_window or rule.in_full_layers):
+            return {"behind": self._none, "ahead": self._none}
+        return {"behind": self._none if rule.keeps_window else self.behind, "ahead": self.ahead}

@@ -1,7 +1,10 @@
 """Turns a model's description and its packed weights into the instructions of a step."""
 
+import itertools
 import math
+from typing import NamedTuple
 
+import attrs
 import numpy as np
 from numpy.typing import NDArray
 
@@ -27,21 +30,39 @@ from openllm.models.description import (
     ShortConvolution,
     Streams,
 )
+from openllm.models.vision.description import Vision
 from openllm.runners.fused import feed_forward, mixers
 from openllm.runners.fused.builder import Builder, Floats
 from openllm.runners.fused.cache import CachePlan
+from openllm.runners.fused.images import coordinates_of, image_rows, runs_around
 from openllm.runners.fused.ngrams import add_ngrams, look_up_ngrams
 from openllm.runners.layout import Layout
 from openllm.weights.adapters import Adapter
 from openllm.weights.packed_file import PackedFile
 
 
+class Stage(NamedTuple):
+    """A run of the code that ends where a layer has cached its keys and values, and has yet to attend to them."""
+
+    words: slice
+    inputs: list[Floats]
+    outputs: list[Floats]
+    """The buffers that the next stage reads."""
+
+
 class Program:
     """Up to `cut` it fills the cache. The rest serves only the logits, so it runs on just the rows that want them."""
 
-    def __init__(self, architecture: Architecture, file: PackedFile, adapters: list[Adapter], cache: CachePlan) -> None:
-        self._architecture, self._file = architecture, file
-        self._code = code = Builder(architecture, file, adapters, cache)
+    def __init__(
+        self,
+        architecture: Architecture,
+        file: PackedFile,
+        adapters: list[Adapter],
+        cache: CachePlan,
+        vision: Vision | None = None,
+    ) -> None:
+        self._architecture, self._file, self._vision = architecture, file, vision
+        self._code = code = Builder(architecture, file, adapters, cache, vision.both_ways if vision else None)
         self._ngrams = architecture.find(NgramEmbedding)
         self._size, self._width = architecture.hidden_size, architecture.hidden_size * architecture.num_streams
         self._hidden = code.buffer("hidden", self._width)
@@ -58,25 +79,48 @@ class Program:
         self.scratch_size = code.scratch_size
         self.num_state_blocks, self.num_recent_blocks = code.state.num_blocks, code.recent.num_blocks
 
+    def stages(self) -> list[Stage]:
+        """The last has no end, so that it takes in the head."""
+        offsets = [*itertools.accumulate((len(each.words) for each in self._code.instructions), initial=0)]
+        always = [self._hidden, *(self._embeddings() if self._architecture.layer_embedding_size else ())]
+        pauses = [(offsets[count], [*always, *buffers]) for count, buffers in self._code.pauses]
+        bounds = itertools.pairwise([(0, []), *pauses, (None, [])])
+        return [Stage(slice(start, end), inputs, outputs) for (start, inputs), (end, outputs) in bounds]
+
     def embed(self, layout: Layout) -> None:
         architecture, token_ids, count = self._architecture, layout.token_ids, len(layout.token_ids)
+        filled = [*image_rows(layout)] if layout.has_images else []
+        if filled and self._vision:
+            looked_up = np.array(token_ids)
+            looked_up[np.concatenate([rows for rows, _ in filled])] = self._vision.lookup_id
+            token_ids = looked_up.tolist()
         self._hidden[:count, self._width :] = 0  # A NaN of an earlier step may have reached the padding.
         embeddings = self._code.table(EMBEDDING).rows(token_ids)[:, : self._size]
         for start in range(0, self._width, self._size):
             self._hidden[:count, start : start + self._size] = embeddings
         if architecture.embedding_scale != 1:
             self._hidden[:count, : self._width] *= architecture.embedding_scale
+        for own, encoded in filled:
+            self._hidden[own, : self._width] = np.tile(encoded, architecture.num_streams)
         if architecture.layer_embedding_size:
             (first, by_layer), rows = self._embeddings(), self._code.table(LAYER_EMBEDDING).rows(token_ids)
             first[:count], by_layer[:count, : rows.shape[1]] = self._hidden[:count], rows
         for ngrams in self._ngrams:
             look_up_ngrams(self._code, ngrams, (chunk for _, chunk in layout.placed))
 
-    def position(self, positions: list[int], is_long: list[bool]) -> None:
-        as_floats = np.array(positions, np.float32)
-        for rope, table in self._code.rope_tables.items():
-            if rope:
-                rope.fill(table[: len(positions)], as_floats, is_long)
+    def position(self, layout: Layout, is_long: list[bool]) -> None:
+        code, vision, positions = self._code, self._vision, np.array(layout.positions, np.float32)
+        for rope, table in code.rope_tables.items():
+            if rope and layout.has_images and vision and vision.rope_sections:
+                coordinates = np.concatenate([coordinates_of(chunk, rope.shift) for _, chunk in layout.placed])
+                by_axes = attrs.evolve(rope, shift=0, axes=vision.rope_axes(len(rope.frequencies)))
+                by_axes.fill(table[: len(positions)], coordinates.astype(np.float32), is_long)
+            elif rope:
+                rope.fill(table[: len(positions)], positions, is_long)
+        if vision and vision.attends_both_ways:
+            code.behind[:] = code.ahead[:] = 0
+            for rows, behind, ahead in runs_around(layout):
+                code.behind[rows], code.ahead[rows] = behind, ahead
 
     def head(self, logits: Floats) -> NDArray[np.int64]:
         """The code that follows the program, to write each row's logits."""

@@ -5,7 +5,7 @@ import inspect
 import mmap
 import platform
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import attrs
@@ -23,16 +23,29 @@ from openllm.kernels.tiles import LANES
 from openllm.models.description import Architecture, Attention
 from openllm.runners.fused.builder import ADAPTED_ROWS_PER_TASK, MOST_ROWS
 from openllm.runners.fused.cache import CachePlan
+from openllm.runners.fused.images import FusedImageReader, Pieces
 from openllm.runners.fused.program import Program
+from openllm.runners.fused.tower import Tower
 from openllm.runners.layout import Layout
 from openllm.runners.step import BLOCK_SIZE, CacheNeeds, Chunk, lone_chunk
 from openllm.weights.adapters import Adapter
 from openllm.weights.packed_file import PackedFile
 
+_PIECE_PRODUCTS = 1e10
+"""Multiplications in a piece of work, for each thread: about a fifth of a second."""
+_MOST_PIECE_LOGITS = 128
+
 
 class FusedRunner:
     def __init__(
-        self, architecture: Architecture, file: PackedFile, adapters: list[Adapter], cache: CachePlan, num_threads: int
+        self,
+        architecture: Architecture,
+        file: PackedFile,
+        adapters: list[Adapter],
+        cache: CachePlan,
+        num_threads: int,
+        tower: Tower | None = None,
+        tower_adapters: Collection[str] = (),
     ) -> None:
         mixers = architecture.find(Attention)
         switches = [mixer.rope.original_length for mixer in mixers if mixer.rope and mixer.rope.long_frequencies]
@@ -40,10 +53,11 @@ class FusedRunner:
         self.context_length = architecture.context_length
         self.block_bytes = cache.block_bytes
         self.weights = file
-        self.image_reader = None
+        self.image_reader = FusedImageReader(tower, self.run_by_layers, tower_adapters) if tower else None
+        self._tower = tower
         self._architecture = architecture
         self._plan = cache
-        self._program = program = Program(architecture, file, adapters, cache)
+        self._program = program = Program(architecture, file, adapters, cache, tower.vision if tower else None)
         switch = min(switches, default=None)
         self.cache_needs = CacheNeeds(cache.windows, switch, program.num_state_blocks, program.num_recent_blocks)
         self._adapter_indices = {adapter.name: index for index, adapter in enumerate(adapters)}
@@ -67,8 +81,11 @@ class FusedRunner:
         self.memory = np.frombuffer(memory, np.uint8).reshape(num_blocks + 1, self.block_bytes)
         """The blocks, and one of zeros that stands for each block of the state before the first token."""
 
+    def matrix_bytes(self) -> int:
+        return self.weights.matrix_bytes() + (self._tower.matrix_bytes() if self._tower else 0)
+
     def identity(self) -> bytes:
-        """All that decides what a block holds for given tokens, but for their adapter."""
+        """All that decides what a block holds for given tokens and images, but for their adapter."""
         code = (
             SOURCE_DIGEST,
             _own_source(),
@@ -77,25 +94,70 @@ class FusedRunner:
             np.__version__,
             platform.libc_ver(),
         )
-        return repr((self.weights.digest(), attrs.astuple(self._architecture), self._plan, code)).encode()
+        sight = self._tower.identity() if self._tower else None
+        return repr((self.weights.digest(), attrs.astuple(self._architecture), self._plan, code, sight)).encode()
 
     def run(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
         first, *others = _passes(chunks)
         logits = self._run_pass(first)
         if others:
             logits = np.concatenate([logits.copy(), *(self._run_pass(other).copy() for other in others)])
+        return self._scaled(logits)
+
+    def run_by_layers(self, chunk: Chunk) -> Pieces:
+        """For a chunk in which tokens see later ones: all its rows go through a layer before any goes on.
+
+        Other steps may run after each piece, so what a stage hands to the next is kept outside the program's buffers.
+        """
+        program, architecture, stages = self._program, self._architecture, self._program.stages()
+        layer_rows = self._affordable_rows(architecture.num_active_weights() / len(architecture.layers))
+        head_rows = min(layer_rows, self._affordable_rows(self.vocab_size * architecture.hidden_size))
+        self._clear_new_blocks([chunk])
+        kept: list[NDArray[np.float32]] = []
+        for stage in stages:
+            if stage.words.start >= program.cut or stage is stages[-1]:
+                if not chunk.num_logits:
+                    break
+                num_unwanted = len(chunk.token_ids) - chunk.num_logits
+                chunk, kept = cut_chunk(chunk, num_unwanted)[1], [each[num_unwanted:] for each in kept]
+            given, kept = kept, [np.empty((len(chunk.token_ids), each.shape[1]), np.float32) for each in stage.outputs]
+            for (piece,) in _passes([chunk], layer_rows if kept else min(head_rows, _MOST_PIECE_LOGITS)):
+                layout, count = Layout([piece]), len(piece.token_ids)
+                rows = slice(piece.start - chunk.start, piece.start - chunk.start + count)
+                if not given:
+                    program.embed(layout)
+                if not kept and len(self._logits) < count:
+                    self._make_logits(count)
+                for buffer, saved in zip(stage.inputs, given, strict=True):
+                    buffer[:count] = saved[rows]
+                self._execute(self._code[stage.words], layout)
+                for buffer, saved in zip(stage.outputs, kept, strict=True):
+                    saved[rows] = buffer[:count]
+                logits = None if kept else self._scaled(self._logits[:count, : self.vocab_size])
+                if logits is not None and rows.stop == len(chunk.token_ids):
+                    return logits
+                yield logits
+        return np.empty((0, self.vocab_size), np.float32)
+
+    def release(self, sequence_id: int) -> None:
+        """A sequence has no state here but its blocks."""
+
+    def close(self) -> None:
+        if self._tower:
+            self._tower.close()
+        self.image_reader = None
+        del self.weights, self._program, self._team, self.memory, self._logits
+
+    def _affordable_rows(self, num_weights: float) -> int:
+        return min(max(int(_PIECE_PRODUCTS * self._team.size / num_weights), LANES), MOST_ROWS)
+
+    def _scaled(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
         if self._architecture.logit_scale != 1:
             logits *= self._architecture.logit_scale
         if cap := self._architecture.logit_cap:
             logits /= cap  # In place: the rows of a scored prompt may take over 100 MB.
             np.multiply(np.tanh(logits, out=logits), cap, out=logits)
         return logits
-
-    def release(self, sequence_id: int) -> None:
-        """A sequence has no state here but its blocks."""
-
-    def close(self) -> None:
-        del self.weights, self._program, self._team, self.memory, self._logits
 
     def _make_logits(self, num_rows: int) -> None:
         if not self._architecture.has_head:
@@ -159,7 +221,7 @@ class FusedRunner:
             *(address(states), len(states)),
             *(address(self.memory), self.block_bytes),
         )
-        self._program.position(layout.positions, is_long)
+        self._program.position(layout, is_long)
         self._team.run(run, code, np.array(batch, np.int64), self._scratch)
 
     def _states(self, layout: Layout) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
@@ -182,13 +244,13 @@ class FusedRunner:
 def _own_source() -> list[bytes]:
     """It decides where things lie in a block, and the families' files how a step's positions are worked out."""
     folders = Path(__file__).parent, Path(inspect.getfile(Architecture)).parent
-    return [file.read_bytes() for folder in folders for file in sorted(folder.glob("*.py"))]
+    return [file.read_bytes() for folder in folders for file in sorted(folder.rglob("*.py"))]
 
 
-def _passes(chunks: Sequence[Chunk]) -> Iterator[Sequence[Chunk]]:
+def _passes(chunks: Sequence[Chunk], most_rows: int = MOST_ROWS) -> Iterator[Sequence[Chunk]]:
     """Cut a step into the fewest even parts that the program has room for."""
     total = sum(len(chunk.token_ids) for chunk in chunks)
-    size = room = -(-total // -(-total // MOST_ROWS))
+    size = room = -(-total // -(-total // most_rows))
     taken: list[Chunk] = []
     for chunk in chunks:
         while len(chunk.token_ids) > room:
