@@ -43,9 +43,8 @@ def test_a_tile_has_transformers_rows(folder, tmp_path):
     (expected,) = reference_rows(path, [picture])
     whole, int8 = (tower_rows(open_tower(path, tmp_path, quantize=kind), picture) for kind in (None, "int8"))
     errors = [np.linalg.norm(rows - expected) / np.linalg.norm(expected) for rows in (whole, int8)]
-    print("ERR", errors)
     assert errors[0] < 1e-4
-    assert errors[1] < 0.1
+    assert errors[1] < 0.05
 
 
 def test_the_text_model_is_fused(folder, tmp_path):

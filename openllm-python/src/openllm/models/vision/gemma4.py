@@ -19,7 +19,10 @@ from openllm.models.vision.processor import PreparedImage
 from openllm_core.exceptions import UnsupportedError
 
 _BUDGETS = (70, 140, 280, 560, 1120)
-_NAMING = TowerNaming({"linear.weight": "weight"}, modules=("vision_tower", "embed_vision"))
+_NAMING = TowerNaming(
+    {f"{name}_proj.linear": f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")},
+    modules=("vision_tower", "embed_vision"),
+)
 PATCH_FIELDS: Fields = {"patch_size": (SIDE, 16), "pooling_kernel_size": (SIDE, 3)}
 
 
