@@ -1,7 +1,7 @@
 """From a checkpoint's folder or a GGUF file to a fused runner, or to the reason why there can be none."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import attrs
@@ -12,30 +12,41 @@ from openllm.machine.memory import available_memory, check_room_for_weights
 from openllm.models.description import HEAD, Architecture
 from openllm.models.gguf.reading import open_gguf
 from openllm.models.reading import notes_in, read_architecture
+from openllm.models.vision.description import Vision
+from openllm.models.vision.families import folder_vision
 from openllm.runners.fused.cache import plan_cache
 from openllm.runners.fused.packing import ROUNDINGS, Packer
 from openllm.runners.fused.runner import FusedRunner
-from openllm.runners.fused.sizes import WeightBytes, folder_weight_bytes, gguf_weight_bytes
+from openllm.runners.fused.sizes import WeightBytes, encoder_weight_bytes, folder_weight_bytes, gguf_weight_bytes
+from openllm.runners.fused.tower import Tower, load_tower
 from openllm.store.folders import is_gguf
 from openllm.weights.adapters import Adapter
+from openllm.weights.checkpoint import Checkpoint
 from openllm.weights.folder import FolderCheckpoint
 from openllm.weights.packed_file import Entry, PackedFile
 from openllm.weights.quantized_config import AT_LOAD, check_quantize, read_quantization, read_small_floats
 from openllm_core.backend import ModelFiles
 from openllm_core.engine_config import EngineConfig
-from openllm_core.exceptions import UnsupportedError
+from openllm_core.exceptions import OpenLLMException, UnsupportedError
 
 logger = logging.getLogger("openllm")
 
 
 def load_fused(
-    files: ModelFiles, config: EngineConfig, adapters: Mapping[str, Adapter], *, trust_remote_code: bool = False
+    files: ModelFiles,
+    config: EngineConfig,
+    adapters: Mapping[str, Adapter],
+    *,
+    trust_remote_code: bool = False,
+    with_tower: bool = True,
 ) -> FusedRunner:
     if is_gguf(files.path):
-        return _load_gguf(files, config, adapters)
+        return _load_gguf(files, config, adapters, with_tower=with_tower)
     architecture = read_fusable(files.path, config, trust_remote_code=trust_remote_code)
     loras = [_fitted(adapter, architecture) for adapter in adapters.values()]
-    return _runner(architecture, _packed(files, architecture, config), loras, config)
+    file = _packed(files, architecture, config)
+    tower = _tower(files, config, _folder_sizes(files, architecture, config)) if with_tower else None
+    return _runner(architecture, file, loras, config, tower, adapters)
 
 
 def load_headless(
@@ -51,7 +62,7 @@ def load_headless(
 def _packed(files: ModelFiles, architecture: Architecture, config: EngineConfig) -> PackedFile:
     quantization = read_quantization(files.path)
     bits, rounding = BITS.get(config.quantize or ""), ROUNDINGS[config.dtype]
-    sizes = folder_weight_bytes(files.path, architecture, config, FolderCheckpoint(files.path).num_bytes)
+    sizes = _folder_sizes(files, architecture, config)
     _check_room(sizes, "a smaller model" if bits == 4 or quantization else "--quantize int4 or a smaller model")
 
     def pack() -> Iterator[Entry]:
@@ -63,6 +74,31 @@ def _packed(files: ModelFiles, architecture: Architecture, config: EngineConfig)
     kind = quantization.format if quantization else config.quantize if bits else "whole"
     name = f"{'fused' if architecture.has_head else 'headless'}-{rounding or 'stored'}-{kind}"
     return PackedFile(files.cache_dir, name, pack, files.reading)
+
+
+def _folder_sizes(files: ModelFiles, architecture: Architecture, config: EngineConfig) -> WeightBytes:
+    return folder_weight_bytes(files.path, architecture, config, FolderCheckpoint(files.path).num_bytes)
+
+
+def _tower(files: ModelFiles, config: EngineConfig, decoder: WeightBytes) -> Tower | None:
+    """A tower that is unknown, missing or too large does not keep the model from reading text."""
+    try:
+        vision, open_checkpoint = _find_vision(files.path)
+        if vision is None:
+            return None
+        num_bytes = decoder.active + encoder_weight_bytes(vision.encoder, config, 2).active
+        check_room_for_weights(num_bytes, "a smaller model")
+        return load_tower(vision, files, config, open_checkpoint)
+    except OpenLLMException as error:
+        logger.warning("The fused runner reads only this model's text, and not images: %s.", str(error).rstrip("."))
+        return None
+
+
+def _find_vision(path: Path) -> tuple[Vision | None, Callable[[], Checkpoint] | None]:
+    """With the means to open the tower's weights, unless they are in the model's own folder."""
+    if is_gguf(path):
+        return None, None
+    return folder_vision(path), None
 
 
 def read_fusable(folder: Path, config: EngineConfig, *, trust_remote_code: bool) -> Architecture:
@@ -82,26 +118,43 @@ def _check_types(folder: Path, config: EngineConfig) -> None:
         raise UnsupportedError(f"it has no dtype {config.dtype}", param="dtype")
 
 
-def _load_gguf(files: ModelFiles, config: EngineConfig, adapters: Mapping[str, Adapter]) -> FusedRunner:
+def _load_gguf(
+    files: ModelFiles, config: EngineConfig, adapters: Mapping[str, Adapter], *, with_tower: bool
+) -> FusedRunner:
     if config.quantize or config.dtype != "auto":
         raise UnsupportedError("its weights have their type already", param="quantize" if config.quantize else "dtype")
     checkpoint, architecture, warnings = open_gguf(files.path)
     for warning in warnings:
         logger.warning("In %s, %s.", files.path.name, warning)
     loras = [_fitted(adapter, architecture) for adapter in adapters.values()]
-    _check_room(gguf_weight_bytes(checkpoint, architecture), "a smaller GGUF file")
+    _check_room(sizes := gguf_weight_bytes(checkpoint, architecture), "a smaller GGUF file")
 
     def pack() -> Iterator[Entry]:
         if checkpoint.num_bytes > 2**30:
             logger.info("Packing the weights for the CPU. This is done once.")
         return Packer(checkpoint, architecture, None, None).entries()
 
-    return _runner(architecture, PackedFile(files.cache_dir, "fused-stored-gguf", pack, files.reading), loras, config)
+    file = PackedFile(files.cache_dir, "fused-stored-gguf", pack, files.reading)
+    return _runner(architecture, file, loras, config, _tower(files, config, sizes) if with_tower else None, adapters)
 
 
-def _runner(architecture: Architecture, file: PackedFile, loras: list[Adapter], config: EngineConfig) -> FusedRunner:
+def _runner(
+    architecture: Architecture,
+    file: PackedFile,
+    loras: list[Adapter],
+    config: EngineConfig,
+    tower: Tower | None = None,
+    adapters: Mapping[str, Adapter] | None = None,
+) -> FusedRunner:
+    """The `loras` are what the decoder takes of the `adapters`."""
     cache = plan_cache(architecture, file, loras, config)
-    return FusedRunner(architecture, file, loras, cache, config.threads or usable_cpus())
+    changing = {name for name, each in (adapters or {}).items() if tower and _changes_tower(each, tower.vision)}
+    return FusedRunner(architecture, file, loras, cache, config.threads or usable_cpus(), tower, changing)
+
+
+def _changes_tower(adapter: Adapter, vision: Vision) -> bool:
+    """One that was trained on text alone may name the tower's modules too, but adds zeros to them."""
+    return any(vision.encoder.naming.rename(module) and pair.b.any() for module, pair in (adapter.lora or {}).items())
 
 
 def _fitted(adapter: Adapter, architecture: Architecture) -> Adapter:
