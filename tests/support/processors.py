@@ -220,11 +220,11 @@ def reference_reply(path, processor, messages, num_tokens=5, adapter=None):
 GREEDY = {"max_new_tokens": 5, "temperature": 0, "ignore_eos": True, "logprobs": 3}
 
 
-def assert_same_reply(reply, expected):
+def assert_same_reply(reply, expected, tolerance=2e-4):
     prompt_ids, token_ids, rows = expected
     assert (reply.usage.prompt_tokens, reply.token_ids) == (len(prompt_ids), token_ids)
     for ours, theirs in zip(reply.logprobs, rows, strict=True):
-        np.testing.assert_allclose(list(ours.values()), theirs[list(ours)], atol=2e-4)
+        np.testing.assert_allclose(list(ours.values()), theirs[list(ours)], atol=tolerance)
 
 
 def check_chat(llm, path, processor, messages):

@@ -262,7 +262,7 @@ def _auto_class(config: PreTrainedConfig, trust_remote_code: bool, *, with_tower
         del choices[0]
     choices.insert(0 if with_tower else len(choices), with_vision)
     if config.model_type in WRITE_NO_REPLY:
-        message = f"A {config.model_type!r} model does not answer text or images token by token. Choose another model."
+        message = f"A {config.model_type!r} model does not reply to a prompt of text and images. Choose another model."
         raise UnsupportedError(message, param="model")
     # BERT and its kin have a causal class, which gives nonsense unless the checkpoint was trained as a decoder.
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not (

@@ -18,7 +18,7 @@ class _Prepared(BaseException):
 class Generation:
     """`generate` runs the tower, and makes the positions, masks and cache that are this model's own. We do its loop.
 
-    A model keeps some of that on itself, such as the offset of its M-RoPE, so it must serve no other sequence meanwhile.
+    A model keeps some of that on itself, such as the offset of its M-RoPE, so no other sequence may use it.
     """
 
     @torch.inference_mode()

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 _PIECE_SECONDS = 0.15
 _PAUSE_SECONDS = 0.1
-"""How long a piece waits for its last operation. A longer one, or the loading of a model, goes on beside other steps."""
+"""How long a piece waits for its last operation. A longer one, or a model's loading, goes on beside other steps."""
 
 
 class _Abandoned(BaseException):

@@ -70,11 +70,21 @@ class TransformersProcessor:
         if self._places_images and len(images) > 1 and not self._places_several:
             raise ValidationError("This model takes one image at a time.", param="messages")
         try:
-            inputs = dict(self._processor(text=[text], images=[images], return_tensors="pt", **options))
+            inputs = self._run(text, images, **options)
         except Exception as error:  # Each processor has its own limits, and its own errors for them.
             raise ValidationError(f"The model's processor refuses this: {one_line(error)}", param="messages") from error
         inputs.pop("labels", None)
         return inputs
+
+    def _run(self, text: str, images: list[Image.Image], **options: Any) -> dict[str, Any]:
+        """Most take a list of images for each text. Those of models that know only one take no such list."""
+        run = functools.partial(self._processor, text=[text], return_tensors="pt", **options)
+        try:
+            return dict(run(images=[images]))
+        except (TypeError, ValueError):
+            if len(images) > 1:
+                raise
+            return dict(run(images=images))
 
     def _check_size(self, pictures: _Pictures, max_tokens: int | None) -> None:
         """Many small files can make gigabytes of arrays, so they are first measured a few at a time."""
@@ -110,7 +120,7 @@ class TransformersProcessor:
         images = [Image.new("RGB", (64, 64))] * num_images
         try:
             with quietly():
-                return list(self._processor(text=["a"], images=[images], return_tensors="pt")["input_ids"][0].tolist())
+                return list(self._run("a", images)["input_ids"][0].tolist())
         except Exception:
             return None
 
