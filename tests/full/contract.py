@@ -117,6 +117,16 @@ class Contract:
         assert "<|" not in choice["message"]["content"]
         assert reply["usage"]["prompt_tokens"] == len(tokenizer_of(SMOLLM).encode(prompt.text).ids)
 
+    def test_an_image_is_refused_with_what_would_work(self, server):
+        """By the backend's name if it takes none, and otherwise by that of the model, which is for text."""
+        pixel = "data:image/gif;base64,R0lGODlhAQABAIAAAAAAAP///yH5BAEAAAAALAAAAAABAAEAAAIBRAA7"
+        messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": pixel}}]}]
+        reply = server.http.post("/v1/chat/completions", json={"messages": messages})
+        assert (reply.status_code, reply.json()["error"]["param"]) == (400, "messages")
+        by_backend = f"The {self.backend} backend takes no images. Use the pt or the vllm backend"
+        by_model = "takes only text. For images, use a model that sees"
+        assert (by_model if self.backend in ("pt", "vllm") else by_backend) in reply.json()["error"]["message"]
+
     def test_a_seed_repeats_its_choices_also_beside_another_request(self, server):
         fields = {"n": 4, "seed": 7, "temperature": 1, "max_tokens": 6, "ignore_eos": True}
         first = complete(server, **fields)

@@ -23,6 +23,7 @@ _SMALL |= dict.fromkeys(["embed_dim", "out_hidden_size", "projection_dim", "d_mo
 _SMALL |= dict.fromkeys(["projector_hidden_size", "text_hidden_size", "mlp_dim", "shared_expert_intermediate_size"], 64)
 _SMALL |= {"attention_heads": 4, "layers": 2, "encoder_layers": 2, "encoder_attention_heads": 4, "n_routed_experts": 4}
 _SMALL |= {"deepstack_visual_indexes": [0], "fullatt_block_indexes": [1], "global_attn_indexes": [1]}
+_WITHOUT_TEMPLATE = ("git", "got_ocr2")
 _BY_LAYER = ("layer_types", "mlp_layer_types", "no_rope_layers")
 
 
@@ -37,6 +38,8 @@ class Recipe(NamedTuple):
     """What the chat template writes for an image."""
     like: str | None = None
     """The type whose processor it has."""
+    kind: str | None = None
+    """The start of the name of its processor's class, if transformers does not map the type to it."""
 
 
 def _mrope(*sections, **others):
@@ -95,6 +98,25 @@ RECIPES = {
         | {"text_config.intermediate_size_mlp": 64, "text_config.moe_layers": [1]},
         {"size": _square(56), "max_patches": 4},
     ),
+    **dict.fromkeys(["exaone4_5", "hyperclovax_vision_v2", "idefics", "lighton_ocr", "ovis2_5"], Recipe()),
+    **dict.fromkeys(["cohere2_vision", "granite_docling", "hy_v4_vl", "video_llava", "git"], Recipe()),
+    "got_ocr2": Recipe({"vision_config.output_channels": 16}, {"size": _square(1024)}),
+    "kosmos-2": Recipe(like="clip", kind="Kosmos2"),
+    "t5gemma2": Recipe({"encoder.mm_tokens_per_image": 4}, {}, {"image_seq_length": 4}),
+    "florence2": Recipe(
+        {f"vision_config.{name}": [size] * 4 for name, size in {"embed_dim": 32, "depths": 1, "num_heads": 4}.items()}
+        | {"vision_config.num_groups": [4] * 4},
+        {"size": _square(64), "do_center_crop": False, "image_seq_length": 5},
+    ),
+    "deepseek_vl": Recipe({"vision_config.image_size": 384}),
+    "qianfan_ocr": Recipe(
+        {"vision_config.image_size": [56, 56]}, {"size": _square(56), "max_patches": 4}, {"image_seq_length": 4}, "<image>"
+    ),
+    "paddleocr_vl": _QWEN2,
+    "glm46v": _GLM,
+    "video_llama_3": Recipe(images={"patch_size": 16}),
+    "minicpmv4_6": Recipe(images={"patch_size": 16, "scale_resolution": 128}),
+    "blip": Recipe({"text_config.sep_token_id": 2}),
 }
 
 
@@ -103,11 +125,12 @@ def image_checkpoint(path, model_type):
     recipe, config_class = RECIPES.get(model_type, Recipe()), transformers.CONFIG_MAPPING[model_type]
     processor = _processor(transformers.CONFIG_MAPPING[recipe.like or model_type], recipe)
     tokenizer = processor.tokenizer
-    if model_type not in ONLY_WITH_IMAGES:
+    if model_type not in (*ONLY_WITH_IMAGES, *_WITHOUT_TEMPLATE):
         processor.chat_template = _TEMPLATE.replace("IMAGE", recipe.written.format(processor.image_token))
     processor.save_pretrained(path)
     saved = json.loads((path / "processor_config.json").read_text())
-    saved.pop("video_processor", None)  # So transformers looks for the type's own.
+    if not transformers.utils.is_torchvision_available():
+        saved.pop("video_processor", None)  # So transformers looks for the type's own.
     (path / "processor_config.json").write_text(json.dumps(saved))
 
     settings = _shrunk(config_class().to_dict(), _special_ids(processor))
@@ -121,7 +144,7 @@ def image_checkpoint(path, model_type):
     with torch.device("meta"):
         assert transformers.AutoModelForImageTextToText.from_config(config).num_parameters() < 3e7, "It is not tiny."
     torch.manual_seed(0)
-    model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
+    model = transformers.AutoModelForImageTextToText.from_config(config).float()
     _randomise(model)
     _randomise_tower(model)
     model.save_pretrained(path)
@@ -129,7 +152,8 @@ def image_checkpoint(path, model_type):
 
 
 def _processor(config_class, recipe):
-    processor_class = transformers.PROCESSOR_MAPPING[config_class]
+    named = recipe.kind and getattr(transformers, f"{recipe.kind}Processor")
+    processor_class = named or transformers.PROCESSOR_MAPPING[config_class]
     kinds = transformers.IMAGE_PROCESSOR_MAPPING[config_class]
     images = kinds["torchvision"] if transformers.utils.is_torchvision_available() and "torchvision" in kinds else kinds["pil"]
     parts = {"image_processor": images(**recipe.images)}
@@ -137,7 +161,8 @@ def _processor(config_class, recipe):
         if "tokenizer" in name:
             parts[name] = _tokenizer(inspect.getsource(sys.modules[processor_class.__module__]) + repr(recipe.written))
         elif name == "video_processor":
-            parts[name] = VideoProcessorMixin()
+            own = transformers.utils.is_torchvision_available() and transformers.VIDEO_PROCESSOR_MAPPING.get(config_class, None)
+            parts[name] = own["torchvision"]() if own else VideoProcessorMixin()
     return processor_class(**parts, **recipe.processor)
 
 
@@ -172,6 +197,7 @@ def _special_ids(processor):
 
 def _shrunk(stored, ids):
     small = {}
+    stored = {name: value for name, value in stored.items() if name != "dtype"}
     for name, value in stored.items():
         stem = re.fullmatch(r"(\w+)_token_(?:id|index)", str(name))
         if isinstance(value, dict):
@@ -196,6 +222,7 @@ def asking(*parts):
 
 def reference_reply(path, processor, messages, num_tokens=5, adapter=None):
     """The prompt's ids, and transformers' greedy ids with the logprobs at each."""
+    model = transformers.AutoModelForImageTextToText.from_pretrained(path, dtype=torch.float32)
     if processor.chat_template:
         options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
         inputs = processor.apply_chat_template(messages, **options)
@@ -204,17 +231,20 @@ def reference_reply(path, processor, messages, num_tokens=5, adapter=None):
         text, images = (
             [part[kind] for part in parts if part["type"] == kind] for kind in ("text", "image")
         )
-        inputs = processor(text=["".join(text)], images=[images], return_tensors="pt")
+        is_bare = model.config.model_type in ONLY_WITH_IMAGES
+        text = ("{}" if is_bare else "User: {}\nAssistant:").format("".join(text))
+        inputs = processor(text=[text], images=images if len(images) == 1 else [images], return_tensors="pt")
         inputs.pop("labels", None)
-    model = transformers.AutoModelForImageTextToText.from_pretrained(path, dtype=torch.float32)
     if adapter:
         import peft
 
         model = peft.PeftModel.from_pretrained(model, adapter)
-    options = {"do_sample": False, "eos_token_id": -1, "output_logits": True, "return_dict_in_generate": True}
+    options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    model.generation_config.eos_token_id = model.generation_config.forced_eos_token_id = None
+    prompt_ids = inputs["input_ids"][0].tolist()
     output = model.generate(**inputs, **options, max_new_tokens=num_tokens)
     rows = torch.cat(output.logits).log_softmax(-1).numpy()
-    return inputs["input_ids"][0].tolist(), output.sequences[0, -num_tokens:].tolist(), rows
+    return prompt_ids, output.sequences[0, -num_tokens:].tolist(), rows
 
 
 GREEDY = {"max_new_tokens": 5, "temperature": 0, "ignore_eos": True, "logprobs": 3}

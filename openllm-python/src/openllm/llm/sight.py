@@ -66,6 +66,9 @@ class Sight:
 
     def prompts(self) -> SplicedPrompts | WholePrompts:
         """What turns a prompt with images into tokens. It raises why the model cannot see, if it cannot."""
+        if self._backend_name in BLIND_BACKENDS:
+            cure = "Use the pt or the vllm backend, with a model that sees."
+            raise UnsupportedError(f"The {self._backend_name} backend takes no images. {cure}", param="messages")
         prompts = (None if self._needs_whole else self._spliced()) or self._whole() or self._spliced()
         if prompts is None:
             raise UnsupportedError(
@@ -74,7 +77,7 @@ class Sight:
                 param="messages",
             )
         if not self._has_capability:
-            cure = "leave them out" if self._backend_name in ("pt", "vllm") else "use the pt or the vllm backend"
+            cure = "leave them out" if self._backend_name == "pt" else "use the pt backend"
             message = f"The {self._backend_name} backend cannot give images to {self._model_id}: {cure}."
             raise UnsupportedError(message, param="messages")
         return prompts

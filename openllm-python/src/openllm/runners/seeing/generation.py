@@ -76,4 +76,6 @@ def _placed(value: Any, model: Any) -> Any:
         return [_placed(each, model) for each in value]
     if not isinstance(value, torch.Tensor):
         return value
-    return value.to(model.device, model.dtype if value.is_floating_point() else None)
+    if value.is_floating_point():
+        return value.to(model.device, model.dtype)
+    return value.to(model.device, copy=True)  # Some models write into their token ids.

@@ -43,7 +43,8 @@ class TransformersProcessor:
             self._processor = load_processor(files.path, trust_remote_code=bool(trust_remote_code))
         if not (hasattr(self._processor, "image_processor") and hasattr(self._processor, "tokenizer")):
             raise ModelLoadError(f"{files.path} has no processor for images: save one there with save_pretrained.")
-        self.placeholder = str(getattr(self._processor, "image_token", None) or "<image>")
+        names = (getattr(self._processor, name, None) for name in ("image_placeholder_token", "image_token"))
+        self.placeholder = str(next(filter(None, names), "<image>"))
 
     def process(self, pieces: Sequence[str], pictures: _Pictures, max_tokens: int | None) -> Processed:
         """No token spans two `pieces`. Images that take over `max_tokens` may be refused early."""
