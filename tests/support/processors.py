@@ -13,6 +13,7 @@ import transformers
 from transformers.video_processing_utils import VideoProcessorMixin
 
 from openllm.models.image_types import ONLY_WITH_IMAGES
+from openllm.runners.seeing.processor import without_video
 from tests.support.tiny import _SIZES, _randomise
 from tests.support.towers import _TEMPLATE, _randomise_tower, noise
 
@@ -120,9 +121,9 @@ RECIPES = {
 }
 
 
-def image_checkpoint(path, model_type):
+def image_checkpoint(path, model_type, **changes):
     """Returns the processor that it has saved there beside the model."""
-    recipe, config_class = RECIPES.get(model_type, Recipe()), transformers.CONFIG_MAPPING[model_type]
+    recipe, config_class = RECIPES.get(model_type, Recipe())._replace(**changes), transformers.CONFIG_MAPPING[model_type]
     processor = _processor(transformers.CONFIG_MAPPING[recipe.like or model_type], recipe)
     tokenizer = processor.tokenizer
     if model_type not in (*ONLY_WITH_IMAGES, *_WITHOUT_TEMPLATE):
@@ -163,7 +164,7 @@ def _processor(config_class, recipe):
         elif name == "video_processor":
             own = transformers.utils.is_torchvision_available() and transformers.VIDEO_PROCESSOR_MAPPING.get(config_class, None)
             parts[name] = own["torchvision"]() if own else VideoProcessorMixin()
-    return processor_class(**parts, **recipe.processor)
+    return without_video(processor_class)(**parts, **recipe.processor)
 
 
 def _tokenizer(source):
@@ -225,7 +226,7 @@ def reference_reply(path, processor, messages, num_tokens=5, adapter=None):
     model = transformers.AutoModelForImageTextToText.from_pretrained(path, dtype=torch.float32)
     if processor.chat_template:
         options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
-        inputs = processor.apply_chat_template(messages, **options)
+        inputs = processor.apply_chat_template(messages, **options).to(torch.float32)
     else:
         parts = messages[0]["content"]
         text, images = (

@@ -1,5 +1,6 @@
 """SmolVLM on vLLM, against transformers."""
 
+import asyncio
 import json
 import shutil
 
@@ -10,6 +11,9 @@ import transformers
 from PIL import Image, ImageDraw
 
 from openllm import LLM
+from openllm_core.backend import PromptImage, Request
+from openllm_core.exceptions import UnsupportedError
+from openllm_core.generation import GenerationConfig
 from tests.support.models import checkpoint
 from tests.support.processors import GREEDY, asking, assert_same_reply, reference_reply
 
@@ -61,3 +65,22 @@ def test_a_prompt_is_scored_with_its_image(llm, folder):
     after = range(len(token_ids) - 10, len(token_ids))
     ours = [output.prompt_logprobs[at][token_ids[at]] for at in after]
     np.testing.assert_allclose(ours, [rows[at - 1, token_ids[at]] for at in after], atol=0.05)
+
+
+def test_our_tokens_count_where_vllm_would_make_others_around_an_image(llm):
+    tiger = word("TIGER")
+    messages = asking(tiger, "Which word is written here?")
+    token_ids, bare_ids = llm.tokenize_chat(messages), llm.tokenize(str(llm.render_chat(messages)))
+    start = bare_ids.index(llm.tokenize("<image>", add_special_tokens=False)[0])
+    end = start + 1 + len(token_ids) - len(bare_ids)
+    longer = [*token_ids[:start], *bare_ids[start : start + 1]]
+    image = PromptImage(digest=b"tiger", start=start, end=end, placeholder=longer, picture=lambda: tiger, inputs={})
+    config = GenerationConfig(max_new_tokens=5, temperature=0)
+
+    async def answer(ids):
+        stream = await llm._loader.pipeline().backend.submit(Request(id="", token_ids=ids, config=config, images=[image]))
+        return [token_id async for event in stream for token_id in event.token_ids]
+
+    assert asyncio.run(answer(token_ids)) == llm.chat(messages, **GREEDY).token_ids
+    with pytest.raises(UnsupportedError, match="vLLM makes other tokens"):
+        asyncio.run(answer([*token_ids[: start + 9], bare_ids[0], *token_ids[start + 10 :]]))

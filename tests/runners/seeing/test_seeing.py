@@ -77,11 +77,12 @@ def test_positions_do_not_pass_between_requests_that_run_together(runner, saved)
 
 def test_a_preempted_sequence_is_read_again(saved):
     folder, processor = saved("llava")
-    with opened(folder, kv_cache_size=12 * 8192) as llm:
-        replies = llm.chat_batch([ONE] * 3, **GREEDY | {"max_new_tokens": 40})
+    with opened(folder, kv_cache_size=12 * 8192) as llm:  # Two prompts fit, but not with their replies.
+        replies = llm.chat_batch([ONE] * 2, **GREEDY | {"max_new_tokens": 72})
         assert llm.stats().num_preemptions > 0
+    expected = reference_reply(folder, processor, ONE, num_tokens=72)
     for reply in replies:
-        assert_same_reply(reply, reference_reply(folder, processor, ONE, num_tokens=40))
+        assert_same_reply(reply, expected)
 
 
 def test_beams_and_prompt_logprobs(saved):
@@ -137,9 +138,10 @@ def test_a_lora_applies_to_its_own_requests(saved, tmp_path):
         assert check_chat(llm, folder, processor, ONE)[1] != tuned.token_ids
 
 
-def test_text_stays_fused_and_without_torch_until_an_image_comes(saved):
-    folder, processor = saved("mistral3")
-    PICTURES[0].save(file := folder.parent / "picture.png")
+def test_text_stays_fused_and_without_torch_until_an_image_comes(tmp_path):
+    folder = tmp_path / "model"
+    processor = image_checkpoint(folder, "mistral3", like="lighton_ocr")  # Pixtral's own needs torchvision.
+    PICTURES[0].save(file := tmp_path / "picture.png")
     code = f"""
 import openllm, pathlib, sys
 llm = openllm.LLM(sys.argv[1], threads=1, kv_cache_size="32MiB")
@@ -187,7 +189,7 @@ def test_abandoned_work_ends_at_its_next_module():
 def test_refusals(saved):
     with opened(saved("paligemma")[0]) as llm, pytest.raises(UnsupportedError, match="only about an image"):
         llm("Hello")
-    with opened(saved("llava")[0], max_model_len=64) as llm, pytest.raises(ContextLengthError, match="first 4 images"):
+    with opened(saved("llava")[0], max_model_len=64) as llm, pytest.raises(ContextLengthError, match="first 8 images"):
         llm.chat(asking(*PICTURES * 4))
 
 

@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import transformers
 from PIL import Image
 
-from openllm.runners.pytorch.model import loading, one_line, quietly
+from openllm.runners.pytorch.model import loading, one_line, quietly, read_config
 from openllm.runners.seeing.features import size_of
 from openllm.runners.seeing.limits import MAX_INPUT_BYTES
 from openllm_core.backend import ModelFiles
 from openllm_core.exceptions import ContextLengthError, MissingDependencyError, ModelLoadError, ValidationError
 from openllm_core.imports import pip_install
+from openllm_core.json_files import read_json
 
 _Pictures = Sequence[Callable[[], Image.Image]]
 
@@ -128,18 +129,34 @@ class TransformersProcessor:
 
 def load_processor(path: Path, *, trust_remote_code: bool) -> Any:
     """Without torchvision transformers takes its Pillow processors, but it has none for videos."""
-    load = functools.partial(transformers.AutoProcessor.from_pretrained, path, trust_remote_code=trust_remote_code)
     try:
         try:
-            return load()
+            return transformers.AutoProcessor.from_pretrained(path, trust_remote_code=trust_remote_code)
         except (ImportError, OSError, ValueError):
-            from transformers.video_processing_utils import VideoProcessorMixin
-
-            return load(video_processor=VideoProcessorMixin())  # It is never given a video.
-    except (ImportError, ValueError) as error:
-        if importlib.util.find_spec("torchvision") or not re.search("torchvision|VideoProcessor", str(error), re.I):
+            if not (own := _processor_class(path)) or "video_processor" not in own.get_attributes():
+                raise
+            return without_video(own).from_pretrained(path, video_processor=object(), trust_remote_code=False)
+    except Exception as error:
+        if importlib.util.find_spec("torchvision") or not re.search("torchvision|video", str(error), re.I):
             raise
         raise MissingDependencyError(f"This model's images need torchvision: run `{_torchvision_command()}`.") from error
+
+
+def _processor_class(path: Path) -> Any:
+    """transformers' own, if it has one."""
+    names = (read_json(path / f"{file}_config.json").get("processor_class") for file in ("processor", "preprocessor"))
+    if name := next(filter(None, names), None):
+        return getattr(transformers, name, None)
+    return transformers.PROCESSOR_MAPPING.get(type(read_config(path, trust_remote_code=False)), None)
+
+
+def without_video(processor_class: Any) -> Any:
+    """A subclass that takes anything for its video processor, since it is never given a video."""
+
+    def check(self: Any, name: str, part: object) -> Any:
+        return name == "video_processor" or processor_class.check_argument_for_proper_class(self, name, part)
+
+    return type(processor_class.__name__, (processor_class,), {"check_argument_for_proper_class": check})
 
 
 def _torchvision_command() -> str:
