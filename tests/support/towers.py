@@ -180,7 +180,7 @@ def _tokenizer(seeing):
 
 @torch.no_grad()
 def _randomise_tower(model):
-    for name, weight in model.named_parameters():
+    for weight in model.parameters():
         if weight.ndim > 3:  # A convolution's weights are drawn as if only their last axis were its input.
             weight.normal_(std=weight[0].numel() ** -0.5)
     for name, buffer in model.named_buffers():

@@ -68,6 +68,8 @@ def test_smollm_as_transformers_saves_it(tmp_path):
         ("llama", "LlamaTokenizerFast"),
         ("smollm3", "PreTrainedTokenizerFast"),
         ("qwen2", "LlamaTokenizerFast"),
+        ("idefics3", "GPT2Tokenizer"),
+        ("smolvlm", "GPT2Tokenizer"),
         ("qwen3", "Qwen2Tokenizer"),
         ("phi3", "GPT2Tokenizer"),
         ("granite", "GPT2Tokenizer"),

@@ -25,7 +25,7 @@ class VisionFamily:
     describe: Callable[[Configs], Vision]
     model_fields: Fields
     tower_fields: Fields
-    text_fields: Fields = {}
+    text_fields: Fields = attrs.Factory(dict)
     """Beside `hidden_size`."""
     text_defaults: Mapping[str, Any] = {}
     """For those in which a null means something else than to leave them out."""

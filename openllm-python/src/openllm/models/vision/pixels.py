@@ -17,8 +17,8 @@ SIZES = Kind(Any, "anything")
 """Which sizes it may name depends on the family: see `named_sizes`."""
 
 _FILTER = Kind(int, "one of Pillow's filters, from 0 to 5", lambda value: value in set(Resampling))
-_MEAN = Kind(Any, "a number, or three", lambda value: np.isfinite(_by_colour(value)).all())
-_DEVIATION = Kind(Any, "a number above 0, or three", lambda value: (_by_colour(value) > 0).all())
+_MEAN = Kind(Any, "a number, or three", lambda value: all(np.isfinite(_by_colour(value))))
+_DEVIATION = Kind(Any, "a number above 0, or three", lambda value: all(_by_colour(value) > 0))
 
 
 def _by_colour(value: Any) -> NDArray[np.float64]:

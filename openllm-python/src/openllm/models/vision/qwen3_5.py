@@ -95,10 +95,9 @@ def _layer(config: Config, prefix: str) -> Layer:
 
 def _neighbours(places: Indices, count: int, side: int) -> list[tuple[Indices, Floats]]:
     """The two lines of the table between which each place falls, with their shares. The ends fall on its ends."""
-    exact = places.astype(np.float32) * (side - 1) / max(count - 1, 1)
-    before = np.floor(exact)
-    lines = before.astype(np.intp)
-    return [(lines, 1 - (exact - before)), (np.minimum(lines + 1, side - 1), exact - before)]
+    lines, rests = np.divmod(places * (side - 1), max(count - 1, 1))
+    shares = rests / max(count - 1, 1)
+    return [(lines, (1 - shares).astype(np.float32)), (np.minimum(lines + 1, side - 1), shares.astype(np.float32))]
 
 
 def _rope_sections(text: Config) -> tuple[int, ...]:

@@ -73,7 +73,7 @@ def load_tower(
         return FolderCheckpoint(files.path, vision.encoder.naming, may_change=files.may_change)
 
     if config.quantize == "int4":  # A tower's time goes into arithmetic, which 4 bits would not make faster.
-        config = attrs.evolve(config, quantize="int8")
+        config = EngineConfig(**attrs.asdict(config, recurse=False) | {"quantize": "int8"})
     return Tower(vision, load_encoder(vision.encoder, open_checkpoint or open_folder, files, "tower", config))
 
 
