@@ -227,10 +227,13 @@ def test_embedding_models_are_told_from_the_rest(bert):
     assert list(map(is_embedding_model, paths)) == [True, True, False, False, False, False, False]
 
 
-def test_the_library_embeds_and_ranks_without_torch():
-    code = """import sys, openllm
+def test_the_library_embeds_and_ranks_without_torch(tmp_path):
+    code = """import pathlib, sys, openllm, openllm_core
+from openllm.backends.preflight import preflight
+preflight("pt", openllm_core.EngineConfig(), pathlib.Path(sys.argv[3]))  # As before a download.
 llm = openllm.LLM(sys.argv[1], rerank_model=sys.argv[2], quantize="int8")
 llm.embeddings("a"), llm.rerank("a", ["b"]), llm.tokenize("a")
 print(llm.runner_name, {"torch", "transformers"} & set(sys.modules))"""
-    command = [sys.executable, "-c", code, checkpoint(MINILM), checkpoint(RERANKER)]
+    command = [sys.executable, "-c", code, checkpoint(MINILM), checkpoint(RERANKER), tmp_path]
+    shutil.copy(checkpoint(MINILM) / "config.json", tmp_path)
     assert subprocess.check_output(command, text=True).strip() == "fused set()"

@@ -79,7 +79,7 @@ def assert_states_match(path, lengths=(150, 1, 17, 40, 3), modes=("cls", "mean",
     generator = np.random.default_rng(0)
     inputs = [generator.integers(0, 259, length).tolist() for length in lengths]
     inputs[0][5:7] = [0, 1]
-    model = transformers.AutoModel.from_pretrained(path, dtype=torch.float32)
+    model = transformers.AutoModel.from_pretrained(path, dtype=torch.float32, experts_implementation="eager")
     pools = {"cls": lambda x: x[0], "mean": lambda x: x.mean(0), "lasttoken": lambda x: x[-1]}
     with torch.no_grad():
         states = [model(torch.tensor([ids]), use_cache=False)[0][0] for ids in inputs]

@@ -166,7 +166,7 @@ def _on_onnx(session: Any, tokenizer: Tokenizer, query: str | None, texts: list[
 
 
 def _exported(model: Any, file: Path) -> Path:
-    """Quantised as the published embedder is: int8 weights with a scale for each channel, and inputs as they come."""
+    """With int8 weights that have a scale for each channel. Inputs are quantised as they come."""
     from onnxruntime.quantization import QuantType, quantize_dynamic
 
     class Logits(torch.nn.Module):

@@ -49,7 +49,7 @@ class Batcher(Generic[Result]):
         self, compute: Callable[[list[Input]], Work[Sequence[Result]]], max_batch_tokens: int, *, is_padded: bool
     ) -> None:
         self._compute = compute
-        self._fill = self._of_like_length if is_padded else self._end_to_end
+        self._is_padded = is_padded
         self._max_batch_tokens = max_batch_tokens
         self._jobs: deque[_PendingCall[Result]] = deque()
         self._num_admitted = 0
@@ -123,7 +123,9 @@ class Batcher(Generic[Result]):
     def _next_batch(self) -> _Batch[Result]:
         with self._lock:
             self._jobs = deque(job for job in self._jobs if job.waiting and not job.future.done())
-            batch = self._fill() if self._jobs else []
+            if not self._jobs:
+                return []
+            batch = self._of_like_length() if self._is_padded else self._end_to_end()
             self._jobs.rotate(-1)
             return batch
 

@@ -8,6 +8,7 @@ from openllm.backends.gpu_support import usable_machine
 from openllm.machine.devices import detect_machine
 from openllm.machine.gpus import is_named
 from openllm.models.config_values import asked_length
+from openllm.models.encoders.reading import ENCODER_FAMILIES
 from openllm.models.families import FAMILIES, text_config
 from openllm.weights.quantized_config import METHODS, check_quantize, checkpoint_method, read_small_floats
 from openllm_core.engine_config import EngineConfig
@@ -29,6 +30,8 @@ def check_for_pt(folder: Path, engine: EngineConfig, *, trust_remote_code: bool)
     if must_generate:
         _check_hardware(folder, engine, method)
     # transformers is not imported only to hear that it knows a family of the fused runner.
+    if not must_generate and model_type in ENCODER_FAMILIES:
+        return
     text = text_config(config)
     is_fused = str(text["model_type"]) in FAMILIES
     if is_fused and (method in (None, *METHODS) or fuses_small_floats(folder, engine)):
