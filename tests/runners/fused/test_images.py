@@ -27,7 +27,7 @@ from tests.support.backends import generate, open_backend, outputs_of, request
 from tests.support.towers import SEEING, noise, reference_inputs, reference_model, save_processor, seeing_checkpoint
 from tests.support.toy_engine import run_to_end
 
-VOCAB_SIZE = 320
+VOCAB_SIZE, NUM_LIKELIEST = 320, 100
 SPECIAL = list(range(259, VOCAB_SIZE))
 ONE = ["Tell me what this shows: ", noise(60, 36), " Be brief."]
 TWO = ["First ", noise(40, 52, 1), " and then ", noise(36, 30, 2), " differ in what? Say all that you can."]
@@ -47,21 +47,18 @@ def image_request(path, parts, **fields):
         if prepared:
             place = {"start": start, "end": len(token_ids), "placeholder": ()}
             images.append(PromptImage(digest=part.tobytes()[:32], picture=part.copy, inputs=prepared.inputs, **place))
-    fields = {"logprobs": VOCAB_SIZE, "suppress_tokens": SPECIAL} | fields
+    fields = {"logprobs": NUM_LIKELIEST, "suppress_tokens": SPECIAL} | fields
     return attrs.evolve(request(token_ids, **fields), images=images)
 
 
-def as_array(logprobs):
-    return np.array([[row[token_id] for token_id in range(VOCAB_SIZE)] for row in logprobs])
-
-
 def rows_of(events):
-    """The log-probabilities after each token that has any."""
-    return as_array([*(events[0].prompt_logprobs or ())[1:], *(row for event in events for row in event.logprobs)])
+    """The log-probabilities after each token that has any. Those that were not given are NaN."""
+    rows = [*(events[0].prompt_logprobs or ())[1:], *(row for event in events for row in event.logprobs)]
+    return np.array([[row.get(token_id, np.nan) for token_id in range(VOCAB_SIZE)] for row in rows])
 
 
 @torch.inference_mode()
-def reference_rows(model, path, parts, asked, events):
+def check_against(model, path, parts, asked, events):
     placeholder, output = folder_vision(path).processor.placeholder, torch.tensor([outputs_of(events)[0][:-1]])
     text = "".join(part if isinstance(part, str) else placeholder for part in parts)
     inputs = reference_inputs(path, text, [part for part in parts if not isinstance(part, str)])
@@ -69,7 +66,10 @@ def reference_rows(model, path, parts, asked, events):
     more = {"input_ids": output, "attention_mask": torch.ones_like(output)}
     more |= {name: torch.zeros_like(output) for name in inputs if name.endswith("token_type_ids")}
     inputs |= {name: torch.cat([inputs[name], each], 1) for name, each in more.items()}
-    return model(**inputs).logits[0].log_softmax(-1).numpy()
+    rows = rows_of(events)
+    expected, is_given = model(**inputs).logits[0, -len(rows) :].log_softmax(-1).numpy(), ~np.isnan(rows)
+    assert is_given.sum(axis=1).min() >= NUM_LIKELIEST
+    np.testing.assert_allclose(rows[is_given], expected[is_given], atol=1e-4, rtol=0)
 
 
 def engine_of(runner, num_blocks=2000, budgets=(2048,)):
@@ -98,12 +98,12 @@ def test_logits_are_those_of_transformers_and_the_same_bits_however_they_are_com
 ):
     path = seeing(name)
     runner, model = load(path, tmp_path), reference_model(path)
-    scored = [image_request(path, parts, prompt_logprobs=VOCAB_SIZE) for parts in (ONE, TWO)]
+    scored = [image_request(path, parts, prompt_logprobs=NUM_LIKELIEST) for parts in (ONE, TWO)]
     alone = []
     for parts, asked in zip((ONE, TWO), scored, strict=True):
         (events,) = run(engine_of(runner), asked)
         alone.append(rows_of(events))
-        np.testing.assert_allclose(alone[-1], reference_rows(model, path, parts, asked, events), atol=3e-4)
+        check_against(model, path, parts, asked, events)
 
     def check(results):
         for events, rows in zip(results, alone, strict=False):
@@ -133,12 +133,11 @@ def test_logits_are_those_of_transformers_and_the_same_bits_however_they_are_com
 
 
 def test_an_image_that_attends_both_ways_may_be_longer_than_a_pass(tmp_path):
-    path = seeing_checkpoint(tmp_path / "model", "gemma4, large", max_soft_tokens=560)
+    path = seeing_checkpoint(tmp_path / "model", "gemma4_unified", max_soft_tokens=560)
     asked = image_request(path, ONE)
     assert asked.images[0].end - asked.images[0].start > 512
     (events,) = run(engine_of(load(path, tmp_path / "cache")), asked)
-    expected = reference_rows(reference_model(path), path, ONE, asked, events)
-    np.testing.assert_allclose(rows_of(events), expected[len(asked.token_ids) - 1 :], atol=3e-4)
+    check_against(reference_model(path), path, ONE, asked, events)
 
 
 @pytest.mark.parametrize("name", ["gemma3", "qwen3_5"])
@@ -186,8 +185,7 @@ def test_an_adapter_applies_to_images_unless_it_changes_the_tower(seeing, tmp_pa
     backend = open_backend(path, tmp_path, adapters=adapters, threads=1, kv_cache_dtype="float32")
     asked = image_request(path, ONE, adapter="text")
     _, events = generate(backend, image_request(path, ONE), asked)
-    expected = reference_rows(models["text"], path, ONE, asked, events)
-    np.testing.assert_allclose(rows_of(events), expected[len(asked.token_ids) - 1 :], atol=3e-4)
+    check_against(models["text"], path, ONE, asked, events)
     with pytest.raises(UnsupportedError, match="'both' changes how images are encoded"):
         generate(backend, image_request(path, ONE, adapter="both"))
     assert len(outputs_of(*generate(backend, request([5, 6], adapter="both")))[0]) == 12
