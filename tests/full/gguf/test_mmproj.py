@@ -23,7 +23,12 @@ def test_a_random_model_matches_its_checkpoint(name, tmp_path, converter):
     converter(copy, model := tmp_path / "model.gguf", "ALL_F32", tokens=tokens)
     assert text_error(folder, model) < 1e-4
     # Gemma 3's projection is in F16 whatever is asked for.
-    kinds = {"ALL_F32": 1e-3 if name == "gemma3" else 1e-5, "MOSTLY_F16": 5e-3, "MOSTLY_BF16": 0.03, "MOSTLY_Q8_0": 0.06}
+    kinds = {
+        "ALL_F32": 1e-3 if name == "gemma3" else 1e-5,
+        "MOSTLY_F16": 5e-3,
+        "MOSTLY_BF16": 0.03,
+        "MOSTLY_Q8_0": 0.06,
+    }
     for kind, tolerance in kinds.items():
         converter(copy, mmproj := tmp_path / f"mmproj-{kind}.gguf", kind, mmproj=True)
         assert tower_error(folder, model, mmproj) < tolerance, kind

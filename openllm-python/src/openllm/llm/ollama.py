@@ -73,8 +73,9 @@ def require_template(model: StoredModel) -> None:
         return
     from openllm.text.tokenizers.gguf import GgufTokenizer
     from openllm.weights.gguf.file import GgufFile
+    from openllm.weights.gguf.ollamas_gemma import is_ollamas_gemma3
 
-    if GgufFile(model.path).get("tokenizer.chat_template", str):
+    if (file := GgufFile(model.path)).get("tokenizer.chat_template", str) or is_ollamas_gemma3(file):
         return
     with contextlib.suppress(UnsupportedError):  # Of a vocabulary that only llama.cpp reads.
         if InfillFormat.find(GgufTokenizer(model.path)):

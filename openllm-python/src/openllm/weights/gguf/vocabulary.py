@@ -8,6 +8,7 @@ import numpy as np
 
 from openllm.weights.gguf.file import GgufFile
 from openllm.weights.gguf.header import Strings, quoted
+from openllm.weights.gguf.ollamas_gemma import CHAT_TEMPLATE, is_ollamas_gemma3
 from openllm.weights.gguf.pre_tokenizers import GEMMA4, LLAMA3, PRE_TOKENIZERS, PreTokenizer
 from openllm_core.exceptions import UnsupportedError
 
@@ -62,7 +63,7 @@ class GgufVocabulary:
         self.named_ids = {name: token_id for name, token_id in named.items() if token_id < self.size}
         self.pre_tokenizer = self._find_pre_tokenizer()
         """None for SentencePiece, which merges by scores and splits nothing."""
-        self.adds_space = self.pre_tokenizer is None and self._switch("add_space_prefix", True)
+        self.adds_space = self.pre_tokenizer is None and self._switch("add_space_prefix", not is_ollamas_gemma3(file))
         self._check_steps()
         # The first files of Gemma 4 say that it takes no BOS, and it writes nonsense without one.
         adds_bos = self._switch("add_bos_token", self.pre_tokenizer is None or self.pre_tokenizer.adds_bos)
@@ -98,7 +99,8 @@ class GgufVocabulary:
     def chat_templates(self) -> dict[str, str]:
         keys = [key for key in self._file.metadata if f"{key}.".startswith(f"{_TEMPLATE}.")]
         sources = {key[len(_TEMPLATE) + 1 :] or "default": self._file.get(key, str) for key in keys}
-        return {name: source.removeprefix("\ufeff") for name, source in sources.items() if source}
+        given = {name: source.removeprefix("\ufeff") for name, source in sources.items() if source}
+        return given or ({"default": CHAT_TEMPLATE} if is_ollamas_gemma3(self._file) else {})
 
     def infill_ids(self) -> dict[str, int]:
         return {role: id_ for key, role in INFILL_KEYS.items() if (id_ := self._id(key)) is not None}
