@@ -29,7 +29,7 @@ class Chosen(NamedTuple):
 
 
 def choose_runner(spec: ModelSpec, adapters: Mapping[str, Adapter], role: str = "model") -> Chosen:
-    chosen = _load(spec, adapters)
+    chosen = _load(spec, adapters, with_tower=role == "model")
     is_a_fall = chosen.reason is not None and spec.engine.runner == "auto" and chosen.model.device.type == "cpu"
     if is_a_fall:
         logger.warning("The %s runs on the %s runner, which is slower (%s).", role, chosen.name, chosen.reason)
@@ -52,11 +52,11 @@ def with_images(chosen: Chosen, spec: ModelSpec, adapters: Mapping[str, Adapter]
     return chosen.runner if spec.load_model else SeeingRunner(chosen.runner, spec, adapters, None)
 
 
-def _load(spec: ModelSpec, adapters: Mapping[str, Adapter]) -> Chosen:
+def _load(spec: ModelSpec, adapters: Mapping[str, Adapter], *, with_tower: bool) -> Chosen:
     wanted, reason = spec.engine.runner, None
     if wanted in ("auto", "fused") or is_gguf(spec.files.path):
         try:
-            return Chosen("fused", _load_fused(spec, adapters))
+            return Chosen("fused", _load_fused(spec, adapters, with_tower=with_tower))
         except UnsupportedError as error:
             if is_gguf(spec.files.path):
                 message = (
@@ -98,13 +98,15 @@ def unless_forced(name: str, wanted: str, error: UnsupportedError) -> str:
     return f"not {name}: {reason}"
 
 
-def _load_fused(spec: ModelSpec, adapters: Mapping[str, Adapter]) -> Runner:
+def _load_fused(spec: ModelSpec, adapters: Mapping[str, Adapter], *, with_tower: bool) -> Runner:
     if spec.load_model is not None:
         raise UnsupportedError("load_model is overridden")
     if spec.loader_kwargs:
         raise UnsupportedError(f"{min(spec.loader_kwargs)} is an option of transformers")
     check_fusable(spec.engine)
-    return load_fused(spec.files, spec.engine, adapters, trust_remote_code=spec.trust_remote_code)
+    return load_fused(
+        spec.files, spec.engine, adapters, trust_remote_code=spec.trust_remote_code, with_tower=with_tower
+    )
 
 
 def check_fusable(engine: EngineConfig) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import attrs
 import numpy as np
+import PIL
 from numpy.typing import NDArray
 
 from openllm.models.vision.description import TILES, Floats, Indices, Patches, Vision
@@ -37,6 +38,14 @@ class Tower:
                 rows.append(self.vision.merge(self._encoder, by_token[start : start + self._tokens_at_once]))
                 yield
         return np.concatenate(rows)
+
+    def matrix_bytes(self) -> int:
+        return self._encoder.weights.matrix_bytes()
+
+    def identity(self) -> str:
+        """All that decides the rows for an image's file, but for our own code. Pillow decodes and resizes it."""
+        facts = [each for each in attrs.astuple(self.vision) if not callable(each)]
+        return repr((self._encoder.weights.digest(), facts, PIL.__version__))
 
     def close(self) -> None:
         self._encoder.close()
