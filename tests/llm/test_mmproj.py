@@ -7,11 +7,12 @@ import gguf
 import numpy as np
 import pytest
 
-from openllm import LLM
+from openllm import LLM, store
 from openllm.models.gguf.mmproj import open_mmproj
 from openllm_core.exceptions import ModelLoadError, UnsupportedError
+from tests.store.conftest import home  # noqa: F401
 from tests.support.ollama import pull_into
-from tests.support.towers import noise
+from tests.support.towers import noise, seeing_checkpoint
 from tools.fuzz.gguf_files import Contents, spoilt, stored, tiny_llama
 
 TEMPLATE = (
@@ -132,6 +133,12 @@ def test_without_a_tower_it_serves_text_and_says_why(model, content, reason):
         assert llm.generate("ab").outputs[0].token_ids
         with pytest.raises(UnsupportedError, match=reason):
             llm.chat(about(0))
+
+
+def test_a_checkpoint_that_was_stored_without_its_processor_says_so(tmp_path):
+    (seeing_checkpoint(tmp_path / "model", "idefics3") / "preprocessor_config.json").unlink()
+    with pytest.raises(UnsupportedError, match=r"lacks its preprocessor_config\.json: import it again"):
+        LLM(store.import_model(tmp_path / "model").tag).tokenize_chat(about(0))
 
 
 def test_an_mmproj_of_any_name_is_no_model(tmp_path):

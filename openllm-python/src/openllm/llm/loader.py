@@ -359,7 +359,7 @@ class Loader:
 
     def _make_sight(self) -> Sight:
         files, trusts_code = self.stored().files, self.settings.model.trust_remote_code
-        find = functools.partial(find_image_processor, files, self.tokenizer(), trust_remote_code=trusts_code)
+        find = functools.partial(find_image_processor, self.stored())
         find_whole = functools.partial(find_whole_prompts, _clean_files(files), trust_remote_code=trusts_code)
         return Sight(self.settings.model_id, self.backend_name(), self.tokenizer(), find, find_whole)
 

@@ -41,6 +41,7 @@ class Sight:
         self._tokenizer = tokenizer
         self._find = find
         self._found = Once[tuple[SplicedPrompts | None]]()
+        self._lack: str | None = None
         self._find_whole = find_whole
         self._found_whole = Once[tuple[WholePrompts | None]]()
         self._needs_whole = False
@@ -67,20 +68,27 @@ class Sight:
     def prompts(self) -> SplicedPrompts | WholePrompts:
         """What turns a prompt with images into tokens. It raises why the model cannot see, if it cannot."""
         prompts = (None if self._needs_whole else self._spliced()) or self._whole() or self._spliced()
-        if prompts is None:
-            raise UnsupportedError(
+        if prompts is None and not (self._lack and self._backend_name in BLIND_BACKENDS):
+            usual = (
                 f"{self._model_id} takes only text. For images, use a model that sees, such as "
-                "HuggingFaceTB/SmolVLM-256M-Instruct. One in a GGUF file needs its mmproj file.",
-                param="messages",
+                "HuggingFaceTB/SmolVLM-256M-Instruct."
             )
-        if not self._has_capability:
+            raise UnsupportedError(self._lack or usual, param="messages")
+        if prompts is None or not self._has_capability:
             cure = "leave them out" if self._backend_name in ("pt", "vllm") else "use the pt or the vllm backend"
             message = f"The {self._backend_name} backend cannot give images to {self._model_id}: {cure}."
             raise UnsupportedError(message, param="messages")
         return prompts
 
     def _spliced(self) -> SplicedPrompts | None:
-        return self._found.get(lambda: (SplicedPrompts(own, self._tokenizer) if (own := self._find()) else None,))[0]
+        return self._found.get(lambda: (self._find_spliced(),))[0]
+
+    def _find_spliced(self) -> SplicedPrompts | None:
+        try:
+            return SplicedPrompts(own, self._tokenizer) if (own := self._find()) else None
+        except UnsupportedError as error:
+            self._lack = str(error)
+            return None
 
     def _whole(self) -> WholePrompts | None:
         return self._found_whole.get(lambda: (self._find_whole(),))[0]

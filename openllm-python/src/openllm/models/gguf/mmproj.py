@@ -47,14 +47,6 @@ def open_mmproj(model_path: Path, path: Path | None) -> GgufTower | None:
         raise UnsupportedError(str(error)) from None
 
 
-def may_have_mmproj(model: GgufFile) -> bool:
-    """Whether the model is of a family that sees. Llamas are many, so their vocabulary has to tell."""
-    architecture = model.get("general.architecture", str)
-    if architecture == "llama":
-        return "<fake_token_around_image>" in Sources(model, model).vocabulary.tokens.ids
-    return any(architecture in form.architectures for form in MMPROJ_FORMS.values())
-
-
 def _read_tower(file: GgufFile, model: GgufFile) -> GgufTower:
     sources = Sources(file, model)
     form, width = _find_form(file, model), model.get(sources.model_key("embedding_length"), int)

@@ -10,6 +10,7 @@ from openllm.kernels.quantize import BITS
 from openllm.machine.cpus import usable_cpus
 from openllm.machine.memory import available_memory, check_room_for_weights
 from openllm.models.description import HEAD, Architecture
+from openllm.models.gguf.mmproj import open_mmproj
 from openllm.models.gguf.reading import open_gguf
 from openllm.models.reading import notes_in, read_architecture
 from openllm.models.vision.description import Vision
@@ -83,7 +84,7 @@ def _folder_sizes(files: ModelFiles, architecture: Architecture, config: EngineC
 def _tower(files: ModelFiles, config: EngineConfig, decoder: WeightBytes) -> Tower | None:
     """A tower that is unknown, missing or too large does not keep the model from reading text."""
     try:
-        vision, open_checkpoint = _find_vision(files.path)
+        vision, open_checkpoint = _find_vision(files)
         if vision is None:
             return None
         num_bytes = decoder.active + encoder_weight_bytes(vision.encoder, config, 2).active
@@ -94,11 +95,12 @@ def _tower(files: ModelFiles, config: EngineConfig, decoder: WeightBytes) -> Tow
         return None
 
 
-def _find_vision(path: Path) -> tuple[Vision | None, Callable[[], Checkpoint] | None]:
+def _find_vision(files: ModelFiles) -> tuple[Vision | None, Callable[[], Checkpoint] | None]:
     """With the means to open the tower's weights, unless they are in the model's own folder."""
-    if is_gguf(path):
-        return None, None
-    return folder_vision(path), None
+    if not is_gguf(files.path):
+        return folder_vision(files.path), None
+    tower = open_mmproj(files.path, files.projector)
+    return (tower.vision, tower.open_checkpoint) if tower else (None, None)
 
 
 def read_fusable(folder: Path, config: EngineConfig, *, trust_remote_code: bool) -> Architecture:
