@@ -23,10 +23,12 @@ SIZES = {"embedding_length": 32, "block_count": 1, "attention.head_count": 2, "i
 
 
 def with_tokens(model, *tokens):
-    """In place of some bytes that no text here has."""
-    for place, token in enumerate(tokens, 245):
-        model.metadata["tokenizer.ggml.tokens"][place] = token
-        model.metadata["tokenizer.ggml.token_type"][place] = gguf.TokenType.CONTROL
+    keys = model.metadata
+    keys["tokenizer.ggml.tokens"] += tokens
+    for name, value in (("token_type", gguf.TokenType.CONTROL), ("scores", 0)):
+        keys[f"tokenizer.ggml.{name}"] = np.append(keys[f"tokenizer.ggml.{name}"], [value] * len(tokens))
+    table = stored(np.random.default_rng(0).normal(0, 0.125, (len(keys["tokenizer.ggml.tokens"]), 64)))
+    model.tensors.update({"token_embd.weight": table, "output.weight": table})
     return model
 
 
@@ -65,8 +67,7 @@ def about(seed):
 
 def answer(model_id, seed=0, **settings):
     with LLM(str(model_id), temperature=0, max_new_tokens=8, threads=1, **settings) as llm:
-        output = llm.chat(about(seed), logprobs=1).outputs[0]
-        return output.token_ids, output.cumulative_logprob
+        return llm.chat(about(seed), logprobs=1).logprobs
 
 
 @pytest.fixture

@@ -67,7 +67,8 @@ class Sight:
 
     def prompts(self) -> SplicedPrompts | WholePrompts:
         """What turns a prompt with images into tokens. It raises why the model cannot see, if it cannot."""
-        prompts = (None if self._needs_whole else self._spliced()) or self._whole() or self._spliced()
+        own = self._spliced()
+        prompts = None if self._lack else (None if self._needs_whole else own) or self._whole() or own
         if prompts is None and not (self._lack and self._backend_name in BLIND_BACKENDS):
             usual = (
                 f"{self._model_id} takes only text. For images, use a model that sees, such as "

@@ -14,6 +14,7 @@ from openllm.llm.encoders import ONLY_FOR_GENERATION, takes_quantize
 from openllm.llm.footprint import Footprint, estimate_footprint
 from openllm.llm.llm import LLM
 from openllm.llm.sight import BLIND_BACKENDS
+from openllm.models.gguf.ollama import has_tower
 from openllm.server.catalog.models_file import Declaration
 from openllm.server.catalog.offers import OfferedModel, Offers, file_facts, name_key
 from openllm.server.catalog.sizing import plan_share
@@ -27,6 +28,7 @@ from openllm.store.importing import find_on_disk
 from openllm.store.references import gguf_quant, plain_name
 from openllm.store.selection import gguf_stem
 from openllm.store.versions import by_preference
+from openllm.weights.gguf.file import GgufFile
 from openllm.weights.quantized_config import checkpoint_method
 from openllm_core.engine_config import EngineConfig
 from openllm_core.json_files import read_json
@@ -161,7 +163,7 @@ def _may_see(model: OfferedModel, stored: StoredModel) -> bool:
     if model.kind != "generates" or model.keywords.get("backend") in BLIND_BACKENDS:
         return False
     if is_gguf(stored.path):
-        return stored.projector is not None
+        return stored.projector is not None or has_tower(GgufFile(stored.path))
     has_processor = any(
         (stored.path / name).is_file() for name in ("preprocessor_config.json", "processor_config.json")
     )
