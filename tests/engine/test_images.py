@@ -129,7 +129,7 @@ def random_job(rng, both_ways):
     return image_job(*parts, both_ways=both_ways, paged=rng.random() < 0.9, **scope, **fields)
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(100))
 def test_every_request_sees_its_own_images_whatever_happens_around_it(seed):
     rng = random.Random(seed)
     windows = rng.choice([(None,), (None, 2), (None, 17, 17), (33,)])

@@ -19,6 +19,7 @@ from openllm.engine.job import Job
 from openllm.engine.speculation.speculator import Speculator
 from openllm.models.vision.families import folder_vision
 from openllm.runners.fused import load_fused
+from openllm.runners.fused.sizes import WeightBytes
 from openllm.runners.fused.tower import Tower
 from openllm_core.backend import ModelFiles, PromptImage
 from openllm_core.engine_config import EngineConfig
@@ -209,12 +210,14 @@ def test_an_image_that_does_not_fit_its_tokens_or_the_cache_is_refused(seeing, t
     backend.close()
 
 
-@pytest.mark.parametrize("fault", ["no tower", "another processor"])
-def test_a_model_whose_tower_cannot_run_still_reads_text(fault, tmp_path, caplog):
+@pytest.mark.parametrize("fault", ["no tower", "no room", "another processor"])
+def test_a_model_whose_tower_cannot_run_still_reads_text(fault, tmp_path, caplog, monkeypatch):
     path = seeing_checkpoint(tmp_path / "model", "qwen3_5")
     if fault == "no tower":
         tensors = load_file(path / "model.safetensors")
         save_file({name: each for name, each in tensors.items() if "visual" not in name}, path / "model.safetensors")
+    elif fault == "no room":
+        monkeypatch.setattr("openllm.runners.fused.load.encoder_weight_bytes", lambda *_: WeightBytes(2**50, 2**50))
     else:
         (path / "preprocessor_config.json").write_text(json.dumps({"image_processor_type": "OtherImageProcessor"}))
     with caplog.at_level(logging.WARNING, "openllm"):
