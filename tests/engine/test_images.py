@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 import numpy as np
 import pytest
 
-from openllm.engine.cache.needs import blocks_for, blocks_needed, with_draft, with_images
+from openllm.engine.cache.needs import blocks_for, blocks_needed, with_draft, with_wholes
 from openllm.engine.job import Job
 from openllm.engine.pacing import ends_within, image_seconds
 from openllm.engine.sampling.sampler import logprobs_at
@@ -140,7 +140,7 @@ def test_every_request_sees_its_own_images_whatever_happens_around_it(seed):
     needs = with_draft(runner.cache_needs, draft.cache_needs) if draft else runner.cache_needs
     arriving = [random_job(rng, both_ways=seed % 2) for _ in range(8)]
     least = max(
-        blocks_needed(with_images(needs, job.images), blocks_for(len(job.request.token_ids) + 20)) for job in arriving
+        blocks_needed(with_wholes(needs, job.images), blocks_for(len(job.request.token_ids) + 20)) for job in arriving
     )
     max_num_seqs, max_bytes = rng.choice([1, 3, 64]), rng.choice([0, 500, 2**20])
     engine = toy_engine(

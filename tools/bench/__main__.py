@@ -61,7 +61,7 @@ BENCHMARKS = {
     "turns": Benchmark("operation:turns", "tokens computed again in a ten-turn chat"),
     "gap": Benchmark("operation:gap", "a stream's longest wait while a long prompt is read"),
     "behind": Benchmark("behind:behind", "a one-token chat's longest wait behind large requests for embeddings"),
-    "image-gap": Benchmark("image_gap:image_gap", "a stream's longest wait while an image is read", model=SEEING),
+    "image_gap": Benchmark("image_gap:image_gap", "a stream's longest wait while an image is read", model=SEEING),
     "refusals": Benchmark("refusals:refusals", "the time and memory that input past a cap takes (Linux only)"),
     "users": Benchmark("costs:users", "160 users against 16", loads="crowd"),
     "neighbour": Benchmark("costs:neighbour", "speed beside a busy process"),
@@ -122,7 +122,7 @@ def add_flags(parser: argparse.ArgumentParser, benchmark: Benchmark) -> None:
     add("--gguf-dir", type=existing, help="the folder of MODEL-F16.gguf and kin")
     add("--vllm-python", type=existing, help="race, vllm: the interpreter of vLLM's environment")
     add("--openvino-python", type=existing, help="openvino: the interpreter of OpenVINO GenAI's environment")
-    add("--image-size", type=picture_size, default="1600x1200", help="image, image-gap: the width and height, in pixels")
+    add("--image-size", type=picture_size, default="1600x1200", help="image, image_gap: its size, in pixels")
     add("--draft-model", default=SMALL_MODEL, help="draft: the model that guesses; together: the second model")
     add("--text", type=existing, help="quality: a file of ordinary prose")
     add("--windows", type=positive, default=40, help="quality: each reads 512 tokens and scores 255")

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
-from openllm.engine.cache.needs import blocks_for, blocks_needed, with_images
+from openllm.engine.cache.needs import blocks_for, blocks_needed, with_wholes
 from openllm.engine.constraints.grammar import GrammarCompiler, compile_constraint
 from openllm.engine.engine import Engine
 from openllm.engine.job import Job, width_of
@@ -40,7 +40,7 @@ class OwnEngineBackend:
             self.capabilities -= {"prompt_logprobs"}
         if engine.scheduler.pool.needs.state_blocks:
             self.capabilities |= {"marks"}
-        self._image_reader = engine.encodings and engine.encodings.reader
+        self._image_reader = engine.encodings.reader if engine.encodings else None
         if self._image_reader:
             self.capabilities |= {"images"}
         self._pool = engine.scheduler.pool
@@ -75,7 +75,7 @@ class OwnEngineBackend:
         images, pool = self._image_reader.place(request), self._pool
         num_places = blocks_for(len(request.token_ids) + (request.config.max_new_tokens or 0))
         # The context was fitted to the cache for text, of which a table with a window holds less.
-        if blocks_needed(with_images(pool.needs, images), num_places) > pool.num_blocks:
+        if blocks_needed(with_wholes(pool.needs, images), num_places) > pool.num_blocks:
             message = "The KV cache is too small for this image and reply: lower max_tokens, or raise kv_cache_size."
             raise ValidationError(message, param="messages")
         return images

@@ -44,7 +44,7 @@ class Engine:
         self._pacer = Pacer()
         self._backlog = Backlog()
         self._jobs: dict[int, Job] = {}
-        self.encodings = runner.image_reader and Encodings(runner.image_reader, max_encoded_bytes)
+        self.encodings = Encodings(runner.image_reader, max_encoded_bytes) if runner.image_reader else None
         self.scheduler = Scheduler(cache, max_num_seqs, self._pacer, self._release, self.encodings)
         self._reading: Generator[None, None, None] | None = None  # of the scheduler's `whole_work`
         self._image_seconds: float | None = None  # set if it is the images' turn
@@ -73,7 +73,7 @@ class Engine:
         else:
             self._pacer.is_awaited, began = is_awaited or has_images, time.perf_counter()
             errors = self._compute(self.scheduler.schedule())
-            self._image_seconds = encodings and image_seconds(time.perf_counter() - began)
+            self._image_seconds = image_seconds(time.perf_counter() - began) if encodings else None
         for computed in self._backlog.serve():
             errors[computed.job] = errors.get(computed.job) or self._record(computed)
         return [self._conclude(job, error) for job, error in errors.items()]

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from openllm.engine.cache.blocks import BlockPool
 from openllm.engine.cache.disk import DiskCache
-from openllm.engine.cache.needs import blocks_for, first_place, page_blocks, with_images
+from openllm.engine.cache.needs import blocks_for, first_place, page_blocks, with_wholes
 from openllm.engine.cache.prefixes import entries_between, page, reach, snapshot
 from openllm.engine.cache.stops import plan_stops, stop_at_marked_token
 from openllm.engine.sequence import FREED, Entry, Sequence
@@ -25,7 +25,7 @@ class Cache:
 
     def num_missing(self, sequence: Sequence) -> int:
         """The most blocks that it may yet take to compute the tokens that it has."""
-        needs = with_images(self._needs, sequence.images)
+        needs = with_wholes(self._needs, sequence.images)
         num_places = max(0, blocks_for(len(sequence.token_ids)) - sequence.num_places)
         for_state = needs.state_blocks + needs.recent_blocks if sequence.state is None else 0
         return page_blocks(needs, num_places) + for_state + needs.state_blocks - len(sequence.snapshot)

@@ -26,7 +26,7 @@ def blocks_needed(needs: CacheNeeds, num_places: int) -> int:
     return page_blocks(needs, num_places) + 2 * needs.state_blocks + needs.recent_blocks
 
 
-def with_images(needs: CacheNeeds, images: Sequence[PlacedImage]) -> CacheNeeds:
+def with_wholes(needs: CacheNeeds, images: Sequence[PlacedImage]) -> CacheNeeds:
     """While positions are computed together, a table holds them all, and its window before the first."""
     if not images:
         return needs
