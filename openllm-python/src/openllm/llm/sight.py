@@ -41,6 +41,7 @@ class Sight:
         self._tokenizer = tokenizer
         self._find = find
         self._found = Once[tuple[SplicedPrompts | None]]()
+        self._lack: str | None = None
         self._find_whole = find_whole
         self._found_whole = Once[tuple[WholePrompts | None]]()
         self._needs_whole = False
@@ -69,13 +70,14 @@ class Sight:
         if self._backend_name in BLIND_BACKENDS:
             cure = "Use the pt or the vllm backend, with a model that sees."
             raise UnsupportedError(f"The {self._backend_name} backend takes no images. {cure}", param="messages")
-        prompts = (None if self._needs_whole else self._spliced()) or self._whole() or self._spliced()
+        own = self._spliced()
+        prompts = None if self._lack else (None if self._needs_whole else own) or self._whole() or own
         if prompts is None:
-            raise UnsupportedError(
+            usual = (
                 f"{self._model_id} takes only text. For images, use a model that sees, such as "
-                "HuggingFaceTB/SmolVLM-256M-Instruct. One in a GGUF file needs its mmproj file.",
-                param="messages",
+                "HuggingFaceTB/SmolVLM-256M-Instruct."
             )
+            raise UnsupportedError(self._lack or usual, param="messages")
         if not self._has_capability:
             cure = "leave them out" if self._backend_name == "pt" else "use the pt backend"
             message = f"The {self._backend_name} backend cannot give images to {self._model_id}: {cure}."
@@ -83,7 +85,14 @@ class Sight:
         return prompts
 
     def _spliced(self) -> SplicedPrompts | None:
-        return self._found.get(lambda: (SplicedPrompts(own, self._tokenizer) if (own := self._find()) else None,))[0]
+        return self._found.get(lambda: (self._find_spliced(),))[0]
+
+    def _find_spliced(self) -> SplicedPrompts | None:
+        try:
+            return SplicedPrompts(own, self._tokenizer) if (own := self._find()) else None
+        except UnsupportedError as error:
+            self._lack = str(error)
+            return None
 
     def _whole(self) -> WholePrompts | None:
         return self._found_whole.get(lambda: (self._find_whole(),))[0]
