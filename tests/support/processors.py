@@ -44,7 +44,9 @@ class Recipe(NamedTuple):
 
 
 def _mrope(*sections, **others):
-    return {"text_config.rope_parameters": {"rope_type": "default", "rope_theta": 50.0, "mrope_section": sections, **others}}
+    return {
+        "text_config.rope_parameters": {"rope_type": "default", "rope_theta": 50.0, "mrope_section": sections, **others}
+    }
 
 
 def _square(size):
@@ -111,7 +113,10 @@ RECIPES = {
     ),
     "deepseek_vl": Recipe({"vision_config.image_size": 384}),
     "qianfan_ocr": Recipe(
-        {"vision_config.image_size": [56, 56]}, {"size": _square(56), "max_patches": 4}, {"image_seq_length": 4}, "<image>"
+        {"vision_config.image_size": [56, 56]},
+        {"size": _square(56), "max_patches": 4},
+        {"image_seq_length": 4},
+        "<image>",
     ),
     "paddleocr_vl": _QWEN2,
     "glm46v": _GLM,
@@ -123,7 +128,10 @@ RECIPES = {
 
 def image_checkpoint(path, model_type, **changes):
     """Returns the processor that it has saved there beside the model."""
-    recipe, config_class = RECIPES.get(model_type, Recipe())._replace(**changes), transformers.CONFIG_MAPPING[model_type]
+    recipe, config_class = (
+        RECIPES.get(model_type, Recipe())._replace(**changes),
+        transformers.CONFIG_MAPPING[model_type],
+    )
     processor = _processor(transformers.CONFIG_MAPPING[recipe.like or model_type], recipe)
     tokenizer = processor.tokenizer
     if model_type not in (*ONLY_WITH_IMAGES, *_WITHOUT_TEMPLATE):
@@ -156,13 +164,19 @@ def _processor(config_class, recipe):
     named = recipe.kind and getattr(transformers, f"{recipe.kind}Processor")
     processor_class = named or transformers.PROCESSOR_MAPPING[config_class]
     kinds = transformers.IMAGE_PROCESSOR_MAPPING[config_class]
-    images = kinds["torchvision"] if transformers.utils.is_torchvision_available() and "torchvision" in kinds else kinds["pil"]
+    images = (
+        kinds["torchvision"]
+        if transformers.utils.is_torchvision_available() and "torchvision" in kinds
+        else kinds["pil"]
+    )
     parts = {"image_processor": images(**recipe.images)}
     for name in processor_class.get_attributes():
         if "tokenizer" in name:
             parts[name] = _tokenizer(inspect.getsource(sys.modules[processor_class.__module__]) + repr(recipe.written))
         elif name == "video_processor":
-            own = transformers.utils.is_torchvision_available() and transformers.VIDEO_PROCESSOR_MAPPING.get(config_class, None)
+            own = transformers.utils.is_torchvision_available() and transformers.VIDEO_PROCESSOR_MAPPING.get(
+                config_class, None
+            )
             parts[name] = own["torchvision"]() if own else VideoProcessorMixin()
     return without_video(processor_class)(**parts, **recipe.processor)
 
@@ -188,7 +202,9 @@ def _special_ids(processor):
     tokenizer = processor.tokenizer
     tokens = {"vision_start": "<|vision_start|>", "vision_end": "<|vision_end|>"}
     tokens |= {"image_start": "<|begin_of_image|>", "image_end": "<|end_of_image|>"}
-    tokens |= {name.removesuffix("_token"): str(each) for name, each in vars(processor).items() if name.endswith("_token")}
+    tokens |= {
+        name.removesuffix("_token"): str(each) for name, each in vars(processor).items() if name.endswith("_token")
+    }
     if "Gemma3" in type(processor).__name__:
         tokens["image"] = tokenizer.image_token
     if patch := getattr(processor, "img_patch_token", None):
@@ -229,9 +245,7 @@ def reference_reply(path, processor, messages, num_tokens=5, adapter=None):
         inputs = processor.apply_chat_template(messages, **options).to(torch.float32)
     else:
         parts = messages[0]["content"]
-        text, images = (
-            [part[kind] for part in parts if part["type"] == kind] for kind in ("text", "image")
-        )
+        text, images = ([part[kind] for part in parts if part["type"] == kind] for kind in ("text", "image"))
         is_bare = model.config.model_type in ONLY_WITH_IMAGES
         text = ("{}" if is_bare else "User: {}\nAssistant:").format("".join(text))
         inputs = processor(text=[text], images=images if len(images) == 1 else [images], return_tensors="pt")

@@ -78,7 +78,9 @@ def test_our_tokens_count_where_vllm_would_make_others_around_an_image(llm):
     config = GenerationConfig(max_new_tokens=5, temperature=0)
 
     async def answer(ids):
-        stream = await llm._loader.pipeline().backend.submit(Request(id="", token_ids=ids, config=config, images=[image]))
+        stream = await llm._loader.pipeline().backend.submit(
+            Request(id="", token_ids=ids, config=config, images=[image])
+        )
         return [token_id async for event in stream for token_id in event.token_ids]
 
     assert asyncio.run(answer(token_ids)) == llm.chat(messages, **GREEDY).token_ids

@@ -15,7 +15,7 @@ from openllm.runners.plain.runner import load_plain
 from openllm.runners.pytorch.clone import clone_sharing_weights
 from openllm.runners.pytorch.limits import context_length, rope_switch
 from openllm.runners.pytorch.lora import PackedLoras, can_pack
-from openllm.runners.pytorch.model import one_line
+from openllm.runners.pytorch.model import needs_images, one_line
 from openllm.runners.pytorch.probe import PROBE_LENGTH, agree, is_coarse, probe_tokens
 from openllm.runners.split import SplitRunner
 from openllm.runners.step import CacheNeeds, Chunk, Runner
@@ -41,6 +41,8 @@ def check_pageable(model: PreTrainedModel, engine: EngineConfig) -> None:
     """Refuse what is known not to fit, and above all what a short trial would not show. It needs no weights."""
     config, length = model.config, context_length(model.config, engine.max_model_len)
     text, switch = config.get_text_config(), rope_switch(config)
+    if needs_images(model):
+        raise UnsupportedError("it answers only about images")
     if config.is_encoder_decoder:
         raise UnsupportedError("it is an encoder-decoder")
     if others := set(getattr(text, "layer_types", None) or ()) - _LAYER_TYPES:

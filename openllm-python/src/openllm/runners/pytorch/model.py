@@ -290,7 +290,7 @@ def has_tower(model: PreTrainedModel) -> bool:
 def needs_images(model: PreTrainedModel) -> bool:
     """Whether it is a vision model that is no causal decoder, or that does not run on token ids alone."""
     config, model_class = model.config, type(model)
-    if model.is_remote_code() or not has_tower(model):
+    if type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or not has_tower(model):
         return False
     for_text = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING)
     if any(type(config) in known and known[type(config)] is model_class for known in for_text):

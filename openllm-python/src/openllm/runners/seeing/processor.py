@@ -139,7 +139,9 @@ def load_processor(path: Path, *, trust_remote_code: bool) -> Any:
     except Exception as error:
         if importlib.util.find_spec("torchvision") or not re.search("torchvision|video", str(error), re.I):
             raise
-        raise MissingDependencyError(f"This model's images need torchvision: run `{_torchvision_command()}`.") from error
+        raise MissingDependencyError(
+            f"This model's images need torchvision: run `{_torchvision_command()}`."
+        ) from error
 
 
 def _processor_class(path: Path) -> Any:
