@@ -10,7 +10,6 @@ import numpy as np
 import tokenizers
 import torch
 import transformers
-from transformers.video_processing_utils import VideoProcessorMixin
 
 from openllm.models.image_types import ONLY_WITH_IMAGES
 from openllm.runners.seeing.processor import without_video
@@ -177,7 +176,7 @@ def _processor(config_class, recipe):
             own = transformers.utils.is_torchvision_available() and transformers.VIDEO_PROCESSOR_MAPPING.get(
                 config_class, None
             )
-            parts[name] = own["torchvision"]() if own else VideoProcessorMixin()
+            parts[name] = own["torchvision"]() if own else transformers.BaseImageProcessor()
     return without_video(processor_class)(**parts, **recipe.processor)
 
 

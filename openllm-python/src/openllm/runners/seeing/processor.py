@@ -135,9 +135,11 @@ def load_processor(path: Path, *, trust_remote_code: bool) -> Any:
         except (ImportError, OSError, ValueError):
             if not (own := _processor_class(path)) or "video_processor" not in own.get_attributes():
                 raise
-            return without_video(own).from_pretrained(path, video_processor=object(), trust_remote_code=False)
+            stand_in = transformers.BaseImageProcessor()
+            return without_video(own).from_pretrained(path, video_processor=stand_in, trust_remote_code=False)
     except Exception as error:
-        if importlib.util.find_spec("torchvision") or not re.search("torchvision|video", str(error), re.I):
+        # A few processors read their video processor's settings, which the stand-in lacks.
+        if importlib.util.find_spec("torchvision") or not re.search("[Tt]orchvision|BaseImageProcessor", str(error)):
             raise
         raise MissingDependencyError(
             f"This model's images need torchvision: run `{_torchvision_command()}`."
