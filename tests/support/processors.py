@@ -246,7 +246,8 @@ def reference_reply(path, processor, messages, num_tokens=5, adapter=None):
         parts = messages[0]["content"]
         text, images = ([part[kind] for part in parts if part["type"] == kind] for kind in ("text", "image"))
         is_bare = model.config.model_type in ONLY_WITH_IMAGES
-        text = ("{}" if is_bare else "User: {}\nAssistant:").format("".join(text))
+        written = processor.image_token if model.config.model_type == "got_ocr2" else ""
+        text = "".join(text) if is_bare else f"User: {written}{''.join(text)}\nAssistant:"
         inputs = processor(text=[text], images=images if len(images) == 1 else [images], return_tensors="pt")
         inputs.pop("labels", None)
     if adapter:

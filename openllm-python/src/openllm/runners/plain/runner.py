@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from openllm.runners.plain.model import PlainModel, SequenceState
 from openllm.runners.pytorch.hub_kernels import hub_kernels_allowed
@@ -44,10 +44,14 @@ def estimated_block_bytes(model: PreTrainedModel) -> int:
     """An estimate. Nothing is stored in blocks here, but the scheduler's count of them still bounds the caches."""
     config = model.config.get_text_config()
     num_layers = getattr(config, "num_hidden_layers", None) or getattr(config, "num_layers", 1)
-    num_heads = getattr(config, "num_attention_heads", None) or 1
-    num_kv_heads = getattr(config, "num_key_value_heads", None) or num_heads
-    width = getattr(config, "hidden_size", 1024) * num_kv_heads // num_heads
-    return int(2 * num_layers * width * model.dtype.itemsize * BLOCK_SIZE)
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config] * num_layers
+    return int(2 * sum(map(_kv_width, layers)) * model.dtype.itemsize * BLOCK_SIZE)
+
+
+def _kv_width(layer: PreTrainedConfig) -> int:
+    num_heads = getattr(layer, "num_attention_heads", None) or 1
+    num_kv_heads = getattr(layer, "num_key_value_heads", None) or num_heads
+    return int(getattr(layer, "hidden_size", 1024) * num_kv_heads // num_heads)
 
 
 class PlainRunner:

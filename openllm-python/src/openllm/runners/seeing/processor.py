@@ -72,7 +72,8 @@ class TransformersProcessor:
         if self._places_images and len(images) > 1 and not self._places_several:
             raise ValidationError("This model takes one image at a time.", param="messages")
         try:
-            inputs = self._run(text, images, **options)
+            with quietly():  # Some would remark on every prompt.
+                inputs = self._run(text, images, **options)
         except Exception as error:  # Each processor has its own limits, and its own errors for them.
             raise ValidationError(f"The model's processor refuses this: {one_line(error)}", param="messages") from error
         inputs.pop("labels", None)
