@@ -283,8 +283,8 @@ def _auto_class(config: PreTrainedConfig, trust_remote_code: bool, *, with_tower
 
 def has_tower(model: PreTrainedModel) -> bool:
     """False for the text's class of a vision model."""
-    known, kind = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, type(model.config)
-    return isinstance(model, known[kind]) if kind in known else model.is_remote_code()
+    own: Any = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(model.config), None)
+    return isinstance(model, own) if own else model.is_remote_code()
 
 
 def needs_images(model: PreTrainedModel) -> bool:
@@ -292,8 +292,8 @@ def needs_images(model: PreTrainedModel) -> bool:
     config, model_class = model.config, type(model)
     if type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or not has_tower(model):
         return False
-    for_text = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING)
-    if any(type(config) in known and known[type(config)] is model_class for known in for_text):
+    for_text: Any = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING)
+    if any(known.get(type(config), None) is model_class for known in for_text):
         return False
     _, *parameters = inspect.signature(model_class.forward).parameters.values()
     names = {each.name for each in parameters}
