@@ -43,7 +43,7 @@ from openllm_core.json_files import read_json
 
 _BYTES_PER_WORD, _BASE_BYTES = 2300, 48 * 2**20
 """For each entry of the vocabulary, and in any case. Two thirds go to the process that enforces structured output."""
-_BYTES_PER_INPUT_WORD = 1000
+_BYTES_PER_INPUT_WORD = 1200
 """The same, for a model that only reads text."""
 _TORCH_ROWS, _TORCH_ROW_WIDTH = 2048, 16
 """The rows of a step in another library, and the hidden states' worth that each of them holds at the peak."""
