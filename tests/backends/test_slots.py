@@ -15,6 +15,7 @@ class CellRunner:
     """Each cell is a list of its token and all before it, and is shared by identity."""
 
     cache_needs = CacheNeeds()
+    image_reader = None
 
     def __init__(self, num_slots, num_cells, keeps_finished):
         self.cells = [{} for _ in range(num_slots)]

@@ -45,14 +45,13 @@ def test_row_operations(size):
 
 
 @entry_point
-def cache_and_attend(cache, format, blocks, keys, values, queries, window, sinks, scratch, out):
+def cache_and_attend(cache, format, blocks, keys, values, queries, window, sinks, zeros, scratch, out):
     num_tokens, group_size, size = out.shape
     pages = Pages(pointer(cache, np.uint8), cache.shape[1], cache.shape[1], size, format, pointer(blocks, np.int64))
     for position in range(len(keys)):
         write_token(pages, position, at(keys[position]), at(values[position]), at(scratch))
-    asking = Queries(
-        at(queries), num_tokens, group_size, len(keys) - num_tokens, window, 0.0, at(sinks), pointer(0, np.uint16), 0
-    )
+    first, masks, none = len(keys) - num_tokens, pointer(0, np.uint16), pointer(zeros, np.int64)
+    asking = Queries(at(queries), num_tokens, group_size, first, window, 0.0, at(sinks), masks, 0, none, none)
     if format == FLOAT32:
         attend(asking, pages, FLOAT32, at(scratch), at(out), group_size * size)
     else:
@@ -82,11 +81,11 @@ def test_attention(format, dtype, length, num_tokens, group_size, size, window):
         np.empty((num_tokens, group_size, size), np.float32),
         np.empty(scratch_size(size, group_size), np.float32),
     )
-    sinks = np.full(group_size, -np.inf, np.float32)
+    sinks, zeros = np.full(group_size, -np.inf, np.float32), np.zeros(num_tokens, np.int64)
     # An earlier owner of the blocks left what no product may pick up.
     stale = np.resize(np.array([np.nan, np.inf], np.float32), (900, size + 16))
-    cache_and_attend(cache, format, blocks, stale, stale, queries, window, sinks, scratch, out)
-    cache_and_attend(cache, format, blocks, keys, values, queries, window, sinks, scratch, out)
+    cache_and_attend(cache, format, blocks, stale, stale, queries, window, sinks, zeros, scratch, out)
+    cache_and_attend(cache, format, blocks, keys, values, queries, window, sinks, zeros, scratch, out)
 
     age = np.arange(length - num_tokens, length)[:, None, None] - np.arange(length)
     scores = queries[:num_tokens] @ keys[:, :size].astype(dtype).astype(np.float64).T

@@ -169,7 +169,15 @@ class ToyDisk:
 
 
 def toy_engine(
-    runner=None, *, num_blocks=1000, max_cached=None, max_num_seqs=64, prompt_lookup=False, draft=None, disk=None
+    runner=None,
+    *,
+    num_blocks=1000,
+    max_cached=None,
+    max_num_seqs=64,
+    prompt_lookup=False,
+    draft=None,
+    disk=None,
+    max_encoded_bytes=2**20,
 ):
     drafter = draft and Drafter(draft, VOCAB_SIZE, cost=0.05)
     speculator = Speculator(prompt_lookup=prompt_lookup, drafter=drafter)
@@ -178,7 +186,8 @@ def toy_engine(
     pool = BlockPool(
         num_blocks, max_cached, with_draft(runner.cache_needs, draft.cache_needs) if draft else runner.cache_needs
     )
-    return Engine(runner, Cache(pool, None if disk is None else ToyDisk(pool, runner, disk)), max_num_seqs, speculator)
+    cache = Cache(pool, None if disk is None else ToyDisk(pool, runner, disk))
+    return Engine(runner, cache, max_num_seqs, speculator, max_encoded_bytes)
 
 
 def toy_job(prompt, adapter=None, *, paged=True, marks=(), marked_token=None, **fields):
@@ -201,9 +210,10 @@ def run_to_end(engine, *jobs):
     return [events[job] for job in jobs]
 
 
-def sample_without_engine(request, index, pull=2.0):
-    tokens = list(request.token_ids)
-    continuation, sampler = Continuation(request.config, tokens.copy()), Sampler(request.config, index)
+def sample_without_engine(request, index, pull=2.0, seen=None):
+    """`seen` is what the model reads in place of the prompt."""
+    tokens = list(seen or request.token_ids)
+    continuation, sampler = Continuation(request.config, list(request.token_ids)), Sampler(request.config, index)
     while True:
         tokens.append(sampler.sample(continuation.adjusted(toy_logits(tokens, request.adapter, pull))))
         if continuation.append(tokens[-1]):

@@ -63,7 +63,7 @@ def _asked_length(asked: int | None, target: Chosen) -> int:
 def _plan_pool(spec: ModelSpec, target: Chosen, runners: list[Runner], max_tokens: int, needs: CacheNeeds) -> BlockPool:
     block_bytes = sum(runner.block_bytes for runner in runners)
     if target.model is None:
-        num_mapped = sum(runner.weights.matrix_bytes() for runner in runners if isinstance(runner, FusedRunner))
+        num_mapped = sum(runner.matrix_bytes() for runner in runners if isinstance(runner, FusedRunner))
         return plan_pool(spec.engine, block_bytes, max_tokens, num_weight_bytes=num_mapped, needs=needs)
     from openllm.runners.pytorch.devices import gpu_kv_budget
 

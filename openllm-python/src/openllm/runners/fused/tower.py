@@ -5,6 +5,7 @@ from typing import Any
 
 import attrs
 import numpy as np
+import PIL
 from numpy.typing import NDArray
 
 from openllm.models.vision.description import TILES, Floats, Indices, Patches, Vision
@@ -38,6 +39,14 @@ class Tower:
                 yield
         return np.concatenate(rows)
 
+    def matrix_bytes(self) -> int:
+        return self._encoder.weights.matrix_bytes()
+
+    def identity(self) -> str:
+        """All that decides the rows for an image's file, but for our own code. Pillow decodes and resizes it."""
+        facts = [each for each in attrs.astuple(self.vision) if not callable(each)]
+        return repr((self._encoder.weights.digest(), facts, PIL.__version__))
+
     def close(self) -> None:
         self._encoder.close()
 
@@ -64,7 +73,7 @@ def load_tower(
         return FolderCheckpoint(files.path, vision.encoder.naming, may_change=files.may_change)
 
     if config.quantize == "int4":  # A tower's time goes into arithmetic, which 4 bits would not make faster.
-        config = attrs.evolve(config, quantize="int8")
+        config = EngineConfig(**attrs.asdict(config, recurse=False) | {"quantize": "int8"})
     return Tower(vision, load_encoder(vision.encoder, open_checkpoint or open_folder, files, "tower", config))
 
 
