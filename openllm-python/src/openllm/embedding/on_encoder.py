@@ -56,4 +56,4 @@ def _positions(token_ids: NDArray[np.int64], lengths: list[int], padding_id: int
     counts = token_ids != (-1 if padding_id is None else padding_id)
     before = np.cumsum(counts) - counts
     before -= np.repeat(before[np.cumsum(lengths) - lengths], lengths)
-    return before if padding_id is None else padding_id + (before + 1) * counts
+    return np.asarray(before if padding_id is None else padding_id + (before + 1) * counts)

@@ -1,5 +1,7 @@
 """How transformers' tokenizer classes for BERT and its kin split text, whatever `tokenizer.json` says."""
 
+from typing import Any
+
 import tokenizers
 from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
@@ -50,7 +52,7 @@ def arrange_roberta(backend: tokenizers.Tokenizer, settings: Settings) -> None:
 
 def arrange_xlm(backend: tokenizers.Tokenizer, settings: Settings) -> None:
     saved = backend.normalizer
-    steps = saved if isinstance(saved, normalizers.Sequence) else [saved]
+    steps: Any = saved if isinstance(saved, normalizers.Sequence) else [saved]
     backend.normalizer = next((step for step in steps if isinstance(step, normalizers.Precompiled)), None)
     scheme = "always" if settings.get("add_prefix_space", True) else "never"
     spaces = pre_tokenizers.Metaspace(prepend_scheme=scheme)
@@ -70,6 +72,7 @@ def _split_into_word_pieces(backend: tokenizers.Tokenizer, settings: Settings) -
     backend.model.unk_token = named_tokens(settings)["unk_token"]
 
 
-def _marks(backend: tokenizers.Tokenizer, settings: Settings, *roles: str) -> list[tuple[str, int]]:
-    tokens = [named_tokens(settings)[f"{role}_token"] for role in roles]
-    return [(token, backend.token_to_id(token)) for token in tokens]
+def _marks(backend: tokenizers.Tokenizer, settings: Settings, end: str, start: str) -> tuple[Any, Any]:
+    """The tokens of these two roles, each with its id."""
+    closing, opening = (named_tokens(settings)[f"{role}_token"] for role in (end, start))
+    return (closing, backend.token_to_id(closing)), (opening, backend.token_to_id(opening))
