@@ -31,6 +31,13 @@ def test_a_bad_conversation_is_named_before_any_runs(tiny, monkeypatch):
         tiny.chat_batch(["Hi"], n=2, return_exceptions=True)
 
 
+def test_a_conversation_is_rendered_once(tiny, monkeypatch):
+    chat_format = tiny._loader.chat_format()
+    rendered, render = [], chat_format.render
+    monkeypatch.setattr(chat_format, "render", lambda each: rendered.append(each) or render(each))
+    assert len(tiny.chat_batch(["a", "b"], max_new_tokens=1)) == len(rendered) == 2
+
+
 def test_errors_may_take_their_replies_places(tiny):
     long, good, bad = tiny.chat_batch([TOO_LONG, "Hi", [{"role": "?"}]], max_new_tokens=2, return_exceptions=True)
     assert (type(long), type(bad)) == (ContextLengthError, ValidationError)

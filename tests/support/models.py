@@ -6,6 +6,7 @@ from tools import hub
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 GRANITE_4 = "ibm-granite/granite-4.0-350m"
 PYTHIA = "EleutherAI/pythia-70m"
