@@ -1,6 +1,7 @@
 """What LangChain's standard suites, in tests/full/integrations, do not check."""
 
 import asyncio
+import base64
 import functools
 import operator
 
@@ -18,6 +19,7 @@ from openllm_core.schemas import ChatOutput
 from tests.support.frameworks import ANSWER, NOTES, NOTES_QUESTION, QUESTION, Weather
 from tests.support.library import is_idle, wait_until
 from tests.support.models import SMOLLM, STORY_GREEDY, STORY_PROMPT
+from tests.support.pictures import shade
 
 
 class Tokens(BaseCallbackHandler):
@@ -160,9 +162,11 @@ def test_bad_calls_are_refused(place, keywords, error, message):
             model.batch([QUESTION] * 2, **keywords)
 
 
-def test_an_image_is_refused(chat):
+def test_a_model_that_cannot_see_refuses_an_image(chat):
     with pytest.raises(UnsupportedError, match="only text"):
-        chat.invoke([HumanMessage([{"type": "image", "base64": "AAAA", "mime_type": "image/png"}])])
+        chat.invoke(
+            [HumanMessage([{"type": "image", "base64": base64.b64encode(shade(0)).decode(), "mime_type": "image/png"}])]
+        )
 
 
 def test_leaving_a_stream_stops_the_work(llm):

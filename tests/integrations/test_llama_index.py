@@ -16,6 +16,7 @@ from openllm_core.exceptions import GenerationError, UnsupportedError
 from openllm_core.schemas import ChatOutput, ToolCall, Usage
 from tests.support.frameworks import ANSWER, QUESTION, Weather
 from tests.support.models import MINILM, PYTHIA, SMOLLM, STORY_GREEDY, STORY_PROMPT, checkpoint
+from tests.support.pictures import shade
 from tests.support.tiny import tiny_checkpoint
 
 WEATHER = FunctionTool.from_defaults(lambda city: f"Rain in {city}", "weather", "Get the weather.", fn_schema=Weather)
@@ -139,9 +140,9 @@ def test_thinking_has_its_own_block_and_goes_back_into_the_history():
     assert to_dict(message) == {"role": "assistant", "content": "Yes.", "reasoning_content": "Hm."}
 
 
-def test_an_image_is_refused(llm):
+def test_a_model_that_cannot_see_refuses_an_image(llm):
     with pytest.raises(UnsupportedError, match="only text"):
-        OpenLLM(llm=llm).chat([ChatMessage(blocks=[ImageBlock(image=b"AAAA")])])
+        OpenLLM(llm=llm).chat([ChatMessage(blocks=[ImageBlock(image=shade(0))])])
 
 
 def test_embeddings(place, llm):

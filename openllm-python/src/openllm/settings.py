@@ -165,7 +165,10 @@ class ServerSettings(Settings):
     )
     max_images: int = setting(100, "The most images in one request, those of earlier turns included.", minimum=0)
     max_image_bytes: ByteSize = setting(
-        ByteSize(64 * 2**20), "The most that the image files of one request may take together.", above=0
+        ByteSize(64 * 2**20),
+        "The most that the image files of one request may take together, up to 160MiB.",
+        above=0,
+        maximum=160 * 2**20,  # With more, one body would not fit in what a worker holds.
     )
     max_image_pixels: int = setting(80_000_000, "The most pixels in one image.", minimum=1)
     served_model_name: tuple[str, ...] = setting((), "A further name by which requests may ask for the model.")

@@ -285,7 +285,7 @@ def test_bodies_share_a_budget_and_the_oldest_unfinished_gives_way(run, monkeypa
 
     async def scenario(site):
         unfinished, _ = await site.send(SIZED % (b"/", size + 1) + bytes(size))
-        await until(lambda: [each for each in site.state.connections if each._num_bytes > size // 2])
+        await until(lambda: [each for each in site.state.connections if each._num_body_bytes > size // 2])
         running, _ = await site.send(SIZED % (b"/wait", size) + bytes(size))
         assert (await unfinished.readuntil(b"overloaded")).startswith(b"HTTP/1.1 429")
         await site.waits.wait()

@@ -20,25 +20,21 @@ class Budget(Generic[U]):
     Unfinished bodies give way, oldest first, so that holding some open keeps nobody out.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, takes_images: bool = True) -> None:
         self._usual = _Pool[U](limits.MAX_HELD_BYTES)
-        self._with_images = _Pool[U](limits.MAX_HELD_IMAGE_BYTES)
+        self._with_images = _Pool[U](limits.MAX_HELD_IMAGE_BYTES) if takes_images else self._usual
 
     def hold(self, body: U) -> Iterator[tuple[U, str]]:
         """Count it at its present size. Yield each body that must then be refused, perhaps itself, with the reason."""
-        pool = self._usual
-        if body.size > limits.MAX_BODY_BYTES:
-            pool.remove(body)
-            pool = self._with_images
+        pool = self._with_images if body.size > limits.MAX_BODY_BYTES else self._usual
+        if pool is not self._usual:
+            self._usual.remove(body)
         pool.total += body.size - pool.sizes.get(body, 0)
         pool.sizes[body] = body.size
-        # One alone always fits, since the operator may allow images of any size.
-        while pool.total > pool.cap and len(pool.sizes) > 1:
+        while pool.total > pool.cap:
             oldest = next((other for other in pool.sizes if other is not body and not other.is_whole), body)
             pool.remove(oldest)
             yield oldest, f"The server holds its limit of {pool.cap} bytes of requests: try again shortly."
-            if oldest is body:
-                return
 
     def release(self, body: U) -> None:
         self._usual.remove(body)

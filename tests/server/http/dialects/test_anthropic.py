@@ -249,7 +249,7 @@ def test_a_result_may_name_a_tool_or_hold_an_image():
     result = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "tool_reference", "tool_name": "clock"}]}
     tools = [TOOLS[1] | {"defer_loading": True, "strict": True}]
     (found, picture), options = conversation_of(**user_says(result, result | {"content": [IMAGE]}), tools=tools)
-    assert "clock" in found["content"] and "left out" in picture["content"]
+    assert "clock" in found["content"] and picture["content"][0]["type"] == "image"
     assert [tool["function"] for tool in options["tools"]] == [{"name": "clock", "parameters": CITY, "strict": True}]
 
 
@@ -327,7 +327,8 @@ def user_says(*blocks):
     ("fields", "named"),
     [
         *(({name: value}, f"{name} is not supported") for name, value in REFUSED.items()),
-        (user_says(IMAGE), "'image' is not supported"),
+        (user_says(IMAGE), "takes only text"),
+        (user_says({"type": "document"}), "'document' is not supported"),
         (user_says({"type": "tool_result", "tool_use_id": "a", "content": [{"type": "song"}]}), "'song' is not"),
         (user_says({"type": "tool_use", "id": "a", "name": "a", "input": {}}), "tool_use block"),
         (user_says({"type": "text"}), "messages[0].content[0].text"),

@@ -223,8 +223,10 @@ def test_truncation_drops_the_oldest_turns_first(puppet):
     ("route", "fields", "word"),
     [
         ("generate", {"template": "{{ .Prompt }}"}, "template"),
-        ("generate", {"images": ["aGk="]}, "images"),
-        ("chat", {"messages": [{"role": "user", "images": ["aGk="]}]}, "images"),
+        ("generate", {"images": ["aGk="]}, "takes only text"),
+        ("generate", {"images": ["aGk="], "raw": True}, "images needs the chat template"),
+        ("chat", {"images": ["aGk="]}, "belong in a message"),
+        ("chat", {"messages": [{"role": "user", "images": ["aGk="]}]}, "takes only text"),
         ("chat", {"shift": True}, "shift"),
         ("chat", {"think": True}, "does not support thinking"),
         ("generate", {"prompt": "", "messages": None, "think": "low"}, "does not support thinking"),

@@ -253,7 +253,7 @@ def test_a_custom_call_goes_back_as_one_and_is_taken_again(puppet):
         "a\n",
         "incomplete",
     )
-    result = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": [{"type": "input_image"}]}
+    result = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": [{"type": "input_file"}]}
     said, heard = messages_of({"input": [call.to_dict(), result]})
     assert said["tool_calls"][0]["function"] == {"name": "patch", "arguments": {"input": call.input}}
     assert heard["tool_call_id"] == call.call_id and "left out" in heard["content"]

@@ -39,10 +39,10 @@ _FILES_PER_CONNECTION = 3
 
 
 class Relay:
-    def __init__(self, path: Path, tls: ssl.SSLContext | None, keys: ApiKeys) -> None:
+    def __init__(self, path: Path, tls: ssl.SSLContext | None, keys: ApiKeys, *, takes_images: bool = False) -> None:
         self._path = path
         self._keys = keys
-        self._budget = Budget[_Call]()
+        self._budget = Budget[_Call](takes_images=takes_images)
         self._connections = Connections(self._new_protocol, tls, files_each=_FILES_PER_CONNECTION)
         self._links: set[asyncio.Task[None]] = set()
 

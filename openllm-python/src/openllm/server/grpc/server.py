@@ -25,7 +25,6 @@ from openllm_client.proto import FILE, SERVICE
 from openllm_core.exceptions import ValidationError
 
 _LAST_WORDS_SECONDS = 1.0
-_LARGEST_MESSAGE = 2**31 - 1
 _OPTIONS = (
     ("grpc.server_handshake_timeout_ms", 5_000),
     ("grpc.max_connection_idle_ms", IDLE_SECONDS * 1000),
@@ -46,10 +45,10 @@ class GrpcServer:
         """`folder` is for the private socket behind the relay."""
         self._settings = settings
         self._path = folder / f"grpc-{os.getpid()}"
-        self._relay = Relay(self._path, _tls(settings), ApiKeys(settings.api_key))
+        self._relay = Relay(self._path, _tls(settings), ApiKeys(settings.api_key), takes_images=catalog.image_room > 0)
         self._health = Health(lambda: catalog.is_ready)
         self._calls = Calls(catalog, self._health)
-        size_cap = ("grpc.max_receive_message_length", min(MAX_BODY_BYTES + catalog.image_room, _LARGEST_MESSAGE))
+        size_cap = ("grpc.max_receive_message_length", MAX_BODY_BYTES + catalog.image_room)
         self._server = grpc.aio.server(
             handlers=[self._calls.handler()], interceptors=[Gate(settings)], options=(size_cap, *_OPTIONS)
         )
