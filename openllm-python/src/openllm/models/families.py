@@ -68,9 +68,6 @@ MULTIMODAL: dict[str, Mapping[str, Any]] = {
 _ASSUMED: dict[str, tuple[str, bool]] = dict.fromkeys(("idefics3", "smolvlm"), ("llama", False))
 """The text model's type, and whether its head is tied, where a config is silent and they are not Mistral 3's."""
 
-ONLY_WITH_IMAGES = ("diffusion_gemma", "idefics", "kosmos-2", "paligemma", "pi05", "shieldgemma2")
-"""In transformers these look like decoders, but they insist on an image or do not read from left to right."""
-
 
 def text_config(stored: Mapping[str, Any]) -> Mapping[str, Any]:
     """The config itself, or that of the text model within it."""

@@ -14,6 +14,7 @@ class Layout:
         self.placed: list[tuple[int, Chunk]] = []
         """Each chunk with its first row, in the rows' order."""
         self.adapter_rows: dict[str, slice] = {}
+        self.has_images = any(chunk.images for chunk in chunks)
         ends = [0] * len(chunks)
         for index, chunk in sorted(enumerate(chunks), key=lambda pair: pair[1].adapter or ""):
             row = len(self.token_ids)
