@@ -121,7 +121,8 @@ def test_a_client_can_tell_which_model_sees(seer, server):
 def test_chat_completions_and_the_second_question_is_cached(seer, client):
     messages = asking({"type": "image_url", "image_url": {"url": URL, "detail": "low"}})
     first = client.chat.completions.create(model="seer", messages=messages)
-    assert says_it(text := first.choices[0].message.content)
+    text = first.choices[0].message.content
+    assert says_it(text)
     chunks = client.chat.completions.create(model="seer", messages=messages, stream=True)
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text
     assert seer.http.post("/tokenize", json={"messages": messages}).json()["count"] == first.usage.prompt_tokens > 64
