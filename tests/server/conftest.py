@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.models import SMOLLM, checkpoint
 from tests.support.server import PATIENCE, ServerProcess, server  # noqa: F401
+from tests.support.sight import seer, sign, smolvlm  # noqa: F401
 from tests.support.tiny import tiny_adapter, tiny_checkpoint
 from tests.support.wire import KEY
 

@@ -1,69 +1,37 @@
-"""SmolVLM reads a word from a picture on every way in. The picture is always the same, so a process encodes it once."""
+"""SmolVLM reads a word through a server. tests/full/images has the ways in that each load it again."""
 
 import base64
 import io
 import json
-import random
 from contextlib import ExitStack
 
 import anthropic
-import grpc
 import openai
 import pytest
-from langchain_core.messages import HumanMessage
-from llama_index.core.base.llms.types import ChatMessage, ImageBlock, TextBlock
 from PIL import Image
 
-import openllm as library
-from openllm.integrations.langchain import ChatOpenLLM
-from openllm.integrations.llama_index import OpenLLM
 from openllm.server.http.dialects.ollama.messages import Message, translate_messages
 from openllm.server.limits import MAX_BODY_BYTES
 from openllm.text.images.picture import DEFAULT_CAPS
 from openllm.text.templates.content import pieces_in
-from openllm_client import AsyncHTTPClient, GrpcClient, HTTPClient
-from openllm_core.exceptions import UnsupportedError, ValidationError
+from openllm_client import AsyncHTTPClient, HTTPClient
 from tests.support.clients import open_client
-from tests.support.frameworks import no_tracing  # noqa: F401
-from tests.support.grpc_server import GrpcServerProcess, pb, refusal
-from tests.support.pictures import drawn_word, png, shade, turn
-from tests.support.program import on_terminal, openllm, until_exit
-from tests.support.server import PATIENCE, ServerProcess
-from tests.support.sight import one_tile_smolvlm
-
-WORD = "HELLO"
-QUESTION = "What word is in the picture?"
-GREEDY = {"temperature": 0, "max_new_tokens": 12}
-FLAGS = ("--temperature", 0, "--max-new-tokens", 12)
-CHAT = "/v1/chat/completions"
-
-SIGN = png(drawn_word(WORD))
-
-
-def encoded(data):
-    return base64.b64encode(data).decode()
-
-
-DATA = encoded(SIGN)
-URL = f"data:image/png;base64,{DATA}"
-
-
-def says_it(text):
-    return WORD.lower() in text.lower()
-
-
-def heavy(num_bytes, seed=0):
-    """A small image in a file as large as a photo's."""
-    return shade(seed) + random.Random(seed).randbytes(num_bytes)
-
-
-def asking(*parts, text="text"):
-    return [{"role": "user", "content": [*parts, {"type": text, "text": QUESTION}]}]
-
-
-def chat_body(*urls):
-    return {"messages": asking(*({"type": "image_url", "image_url": {"url": url}} for url in urls))}
-
+from tests.support.pictures import shade
+from tests.support.program import openllm
+from tests.support.server import PATIENCE
+from tests.support.sight import (
+    CHAT,
+    DATA,
+    QUESTION,
+    SIGN,
+    URL,
+    asking,
+    chat_body,
+    check_our_client,
+    encoded,
+    heavy,
+    says_it,
+)
 
 BODIES = {
     **dict.fromkeys([CHAT, "/tokenize", "/v1/helpers/messages"], chat_body),
@@ -75,23 +43,6 @@ BODIES = {
     "/api/chat": lambda url: {"messages": [{"role": "user", "content": QUESTION, "images": [url]}], "stream": False},
     "/api/generate": lambda url: {"prompt": QUESTION, "images": [url], "stream": False},
 }
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return str(one_tile_smolvlm(tmp_path_factory.mktemp("models") / "smolvlm"))
-
-
-@pytest.fixture(scope="module")
-def sign(tmp_path_factory):
-    (path := tmp_path_factory.mktemp("pictures") / "my sign.png").write_bytes(SIGN)
-    return path
-
-
-@pytest.fixture(scope="module")
-def seer(model):
-    with ServerProcess(model, served_model_name=["seer"], max_images=5, **GREEDY) as process:
-        yield process
 
 
 @pytest.fixture(scope="module")
@@ -254,31 +205,17 @@ def test_bad_images_and_too_many_are_refused_and_no_data_is_logged(seer):
 
 
 def test_several_photos_pass_and_as_much_text_does_not(seer, server):
-    photos = [encoded(heavy(12_000_000, seed)) for seed in range(5)]
+    photos, over = [encoded(heavy(12_000_000))] * 5, "A" * (MAX_BODY_BYTES + 1)
     assert seer.http.post("/tokenize", json=chat_body(*photos)).json()["count"] > 5 * 64
     for route, body in BODIES.items():  # This refusal shows that the body was read, and spares the model.
-        assert "not valid base64" in problem(seer.http.post(route, json=body(photos[0] + "!")))
-    assert "--max-image-bytes" in problem(seer.http.post(CHAT, json=chat_body(*photos[1:], encoded(heavy(2 * 10**7)))))
+        assert "not valid base64" in problem(seer.http.post(route, json=body(over + "!")))
+    assert "--max-image-bytes" in problem(seer.http.post(CHAT, json=chat_body(*photos[1:], photos[0] + over * 2)))
     assert "for images" in problem(seer.http.post(CHAT, content=b" " * (110 * 2**20)), 413)
 
-    for filler in (photos[0], [0] * (MAX_BODY_BYTES // 2)):
+    for filler in (over, [10**7] * 2**20 + [0]):
         assert f"{MAX_BODY_BYTES} bytes." in problem(seer.http.post(CHAT, json=chat_body(URL) | {"user": filler}), 413)
-    problem(seer.http.post("/v1/completions", json={"prompt": photos[0]}), 413)
-    problem(server.http.post(CHAT, json=chat_body(photos[0])), 413)
-
-
-def check_our_client(client, sign):
-    assert client.metadata.supports_images
-    text = client.chat([turn(sign, QUESTION)]).text
-    assert says_it(text)
-    for image in (SIGN, URL):
-        assert "".join(delta.text for delta in client.chat_iterator([turn(image, QUESTION)])) == text
-    assert client.chat([{"role": "user", "content": QUESTION, "images": [drawn_word(WORD)]}]).text == text
-    assert client.helpers.messages([turn("a", heavy(12_000_000), "b", SIGN)]).count("<image>") == 2
-    with pytest.raises(UnsupportedError, match="opens no path"):
-        client.chat([turn(QUESTION) | {"images": [str(sign)]}])
-    with pytest.raises(ValidationError, match="Cannot read the image"):
-        client.chat([turn(sign.with_name("missing.png"))])
+    problem(seer.http.post("/v1/completions", json={"prompt": over}), 413)
+    problem(server.http.post(CHAT, json=chat_body(over)), 413)
 
 
 @pytest.mark.parametrize("kind", [HTTPClient, AsyncHTTPClient])
@@ -287,94 +224,6 @@ def test_our_http_clients(seer, sign, kind):
         check_our_client(open_client(stack, kind, seer.address), sign)
 
 
-def test_grpc(model, sign):
-    with GrpcServerProcess(model, **GREEDY) as process, GrpcClient(process.address) as client:
-        check_our_client(client, sign)
-        message = pb.Message(role="user", parts=[{"image": SIGN}, {"text": QUESTION}])
-        assert says_it(process.stub.Chat(pb.ChatRequest(conversation={"messages": [message]})).choices[0].text)
-        message.content = "Both."
-        conversation = pb.Conversation(messages=[message])
-        assert "give one" in refusal(process.stub.RenderChat, conversation, grpc.StatusCode.INVALID_ARGUMENT)[0]
-        with pytest.raises(ValidationError, match=f"limit of {MAX_BODY_BYTES} bytes"):
-            client.chat([turn(SIGN, "a" * MAX_BODY_BYTES)])
-
-
 def test_query(seer, sign):
     assert says_it(openllm("query", QUESTION, "--image", sign, "--endpoint", seer.address).ok)
     assert says_it(openllm("query", QUESTION, "--image", "-", "--endpoint", seer.address, stdin=SIGN).ok)
-
-
-def test_run(model, sign):
-    assert says_it(openllm("run", model, QUESTION, "--image", sign, *FLAGS).ok)
-    assert "no image file" in openllm("run", model, QUESTION, "--image", "missing.png").error
-
-
-def test_a_chat_in_the_terminal(model, sign):
-    with on_terminal("run", model, *FLAGS) as terminal:
-        for lines in ([f"'{sign}' {QUESTION}"], ["/clear", f"/image {sign}", QUESTION]):
-            for line in lines:
-                terminal.expect_exact("\x1b[?2004h")  # The line editor is ready.
-                terminal.send(f"{line}\r")
-            terminal.expect_exact("first after")
-            assert says_it(terminal.before)
-        terminal.expect_exact("\x1b[?2004h")
-        terminal.sendeof()
-        assert until_exit(terminal)[0] == 0
-
-
-def test_a_batch_of_requests(model, sign, tmp_path):
-    urls = [encoded(SIGN + bytes(MAX_BODY_BYTES)), str(sign)]
-    lines = [json.dumps({"custom_id": str(n), "url": CHAT, "body": chat_body(url)}) for n, url in enumerate(urls)]
-    (tmp_path / "in.jsonl").write_text("\n".join(lines))
-    openllm("batch", model, tmp_path / "in.jsonl", tmp_path / "out.jsonl", *FLAGS)
-    seen, refused = (json.loads(line)["response"] for line in (tmp_path / "out.jsonl").read_text().splitlines())
-    assert says_it(seen["body"]["choices"][0]["message"]["content"])
-    assert "opens no path" in refused["body"]["error"]["message"]
-
-
-@pytest.fixture(scope="module", params=["served", "in process"])
-def place(request, seer, model):
-    if request.param == "served":
-        yield {"address": seer.address}
-    else:
-        with library.LLM(model, **GREEDY) as llm:
-            yield {"llm": llm}
-
-
-def test_langchain(place, seer):
-    chat = ChatOpenLLM(**place)
-    blocks = [
-        {"type": "image", "base64": DATA, "mime_type": "image/png"},
-        {"type": "image", "base64": DATA},
-        {"type": "image", "url": URL},
-        {"type": "image", "source_type": "base64", "data": DATA, "mime_type": "image/png"},
-        {"type": "image", "source_type": "url", "url": URL},
-        {"type": "image_url", "image_url": {"url": URL, "detail": "high"}},
-        {"type": "image_url", "image_url": URL},
-        {"type": "input_image", "image_url": URL},
-        {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": DATA}},
-        {"image": {"format": "png", "source": {"bytes": SIGN}}},
-        {"type": "media", "mime_type": "image/png", "data": SIGN},
-        {"type": "media", "mime_type": "image/png", "data": DATA},
-        {"type": "image", "image": SIGN},
-    ]
-    reply = chat.invoke([HumanMessage([blocks[0], QUESTION])])
-    assert says_it(reply.text)
-    counts = {chat.get_num_tokens_from_messages([HumanMessage([block, QUESTION])]) for block in blocks}
-    assert counts == {reply.usage_metadata["input_tokens"]}
-    for block in ({"type": "image", "url": f"{seer.address}/a.png"}, {"type": "image", "file_id": "a"}):
-        with pytest.raises(UnsupportedError):
-            chat.invoke([HumanMessage([block])])
-
-
-def test_llama_index(place, seer, sign):
-    llm = OpenLLM(**place)
-    for block in (
-        ImageBlock(image=SIGN),
-        ImageBlock(image=io.BytesIO(SIGN)),
-        ImageBlock(path=sign),
-        ImageBlock(url=URL),
-    ):
-        assert says_it(llm.chat([ChatMessage(blocks=[block, TextBlock(text=QUESTION)])]).message.content)
-    with pytest.raises(UnsupportedError, match="No other URL is fetched"):
-        llm.chat([ChatMessage(blocks=[ImageBlock(url=f"{seer.address}/a.png")])])
