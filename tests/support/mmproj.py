@@ -1,8 +1,11 @@
 """Random checkpoints that see and that a GGUF file can hold, and the check that such a file is the same model."""
 
+import json
+import shutil
 from unittest import mock
 
 import numpy as np
+from safetensors.numpy import load_file, save_file
 
 from openllm.models.gguf.mmproj import open_mmproj
 from openllm.models.vision.families import folder_vision
@@ -54,6 +57,27 @@ def convertible_checkpoint(path, name):
     own = usual._replace(text=(usual.text[0], text), tower=usual.tower | tower)
     with mock.patch.dict(SEEING, {name: own}):
         return seeing_checkpoint(path, name, **preparation)
+
+
+def as_published(folder):
+    """A copy for a converter, which knows the published checkpoints. transformers now writes some things otherwise."""
+    copy = shutil.copytree(folder, folder.with_name("published"))
+    config = json.loads((folder / "config.json").read_bytes())
+    text = config["text_config"]
+    if config["model_type"] in ("idefics3", "smolvlm"):
+        text["architectures"] = ["LlamaForCausalLM"]
+    elif config["model_type"] == "gemma4_unified":
+        config["audio_config"] = {"audio_embed_dim": 32}
+    elif config["model_type"] == "gemma4":
+        heads = text | next(iter(text.pop("per_layer_config").values()))
+        text |= {"global_head_dim": heads["head_dim"], "num_global_key_value_heads": heads["num_key_value_heads"]}
+    elif config["model_type"] == "gemma3":
+        # Ollama's has the heads of the published depths, or else these.
+        config |= {name: text[name] for name in ("num_attention_heads", "num_key_value_heads")}
+        tensors = load_file(file := copy / "model.safetensors")
+        save_file({name.replace("tower.", "tower.vision_model."): each for name, each in tensors.items()}, file)
+    (copy / "config.json").write_text(json.dumps(config))
+    return copy
 
 
 def tower_error(folder, model, mmproj):

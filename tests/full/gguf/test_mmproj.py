@@ -8,14 +8,14 @@ from PIL import Image, ImageDraw
 
 from openllm import LLM
 from openllm.models.gguf.mmproj import open_mmproj
-from tests.support.mmproj import CASES, convertible_checkpoint, text_error, tower_error
+from tests.support.mmproj import CASES, as_published, convertible_checkpoint, text_error, tower_error
 from tests.support.models import checkpoint
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_random_model_matches_its_checkpoint(name, tmp_path, converter):
     folder = convertible_checkpoint(tmp_path / "model", name)
-    copy = shutil.copytree(folder, tmp_path / "copy")
+    copy = as_published(folder)
     tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
     ids = tokenizer["model"]["vocab"] | {each["content"]: each["id"] for each in tokenizer["added_tokens"]}
     tokens = [*sorted(ids, key=ids.get), *(f"[{number}]" for number in range(len(ids), 320))]
