@@ -1,7 +1,6 @@
 """A chat's images reach the model as the checkpoint's own processor makes them, and are prepared once."""
 
 import asyncio
-import json
 import threading
 
 import pytest
@@ -15,6 +14,7 @@ from openllm.text.templates.conversation import Conversation
 from tests.support.library import run_python, wait_until
 from tests.support.models import SMOLVLM, checkpoint
 from tests.support.pictures import drawn_word, png, shade, turn
+from tests.support.sight import one_tile_smolvlm
 from tests.support.towers import noise, reference_model, reference_processor, seeing_folder
 
 OPTIONS = {"temperature": 0, "max_new_tokens": 4, "threads": 1}
@@ -51,27 +51,26 @@ def their_inputs(folder, messages):
 @pytest.mark.parametrize("name", ["real", "gemma3", "gemma4", "qwen3_5"])
 def test_the_token_ids_are_those_of_the_checkpoints_processor(name):
     folder = checkpoint(SMOLVLM) if name == "real" else seeing_folder(name)
-    messages = [turn(noise(90, 9), "What?\n"), turn("A line.", role="assistant"), turn("And\n", noise(5, 40), noise(8, 70))]
+    messages = [
+        turn(noise(90, 9), "What?\n"),
+        turn("A line.", role="assistant"),
+        turn("And\n", noise(5, 40), noise(8, 70)),
+    ]
     assert LLM(folder).tokenize_chat(messages) == their_inputs(folder, messages)["input_ids"][0].tolist()
 
 
 def test_smolvlm_reads_a_word_as_in_transformers(tmp_path):
-    """With one tile for an image, where the checkpoint makes up to 17."""
-    for file in checkpoint(SMOLVLM).iterdir():
-        (tmp_path / file.name).symlink_to(file)
-    settings = json.loads((file := tmp_path / "preprocessor_config.json").read_text())
-    file.unlink()
-    file.write_text(json.dumps(settings | {"do_image_splitting": False}))
+    folder = one_tile_smolvlm(tmp_path / "smolvlm")
     question = "What word is written in the image?"
-    inputs = their_inputs(tmp_path, [turn(drawn_word("HARBOR").convert("RGB"), question)])
+    inputs = their_inputs(folder, [turn(drawn_word("HARBOR").convert("RGB"), question)])
     with torch.no_grad():
-        reply_ids = reference_model(tmp_path).generate(**inputs, do_sample=False, max_new_tokens=12)
-    with LLM(tmp_path, temperature=0, max_new_tokens=12) as llm:
+        reply_ids = reference_model(folder).generate(**inputs, do_sample=False, max_new_tokens=12)
+    with LLM(folder, temperature=0, max_new_tokens=12) as llm:
         reply = llm.chat([turn(png(drawn_word("HARBOR", ground=(0, 0, 0, 0))), question)])
         expected = llm.detokenize(reply_ids[0, reply.usage.prompt_tokens :].tolist(), skip_special_tokens=True)
         assert llm.runner_name == "fused"
     assert reply.usage.prompt_tokens == inputs["input_ids"].shape[1]
-    assert reply.text == expected.lstrip()
+    assert reply.text == expected
     assert "harbor" in reply.text.lower()
 
 

@@ -8,11 +8,9 @@ from pathlib import Path
 import pytest
 
 from openllm_core.exceptions import UnsupportedError, ValidationError
-from tests.support.models import checkpoint
+from tests.support.models import SMOLVLM, checkpoint
 from tests.support.pictures import drawn_word, png, shade, turn
 from tests.support.server import ServerProcess
-
-SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def one_tile_smolvlm(folder):

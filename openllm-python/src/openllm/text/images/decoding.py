@@ -4,7 +4,7 @@ import contextlib
 import io
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from openllm_core.exceptions import ValidationError
@@ -80,7 +80,7 @@ def open_image(data: bytes) -> "Image":
     """With one of four readers, whatever others are installed. Of several frames, it shows the first."""
     from PIL import GifImagePlugin, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
-    readers = {
+    readers: dict[str, Callable[[io.BytesIO], Image]] = {
         "image/png": PngImagePlugin.PngImageFile,
         "image/jpeg": JpegImagePlugin.JpegImageFile,
         "image/webp": WebPImagePlugin.WebPImageFile,

@@ -106,7 +106,8 @@ class _PillowPicture(Picture):
 
     def __init__(self, image: "Image", caps: ImageCaps, *, name: str) -> None:
         self.name, self.param, self.media_type = name, "messages", "image/png"
-        self._image, self._copy = image, None
+        self._image = image
+        self._copy: Image | None = None
         with decoding.refusing(name, self.param):
             self.num_pixels = decoding.count_pixels(image.size, caps.max_pixels)
 
