@@ -4,6 +4,7 @@ import asyncio
 import functools
 import importlib.util
 import shutil
+import socket
 import sys
 import threading
 
@@ -123,6 +124,14 @@ def test_a_users_text_stays_text(model_type, saved):
         assert [each for each in tricky if not 2 < each < 259] == [each for each in plain if not 2 < each < 259]
         reply = llm.chat(asking(PICTURES[0], spelled), **GREEDY, repetition_penalty=1.2)
         assert reply.usage.prompt_tokens == len(tricky) == len(plain)
+
+
+def test_a_text_that_is_a_url_is_not_fetched(saved):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        url = f"http://127.0.0.1:{server.getsockname()[1]}/picture.png"
+    with opened(saved("idefics")[0]) as llm:
+        assert url in llm.detokenize(llm.tokenize_chat(asking(PICTURES[0], url)))
+        assert len(llm.chat(asking(PICTURES[0], url), **GREEDY).token_ids) == 5
 
 
 def test_a_lora_applies_to_its_own_requests(saved, tmp_path):

@@ -4,6 +4,7 @@ import functools
 import importlib.metadata
 import importlib.util
 import re
+import urllib.parse
 import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -52,14 +53,16 @@ class TransformersProcessor:
         tokenizer = self._processor.tokenizer
         if len(pictures) > _BATCH_SIZE:
             self._check_size(pictures, max_tokens)
-        if len(pieces) > 1:
-            tokenizer.add_tokens([transformers.AddedToken(_CUT, normalized=False, special=True)], special_tokens=True)
         text = self._text(_CUT.join(pieces))
+        if _is_url(text):  # The first Idefics' processor would fetch it.
+            text = _CUT + text
+        if _CUT in text:
+            tokenizer.add_tokens([transformers.AddedToken(_CUT, normalized=False, special=True)], special_tokens=True)
         # As in transformers' `apply_chat_template`.
         options = {"add_special_tokens": False} if tokenizer.bos_token and text.startswith(tokenizer.bos_token) else {}
         inputs = self._call(text, pictures, **options)
         bare_ids = tokenizer.encode(text, verbose=False, **options)
-        if len(pieces) > 1:
+        if _CUT in text:
             cut_id = tokenizer.convert_tokens_to_ids(_CUT)
             inputs, bare_ids = _without(cut_id, inputs), [each for each in bare_ids if each != cut_id]
         return Processed(inputs["input_ids"][0].tolist(), bare_ids, inputs)
@@ -80,14 +83,9 @@ class TransformersProcessor:
         return inputs
 
     def _run(self, text: str, images: list[Image.Image], **options: Any) -> dict[str, Any]:
-        """Most take a list of images for each text. Those of models that know only one take no such list."""
-        run = functools.partial(self._processor, text=[text], return_tensors="pt", **options)
-        try:
-            return dict(run(images=[images]))
-        except (TypeError, ValueError):
-            if len(images) > 1:
-                raise
-            return dict(run(images=images))
+        """All take one image by itself, and some take it in no other way."""
+        batch = images if len(images) == 1 else [images]
+        return dict(self._processor(text=[text], images=batch, return_tensors="pt", **options))
 
     def _check_size(self, pictures: _Pictures, max_tokens: int | None) -> None:
         """Many small files can make gigabytes of arrays, so they are first measured a few at a time."""
@@ -170,6 +168,14 @@ def _torchvision_command() -> str:
     build = version.partition("+")[2]
     index = ["--index-url", f"https://download.pytorch.org/whl/{build}"] if build else []
     return pip_install("torchvision", f"torch=={version}", *index)
+
+
+def _is_url(text: str) -> bool:
+    try:
+        address = urllib.parse.urlparse(text.strip(" "))
+    except ValueError:
+        return True
+    return bool(address.scheme and address.netloc)
 
 
 def _without(token_id: int, inputs: dict[str, Any]) -> dict[str, Any]:
