@@ -1,4 +1,4 @@
-"""A GGUF model with its mmproj. `tests/full/gguf` and `tests/full/ollama` hold real converters' files to checkpoints."""
+"""A GGUF model with its mmproj. Real converters' files are in `tests/full/gguf` and `tests/full/ollama`."""
 
 import random
 import re

@@ -39,8 +39,7 @@ def _gemma3_keys(keys: Keys, has_tower: bool) -> Keys:
 
 
 def _qwen3_5_keys(keys: Keys, has_tower: bool) -> Keys:
-    has_experts = has_tower and "expert_feed_forward_length" in keys
-    repeated = ["mrope_sections", "rope.mrope_section", *(["feed_forward_length"] if has_experts else [])]
+    repeated = ["mrope_sections", "rope.mrope_section"]
     usual = [
         key for key in ("rope.mrope_interleaved", "ssm.v_head_reordered", "norm_top_k_prob") if keys.get(key) is True
     ]
