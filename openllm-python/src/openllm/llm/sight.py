@@ -67,16 +67,19 @@ class Sight:
 
     def prompts(self) -> SplicedPrompts | WholePrompts:
         """What turns a prompt with images into tokens. It raises why the model cannot see, if it cannot."""
+        if self._backend_name in BLIND_BACKENDS:
+            cure = "Use the pt or the vllm backend, with a model that sees."
+            raise UnsupportedError(f"The {self._backend_name} backend takes no images. {cure}", param="messages")
         own = self._spliced()
         prompts = None if self._lack else (None if self._needs_whole else own) or self._whole() or own
-        if prompts is None and not (self._lack and self._backend_name in BLIND_BACKENDS):
+        if prompts is None:
             usual = (
                 f"{self._model_id} takes only text. For images, use a model that sees, such as "
                 "HuggingFaceTB/SmolVLM-256M-Instruct."
             )
             raise UnsupportedError(self._lack or usual, param="messages")
-        if prompts is None or not self._has_capability:
-            cure = "leave them out" if self._backend_name in ("pt", "vllm") else "use the pt or the vllm backend"
+        if not self._has_capability:
+            cure = "leave them out" if self._backend_name == "pt" else "use the pt backend"
             message = f"The {self._backend_name} backend cannot give images to {self._model_id}: {cure}."
             raise UnsupportedError(message, param="messages")
         return prompts
