@@ -46,6 +46,13 @@ def check_that_no_image_is_lost(chat_format, shape, rng):
         messages[place] = {**messages[place], "content": parts + turn(f"86753{number}", pictures[-1])["content"]}
     prompt = chat_format.render(Conversation.read(messages, tools=PROBE_TOOLS if "1" in shape else None))
     assert prompt.count(placeholder) == len(pictures)
-    assert [pictures[int(number)] for number in re.findall(r"86753(\d)", prompt)] == prompt.pictures
+    # A template may write the text beside a call after the call's result, and its images then stay in our order.
+    beside_calls = re.findall(r"86753(\d)", str([each["content"] for each in messages if "tool_calls" in each]))
+    shown = [str(pictures.index(picture)) for picture in prompt.pictures]
+    named = re.findall(r"86753(\d)", prompt)
+    assert sorted(shown) == sorted(named) == [str(number) for number in range(len(pictures))]
+    assert [each for each in shown if each not in beside_calls] == [each for each in named if each not in beside_calls]
+    before = (re.findall(r"86753(\d)(?!\[image])", piece)[-1:] for piece in prompt.split(placeholder))
+    assert all(names in ([], [number]) for names, number in zip(before, shown, strict=False))
     assert "\ue001" not in prompt
     assert all(text in prompt for text in re.findall(r"7301949\d\d", str([each["content"] for each in messages])))

@@ -106,6 +106,18 @@ def test_images_follow_their_results_when_those_are_sorted(format_of):
     assert format_of("anywhere").render(Conversation.read([turn("a"), calls, *results])).pictures == [ONE, TWO]
 
 
+def test_images_are_told_apart_where_a_template_writes_a_result_before_its_call(vocabularies):
+    order = "{% set turns = messages[:1] + messages[2:3] + messages[1:2] + messages[3:] if messages[1] is defined "
+    order += "and messages[1].tool_calls else messages %}"
+    source = order + TEMPLATES["anywhere"].replace("in messages", "in turns")
+    chat_format = ChatFormat({"default": source}, {}, vocabularies["byte-level"])
+    chat_format.image_placeholder = lambda: IMAGE
+    messages = [turn("a"), turn("mine", ONE, **CALL), turn("result", TWO, role="tool", tool_call_id="1")]
+    prompt = chat_format.render(Conversation.read(messages))
+    assert prompt.startswith(f"user:a;tool:result{IMAGE};assistant:mine[image]")
+    assert prompt.pictures == [TWO, ONE]
+
+
 def test_a_prefill_follows_an_image_and_one_that_would_lose_its_own_is_refused(format_of):
     def render(*pieces):
         messages = [turn(ONE), turn(*pieces, role="assistant")]

@@ -19,8 +19,12 @@ MOVED = "[image]"
 """Stays where an image was taken from, so that a tool's result is not empty."""
 
 _MARK = re.compile("(<\ue001[0-9]+>)")
-_PROBES = {"system": ("S U A U", 0), "assistant": ("U A U", 1), "tool": ("U C1 R1 A U", 2)}
-"""A conversation, and which of its turns has the role."""
+_PROBES = {
+    "system": [("S U A U", 0)],
+    "assistant": [("U A U", 1), ("U A1 R1 A U", 1)],  # Gemma 4 writes a call's result before the text beside the call.
+    "tool": [("U C1 R1 A U", 2)],
+}
+"""Conversations, and which of their turns has the role."""
 
 
 def marked(content: Content, numbers: Iterator[int]) -> str:
@@ -57,7 +61,7 @@ class Placing:
 
     @cached_property
     def _roles(self) -> list[str]:
-        return ["user", *(role for role, probe in _PROBES.items() if self._shows(*probe))]
+        return ["user", *(role for role, probes in _PROBES.items() if all(self._shows(*each) for each in probes))]
 
     def _shows(self, shape: str, place: int) -> bool:
         """Once, and in the order of the turns, by which the images are told apart."""
