@@ -53,6 +53,7 @@ def test_a_conversation_arrives_whole_and_a_schema_in_its_order():
         {"type": "function", "function": {"name": "f", "parameters": {"properties": dict.fromkeys("zebra", True)}}}
     ]
     arrived = read_conversation(grpc_requests.conversation({"messages": conversation, "tools": tools}))
+    conversation[1] |= {"content": "Hi"}
     assert (arrived.message_dicts(), arrived.tools) == (conversation, tools)
     assert list(arrived.tools[0]["function"]["parameters"]["properties"]) == list("zebra")
 

@@ -345,7 +345,7 @@ def test_each_field_of_openai_is_honoured_harmless_or_refused(server, greeting):
     ("fields", "param"),
     [
         *(({name: value}, name) for name, value in REFUSED.items()),
-        ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "a"}]}]}, "input"),
+        ({"input": [{"role": "user", "content": [{"type": "input_file", "file_id": "a"}]}]}, "input"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input"),
         ({"tools": [*TOOLS, {"type": "local_shell"}]}, "tools"),
         ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice"),
