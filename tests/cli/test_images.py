@@ -1,4 +1,4 @@
-"""Paths of images as people give them. tests/full/images has the commands on a real model."""
+"""Paths of images as people give them. tests/full/seeing has the commands on a real model."""
 
 import shlex
 

@@ -1,4 +1,4 @@
-"""SmolVLM reads a word through a server. tests/full/images has the ways in that each load it again."""
+"""SmolVLM reads a word through a server. tests/full/seeing has the ways in that each load it again."""
 
 import base64
 import io
