@@ -6,13 +6,14 @@ import random
 import shutil
 
 import pytest
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image
 from playwright.sync_api import expect
 
 from tests.full.page.catalogs import serving
 from tests.full.page.driver import COMPLETIONS, PHONE, exactly, user
+from tests.support.models import checkpoint
+from tests.support.pictures import drawn_word
 from tests.support.puppet import END, saying
-from tests.support.sight import one_tile_smolvlm
 
 QUESTION = "What word is written in this image?"
 MAX_IMAGES, MAX_BYTES, MAX_PIXELS = 4, 10 * 2**20, 20_000_000
@@ -24,6 +25,17 @@ STORED = """async () => {
     database.close();
     return boxes.map((box) => String.fromCharCode(...box.slice(0, 200)));
 }"""
+
+
+def one_tile_smolvlm(folder):
+    """Its 17 tiles would take a minute for each image."""
+    folder.mkdir()
+    for file in checkpoint("HuggingFaceTB/SmolVLM-256M-Instruct").glob("*.*"):
+        if file.name == "preprocessor_config.json":
+            (folder / file.name).write_text(json.dumps(json.loads(file.read_text()) | {"do_image_splitting": False}))
+        else:
+            (folder / file.name).symlink_to(file)
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -48,10 +60,7 @@ def chat(visit, catalog):
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("files")
     for name in ["hello.png", "tiger.jpg", "water.webp", "music.png"]:
-        image = Image.new("RGB", (512, 256), "white")
-        word = name.split(".")[0].upper()
-        ImageDraw.Draw(image).text((256, 128), word, "black", ImageFont.load_default(110), anchor="mm")
-        image.save(folder / name)
+        drawn_word(name.split(".")[0].upper()).convert("RGB").save(folder / name)
     # As large as a phone's, and more than local storage holds.
     Image.frombytes("RGB", (1600, 1200), random.Random(0).randbytes(1600 * 1200 * 3)).save(folder / "photo.png")
     return folder
