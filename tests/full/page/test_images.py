@@ -154,7 +154,6 @@ def test_on_a_phone_images_fit_the_screen(visit, catalog, files, tmp_path):
     widths = "(all) => all.map((node) => node.scrollWidth)"
     assert max(chat.page.locator("html, #viewer").evaluate_all(widths)) <= PHONE["viewport"]["width"]
     chat.button("Close").tap()
-    chat.page.wait_for_timeout(400)
     chat.button(f"Remove {panorama.name}").tap()
     expect(chat.previews).to_have_count(5)
 
@@ -329,7 +328,7 @@ def test_a_photo_outlasts_a_reload_encrypted_and_is_sent_unchanged(chat, files):
     attached(chat, files / "photo.png")
     [box] = expect_stored(chat, 1)
     assert "PNG" not in box
-    assert "key" not in chat.stored("localStorage")
+    assert "photo.png" not in chat.stored("localStorage")
     expect_shown(chat.reload().previews, "photo.png")
     expect(chat.rows).to_have_text(["photo.png"])
     chat.hear("One", "First")

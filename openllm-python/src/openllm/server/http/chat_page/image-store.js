@@ -17,6 +17,7 @@ const DATABASE = keyFor("v1", "images");
 const KEPT = "kept";
 /** A closed tab cannot be told from a sleeping one, or from one that the browser will restore. */
 const CLAIM_MS = 30 * 24 * 3600 * 1000;
+const FIRST_RETRY_MS = 1000;
 
 const FULL = "The browser has no room for an image, so a reload will lose it. Export and delete some conversations.";
 const REFUSED = "This browser does not let the page save images, so a reload will lose them. An export keeps them.";
@@ -25,12 +26,12 @@ const REFUSED = "This browser does not let the page save images, so a reload wil
 const blobs = new Map();
 const tab = inheritTabId();
 /** The `{ image, holder }` of each claim that this tab should have, and of each that it has, by `nameOf`. */
-let wanted = new Map();
+let wanted = null;
 let claimed = new Map();
 let settling = Promise.resolve();
+let retry = null;
 
-document.addEventListener("visibilitychange", settleSoon);
-settleSoon();
+document.addEventListener("visibilitychange", () => wanted && settleSoon());
 
 /** Returns the `{ id, key }` of a new image. It is stored once `holdImages` names it. */
 export function addBlob(blob) {
@@ -53,7 +54,7 @@ export function holdImages({ own, kept }) {
   const claims = [...own.map((image) => ({ image, holder: tab })), ...kept.map((image) => ({ image, holder: KEPT }))];
   const before = wanted;
   wanted = new Map(claims.map((claim) => [nameOf(claim.image.id, claim.holder), claim]));
-  if (wanted.size !== before.size || [...wanted.keys()].some((name) => !before.has(name))) settleSoon();
+  if (wanted.size !== before?.size || [...wanted.keys()].some((name) => !before.has(name))) settleSoon();
 }
 
 /** A duplicated tab copies the session storage, so the id lies there only between one page and the next. */
@@ -70,11 +71,17 @@ function nameOf(id, holder) {
   return `${id}/${holder}`;
 }
 
-function settleSoon() {
-  settling = settling.then(settle);
+/** A browser gives room back only a while after a delete, so a failure is tried again, ever more slowly. */
+function settleSoon(pause = FIRST_RETRY_MS) {
+  settling = settling.then(async () => {
+    const problem = await settle();
+    reportUnsaved(DATABASE, problem);
+    clearTimeout(retry);
+    if (problem) retry = setTimeout(() => settleSoon(2 * pause), pause);
+  });
 }
 
-/** Each step is a transaction of its own, so that a full store can still be emptied. */
+/** Resolves to why an image is unsaved, if one is. The steps are apart, so that a full store can still be emptied. */
 async function settle() {
   const claims = wanted;
   const images = new Map([...claims.values()].map(({ image }) => [image.id, image]));
@@ -90,8 +97,8 @@ async function settle() {
   claimed = claims;
   const unstored = [...images.values()].filter(({ id }) => blobs.has(id) && !storedIds?.has(id));
   for (const image of unstored) await attempt(store(image));
-  const problem = failures.some((error) => error?.name === "QuotaExceededError") ? FULL : REFUSED;
-  reportUnsaved(DATABASE, unstored.length && failures.length ? problem : "");
+  if (!unstored.length || !failures.length) return "";
+  return failures.some((error) => error?.name === "QuotaExceededError") ? FULL : REFUSED;
 }
 
 function renew(claims) {

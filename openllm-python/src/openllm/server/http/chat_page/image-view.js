@@ -41,7 +41,7 @@ class Tile {
     const { name, width, height } = (this.#image = image);
     const [view, remove] = this.node.querySelectorAll("button");
     // With its size known, nothing moves when it arrives.
-    view.style.aspectRatio = `${width} / ${height}`;
+    view.style.setProperty("--ratio", width / height);
     this.#picture.alt = view.title = name;
     view.addEventListener("click", () => this.#enlarge());
     this.node.querySelector(".lost bdi").textContent = name;
