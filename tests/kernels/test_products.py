@@ -5,7 +5,7 @@ import pytest
 from ml_dtypes import bfloat16, float4_e2m1fn, float8_e4m3fn
 
 from openllm.kernels.blocks import Blocks, with_zero_points
-from openllm.kernels.formats import SPAN
+from openllm.kernels.formats import BRISK_INT8, SPAN
 from openllm.kernels.matrix import Matrix, pack_floats, pack_fp8, pack_tables, padded
 from openllm.kernels.memory import MXFP4
 from openllm.kernels.products import SPARE_ROWS, multiply, record_of
@@ -113,6 +113,19 @@ def test_the_largest_codes_times_the_largest_activations_do_not_saturate(team, b
     top = 2**bits - 1
     matrix = with_zero_points(np.full((16, 128), top, np.uint8), np.ones((16, 1)), np.zeros((16, 1)), bits, 128).pack()
     np.testing.assert_allclose(product(team, matrix, np.full((num_rows, 128), sign)), sign * 128 * top, rtol=0.01)
+
+
+@pytest.mark.parametrize("num_rows", [1, 3, 40])
+def test_brisk_int8_is_close_and_does_not_saturate(team, num_rows):
+    rng = np.random.default_rng(0)
+    codes = np.vstack([np.full(128, 255), 255 * rng.integers(2, size=(7, 128)), rng.integers(256, size=(8, 128))])
+    packed = with_zero_points(codes.astype(np.uint8), np.ones((16, 1)), np.zeros((16, 1)), 8, 128).pack()
+    matrix = Matrix(packed.panels, BRISK_INT8, packed.group_size)
+    # Of the last, seven in eight are rounded up by nearly a half.
+    for x in (np.ones(128), -np.ones(128), np.resize([15.51] * 12 + [15.51, 15.43] * 2, 128)):
+        np.testing.assert_allclose(product(team, matrix, np.tile(x, (num_rows, 1)))[-1], codes @ x, rtol=0.04)
+    x = rng.normal(size=(num_rows, 128))
+    assert np.abs((product(team, matrix, x) - x @ codes.T) / np.linalg.norm(codes, axis=1)).max() < 0.05
 
 
 @pytest.mark.parametrize("bits", [6, 5, 4])

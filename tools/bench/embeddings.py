@@ -1,7 +1,7 @@
 """Embeddings and reranking against sentence-transformers and ONNX Runtime's int8, in one process.
 
 Every contender is given texts, and has the same threads. The peers get batches of like length, in whichever of
-`BATCH_SIZES` is fastest for each in the round.
+`BATCH_SIZES` is fastest for each in the round. We get as many tries.
 """
 
 import asyncio
@@ -82,7 +82,7 @@ def _texts(count: int, most_words: int, seed: str) -> list[str]:
 def _race(
     name: str, texts: list[str], ours: Mapping[str, Ours], peers: Mapping[str, Peer], options: Options
 ) -> Iterator[Row]:
-    runs = {mode: [functools.partial(run, texts)] for mode, run in ours.items()}
+    runs = {mode: [functools.partial(run, texts)] * len(BATCH_SIZES) for mode, run in ours.items()}
     runs |= {peer: [functools.partial(run, texts, size) for size in BATCH_SIZES] for peer, run in peers.items()}
     answers = {who: np.asarray(own[0]()) for who, own in runs.items()}  # It warms them up too.
     rounds = [{who: len(texts) / min(map(_timed, own)) for who, own in runs.items()} for _ in range(options.rounds)]

@@ -190,7 +190,8 @@ def test_first_rows_alone_are_those_of_the_whole(encoder, inputs):
     np.testing.assert_array_equal(firsts, encoder.encode(*packed(inputs))[np.cumsum(LENGTHS) - LENGTHS])
 
 
-def test_runs_may_take_turns(encoder, inputs):
+def test_runs_may_take_turns(encoder, inputs, monkeypatch):
+    monkeypatch.setattr(encoder_module, "_PIECE_PRODUCTS", 1)
     runs = [encoder.pieces(*packed(inputs[:2])), encoder.pieces(*packed(inputs[2:4]))]
     for run in runs * 2:
         next(run)

@@ -16,11 +16,11 @@ import numpy as np
 
 from openllm.kernels.dots import code_offset, needs_opposite_signs
 from openllm.kernels.formats import SPAN, Layout
-from openllm.kernels.jit import Routine
+from openllm.kernels.jit import Routine, inlined_kernel
 from openllm.kernels.matrix import MATRIX, MatrixRecord
 from openllm.kernels.memory import load, store_bytes
 from openllm.kernels.pointers import FLOAT_POINTER, Pointer, pointer
-from openllm.kernels.tiles import LANES, absolute, maximum, nearest, row_max, row_sum, swap_pairs, where_less
+from openllm.kernels.tiles import LANES, Tile, absolute, maximum, nearest, row_max, row_sum, swap_lanes, where_less
 
 _SIGNS = np.array([1, -1] * (LANES // 2), np.float32)
 
@@ -32,11 +32,27 @@ def words_of(layout: Layout) -> int:
 
 def rounding_routine(layout: Layout) -> Routine:
     lift = 0 if layout.offset else code_offset(layout) - layout.zero
-    return _rounding_routine(layout.run, layout.limits_pairs, needs_opposite_signs(layout), bool(layout.offset), lift)
+    return _rounding_routine(layout.run, layout.limited_pairs, needs_opposite_signs(layout), bool(layout.offset), lift)
+
+
+@inlined_kernel
+def _sizes(x: Tile, limited_pairs: int) -> Tile:
+    """What must fit a byte: each activation, or the sum of those of one sign within its pairs."""
+    if not limited_pairs:
+        return absolute(x)
+    ups, downs = maximum(x, 0.0), maximum(0.0 - x, 0.0)
+    ups, downs = ups + swap_lanes(ups, 1), downs + swap_lanes(downs, 1)
+    if limited_pairs > 1:
+        ups, downs = ups + swap_lanes(ups, 4), downs + swap_lanes(downs, 4)
+    if limited_pairs > 2:
+        ups, downs = ups + swap_lanes(ups, 8), downs + swap_lanes(downs, 8)
+    return maximum(ups, downs)
 
 
 @functools.cache
-def _rounding_routine(run: int, limits_pairs: bool, negates: bool, has_offsets: bool, lift: int) -> Routine:
+def _rounding_routine(run: int, limited_pairs: int, negates: bool, has_offsets: bool, lift: int) -> Routine:
+    top = 128 - max(limited_pairs, 1)  # Rounding may add one for each pair, and 128 times a code fits 16 bits.
+
     def round_row(matrix: MatrixRecord, row: Pointer, out: Pointer, spare: Pointer) -> None:
         """`spare` has room for a row."""
         if matrix.order:
@@ -46,11 +62,9 @@ def _rounding_routine(run: int, limits_pairs: bool, negates: bool, has_offsets: 
             row = spare
         for start in range(0, matrix.depth, run):
             first, last = load(row + start), load(row + (start + run - LANES))
-            sizes = maximum(absolute(first), absolute(last))
-            if limits_pairs:
-                sizes = maximum(sizes, maximum(absolute(first + swap_pairs(first)), absolute(last + swap_pairs(last))))
+            sizes = maximum(_sizes(first, limited_pairs), _sizes(last, limited_pairs))
             peak = max(row_max(sizes), np.float32(1e-30))
-            inverse, scale = np.float32(127) / peak, peak * np.float32(1 / 127)
+            inverse, scale = np.float32(top) / peak, peak * np.float32(1 / top)
             first, last = nearest(first * inverse), nearest(last * inverse)
             total, rest = row_sum(first + last if run > LANES else first), np.float32(0)
             if negates:
@@ -71,4 +85,4 @@ def _rounding_routine(run: int, limits_pairs: bool, negates: bool, has_offsets: 
             out += 2 + (run // 4 if negates else 0)
 
     parameters = numba.from_dtype(MATRIX), *[FLOAT_POINTER] * 3
-    return Routine(round_row, parameters, f"{run}_{limits_pairs}_{negates}_{has_offsets}_{lift % 256}")
+    return Routine(round_row, parameters, f"{run}_{limited_pairs}_{negates}_{has_offsets}_{lift % 256}")

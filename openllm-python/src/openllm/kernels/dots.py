@@ -114,8 +114,8 @@ def needs_opposite_signs(layout: Layout) -> bool:
 
 
 def _quads_in_16_bits(layout: Layout) -> int:
-    """How many sums of two products cannot overflow them. Rounding may add one to a limited pair."""
-    return (2**15 - 1) // (layout.top * (128 if layout.limits_pairs else 2 * 127))
+    """How many sums of two products cannot overflow them."""
+    return layout.limited_pairs or (2**15 - 1) // (layout.top * 2 * 127)
 
 
 def add_dots(builder: Any, sums: list[Any], quads: Iterable[Quad], layout: Layout) -> list[Any]:

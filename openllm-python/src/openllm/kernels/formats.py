@@ -17,7 +17,7 @@ SPAN = 32
 """Inputs whose codes are stored together. A group is a whole number of spans."""
 
 Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS = range(MXFP4 + 1, MXFP4 + 13)
-INT5, INT6, INT6_K = range(IQ4_XS + 1, IQ4_XS + 4)
+INT5, INT6, INT6_K, BRISK_INT8 = range(IQ4_XS + 1, IQ4_XS + 5)
 
 
 class Layout(NamedTuple):
@@ -33,8 +33,9 @@ class Layout(NamedTuple):
     table: tuple[int, ...] = ()
     has_exponents: bool = False
     """Then a scale is a byte `e` that stands for `2 ** (e - 128)`, and not a float16."""
-    limits_pairs: bool = False
-    """Whether the sum of two neighbouring activations must fit a byte too. AVX2 then needs fewer instructions."""
+    limited_pairs: int = 0
+    """So many pairs of neighbouring activations, four places apart, must fit a byte together, whichever of them are
+    added up. AVX2 then needs fewer instructions, and each doubling makes the activations' steps about a third wider."""
 
     @property
     def top(self) -> int:
@@ -68,7 +69,8 @@ _TWICE_E2M1 = tuple(12 + sign * size for sign in (1, -1) for size in (0, 1, 2, 3
 _IQ4 = tuple(128 + value for value in (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
 
 LAYOUTS = {
-    INT8: Layout(8, offset="zero point", group_size=0, limits_pairs=True),
+    INT8: Layout(8, offset="zero point", group_size=0, limited_pairs=1),
+    BRISK_INT8: Layout(8, offset="zero point", group_size=0, limited_pairs=4),  # The same weights, for encoders.
     INT4: Layout(4, offset="zero point", group_size=0),
     INT5: Layout(5, offset="zero point", group_size=0),
     INT6: Layout(6, offset="zero point", group_size=0),

@@ -70,7 +70,7 @@ def transposed(_: Any, source: Any, stride: Any) -> Any:
     """A tile of 16 rows, whose row `r` holds element `r` of each of 16 rows in memory."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        rows = [emit_load(builder, start, FLOATS) for start in _row_starts(builder, *arguments, LANES)]
+        rows = [emit_load(builder, start, FLOATS) for start in _row_starts(builder, arguments[0], arguments[1], LANES)]
         for bit in (8, 4, 2, 1):  # Each round exchanges one bit of the row's number with that of the lane's.
             for low in (index for index in range(LANES) if not index & bit):
                 lanes = [lane + LANES - bit if lane & bit else lane for lane in range(LANES)]

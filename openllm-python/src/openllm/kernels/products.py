@@ -45,6 +45,10 @@ ADD, REPLACE = cast(bool, np.True_), cast(bool, np.False_)
 _ROW_BLOCK_BYTES = 256 * 1024
 """Activations that stay in a core's cache while the panels pass by."""
 _FEWEST_BLOCK_ROWS = 48
+_BLOCK_UNIT = _FEWEST_BLOCK_ROWS if "amx-int8" in CPU_FEATURES else 24
+"""Rows that fill whole tiles in every format."""
+_FEWEST_OWN_ROWS = 96
+"""With so many for each thread, it keeps the same rows from product to product, and none passes between the cores."""
 _LOOKAHEAD_BYTES = 4096
 _MOST_SHARING_ROWS = 72
 
@@ -219,12 +223,14 @@ def _linear(
             spare = scratch + (num_rows * stride + row * matrix.depth)
             call(matrix.prepare, (matrix, x[0] + row * x[1], scratch + row * stride, spare))
         x = scratch, stride
-    size = block_rows(x[1])
-    num_blocks = (num_rows + size // 2) // size or 1
+    size, team_size = block_rows(x[1]), seat[2]
+    num_blocks, num_units = (num_rows + size // 2) // size or 1, -(-num_rows // _BLOCK_UNIT)
+    if num_rows >= _FEWEST_OWN_ROWS * team_size:
+        num_blocks = min(-(-num_blocks // team_size) * team_size, num_units)
     for task in share(seat, num_blocks * matrix.num_panels):
         block, panel = divmod(task, matrix.num_panels)
-        first = block * size
-        count = size if block < num_blocks - 1 else num_rows - first
+        first = block * num_units // num_blocks * _BLOCK_UNIT
+        count = min((block + 1) * num_units // num_blocks * _BLOCK_UNIT, num_rows) - first
         rows, target = (x[0] + first * x[1], x[1]), (out[0] + first * out[1], out[1])
         call(matrix.multiply, (matrix, panel, rows, count, target, accumulate, panel_start(matrix, panel + 1)))
 

@@ -183,9 +183,12 @@ def float_as_bits(_: Any, tile: Any) -> Any:
 
 
 @intrinsic
-def swap_pairs(_: Any, tile: Any) -> Any:
-    """Exchange lanes 0 and 1, 2 and 3, and so on."""
-    return elementwise(lambda b, x: pick(b, x, x, [lane ^ 1 for lane in range(LANES)]), tile)
+def swap_lanes(_: Any, tile: Any, distance: Any) -> Any:
+    """Exchange the lanes that lie this constant power of two apart."""
+    if not isinstance(distance, types.IntegerLiteral):
+        return None
+    lanes = [lane ^ distance.literal_value for lane in range(LANES)]
+    return elementwise(lambda b, x, _: pick(b, x, x, lanes), tile, distance)
 
 
 def _fold(tile: Any, combine: Callable[..., Any]) -> Any:

@@ -3,15 +3,15 @@
 import numpy as np
 
 from openllm.kernels.jit import inlined_kernel, kernel
-from openllm.kernels.memory import load, store
+from openllm.kernels.memory import load_rows, store_rows
 from openllm.kernels.pointers import Pointer
 from openllm.kernels.program import FLOAT, INT, ROWS, Record, operation, record_type, row_of
 from openllm.kernels.rows import exp, exp2
 from openllm.kernels.team import Seat, share
-from openllm.kernels.tiles import LANES, Tile, absolute, fma, maximum, minimum
+from openllm.kernels.tiles import LANES, Tile, absolute, fma, height_of, maximum, minimum, zeros
 
-_PEAK_DENSITY = (2 * np.pi) ** -0.5
-_HALF_LOG2_E = 0.5 / float(np.log(2))
+_HEIGHT = 3
+"""Of a tile. With one row, each step of a long formula would wait for the one before."""
 
 ACTIVATION = record_type(slope=FLOAT, cubic=FLOAT, limit=FLOAT, up_offset=FLOAT, is_relu=INT, is_erf=INT, is_gated=INT)
 """`gate * sigmoid(slope * gate + cubic * gate**3) * (up + up_offset)`, which covers SiLU and GELU's tanh form.
@@ -23,27 +23,35 @@ The gate is first held below `limit`, and `up` within it on both sides. With `is
 
 @inlined_kernel
 def _gelu(x: Tile) -> Tile:
-    """The normal distribution's tail is formula 26.2.17 of Abramowitz and Stegun, which is off by under 1e-7."""
-    size = absolute(x)
-    t = 1.0 / fma(size, 0.2316419, 1.0)
-    series = fma(fma(fma(fma(t, 1.330274429, -1.821255978), t, 1.781477937), t, -0.356563782), t, 0.319381530)
-    return maximum(x, 0.0) - size * (t * _PEAK_DENSITY) * series * exp2(x * x * -_HALF_LOG2_E)
+    """The polynomial is fitted to log2 of the normal distribution's tail, so that the result is off by about 1e-7."""
+    size = minimum(6.0, absolute(x))
+    series = fma(fma(fma(size, 2.65747662e-05, -0.000711021489), size, 0.00788569777), size, -0.05310524)
+    series = fma(fma(fma(series, size, -0.459001817), size, -1.15112768), size, -1.0)
+    return maximum(x, 0.0) - size * exp2(series)
+
+
+@inlined_kernel
+def _gate_tile(activation: Record, gate: Pointer, up: Pointer, shape: Tile, out: Pointer) -> None:
+    slope, cubic, limit = np.float32(activation.slope), np.float32(activation.cubic), np.float32(activation.limit)
+    gates = minimum(limit, load_rows(gate, shape))
+    if activation.is_relu:
+        gates = maximum(0.0, gates)
+    elif activation.is_erf:
+        gates = _gelu(gates)
+    else:
+        gates = gates / (1.0 + exp(0.0 - gates * fma(gates * cubic, gates, slope)))
+    if activation.is_gated:
+        gates = gates * (minimum(limit, maximum(-limit, load_rows(up, shape))) + np.float32(activation.up_offset))
+    store_rows(out, LANES, gates, height_of(shape), False)
 
 
 @kernel
 def gate_row(activation: Record, gate: Pointer, up: Pointer, size: int, out: Pointer) -> None:
-    slope, cubic, limit = np.float32(activation.slope), np.float32(activation.cubic), np.float32(activation.limit)
-    up_offset, is_relu, is_erf = np.float32(activation.up_offset), activation.is_relu, activation.is_erf
-    is_gated = activation.is_gated
-    for i in range(0, size, LANES):
-        gates = minimum(limit, load(gate + i))
-        if is_relu:
-            gates = maximum(0.0, gates)
-        elif is_erf:
-            gates = _gelu(gates)
-        else:
-            gates = gates / (1.0 + exp(0.0 - gates * fma(gates * cubic, gates, slope)))
-        store(out + i, gates * (minimum(limit, maximum(-limit, load(up + i))) + up_offset) if is_gated else gates)
+    whole = size - size % (_HEIGHT * LANES)
+    for i in range(0, whole, _HEIGHT * LANES):
+        _gate_tile(activation, gate + i, up + i, zeros(_HEIGHT), out + i)
+    for i in range(whole, size, LANES):
+        _gate_tile(activation, gate + i, up + i, zeros(1), out + i)
 
 
 @operation(activation=ACTIVATION, gate=ROWS, up=ROWS, size=INT, out=ROWS)

@@ -125,7 +125,8 @@ class StackBuilder:
         return out
 
     def activate(self, activation: Activation, gate: Floats, up: Floats, size: int) -> Floats:
-        gated = self.buffer("gated", size)
+        """Without a gate it works in place."""
+        gated = self.buffer("gated", size) if activation.is_gated else gate
         self.emit(activate(activation=activation, gate=gate, up=up, size=size, out=gated))
         return gated
 

@@ -131,10 +131,12 @@ class FusedEncoder:
     def close(self) -> None:
         del self.weights, self._program, self._team, self._apart, self._spare_slots
 
+    def _piece_rows(self, length: int) -> float:
+        """How many rows of an input of this length make one piece of work in a stage."""
+        return _PIECE_PRODUCTS * self._team.size / (self._stage_weights + 2 * length * self._attention_width + 1)
+
     def _pass_rows(self, length: int) -> int:
-        """How many rows of an input of this length make one piece of work."""
-        affordable = _PIECE_PRODUCTS * self._team.size / (self._stage_weights + 2 * length * self._attention_width + 1)
-        return min(max(int(affordable), _FEWEST_PASS_ROWS), MOST_ROWS)
+        return min(max(int(self._piece_rows(length)), _FEWEST_PASS_ROWS), MOST_ROWS)
 
     def _groups(self, lengths: Sequence[int]) -> Iterator[list[int]]:
         """Inputs that fill one pass, or a single one that takes more."""
@@ -152,8 +154,12 @@ class FusedEncoder:
     def _encode_group(self, hidden: Floats, positions: Floats, lengths: list[int], firsts_only: bool) -> Iterator[None]:
         passes = [*_passes(hidden, positions, lengths, self._pass_rows(lengths[0] if len(lengths) == 1 else 0))]
         *stages, last_stage = self._program.stages
+        stages += [] if firsts_only else [last_stage]
+        # A single pass needs no others' keys, so one call takes as many stages as make a piece of work.
+        count = max(int(self._piece_rows(max(lengths)) / len(hidden)), 1) if len(passes) == 1 else 1
+        joined = (np.concatenate(stages[first : first + count]) for first in range(0, len(stages), count))
         with self._slots(len(hidden)) as slots:
-            for stage, own in itertools.product(stages if firsts_only else self._program.stages, passes):
+            for stage, own in itertools.product(joined, passes):
                 self._run_stage(stage, own, slots, len(hidden))
                 yield
             self._load(None)

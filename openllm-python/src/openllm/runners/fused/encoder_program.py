@@ -9,7 +9,7 @@ from openllm.kernels.matrix import address, round_up
 from openllm.kernels.mixers.whole_attention import attend_whole, lay_out, scratch_size
 from openllm.kernels.program import Words
 from openllm.kernels.tiles import LANES
-from openllm.models.description import Attention, Block, Dense, Encoder
+from openllm.models.description import Attention, Block, Dense, DistanceBiases, Encoder
 from openllm.runners.fused import feed_forward
 from openllm.runners.fused.builder import Floats, StackBuilder
 from openllm.weights.packed_file import PackedFile
@@ -95,15 +95,18 @@ class EncoderProgram:
         self.stages.append(self._take())
 
         biases, attended = mixer.distance_biases, code.buffer("attended", mixer.out.depth)
-        buckets = np.pad(biases.buckets[::-1], LANES - 1, "edge") if biases else []
         instruction = attend_whole(
             heads=heads,
             scale=mixer.scale * _LOG2_E,
             window=mixer.window or _NO_WINDOW,
             score_cap=mixer.score_cap * _LOG2_E,
-            biases=biases and np.ascontiguousarray(code.array(biases.table)[buckets].T, np.float32) * _LOG2_E,
+            biases=biases and self._by_distance(biases),
             reach=len(biases.buckets) // 2 if biases else 0,
             out=attended,
         )
         code.emit(instruction, scratch_size(size))
         return attended
+
+    def _by_distance(self, biases: DistanceBiases) -> Floats:
+        buckets = np.pad(biases.buckets[::-1], LANES - 1, "edge")
+        return np.ascontiguousarray(self.code.array(biases.table)[buckets].T, np.float32) * np.float32(_LOG2_E)

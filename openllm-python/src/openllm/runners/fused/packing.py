@@ -9,6 +9,7 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
+from openllm.kernels.formats import BRISK_INT8
 from openllm.kernels.matrix import FLOAT_FORMATS, Matrix, pack_floats, padded
 from openllm.kernels.quantize import can_quantize, pack_quantized
 from openllm.kernels.tiles import LANES
@@ -166,6 +167,11 @@ class EncoderPacker(_StackPacker[Encoder]):
             for part in product.parts if product.is_clamped else ():
                 bounds = [self._read(f"{part.module}.{bound}") for bound in BOUNDS]
                 yield bounds_name(part), np.array(bounds, np.float32).ravel()
+
+    def _unbiased_slabs(self, part: Part, depth: int, bits: int | None) -> Iterator[Matrix]:
+        """An encoder's time goes into arithmetic, of which BRISK_INT8 needs less."""
+        slabs = super()._unbiased_slabs(part, depth, bits)
+        return (attrs.evolve(slab, format=BRISK_INT8) for slab in slabs) if bits == 8 else slabs
 
     def _array(self, array: Array) -> Iterator[Entry]:
         if matrix := self.checkpoint.quantized.get(array.tensor.removesuffix(".weight")):
