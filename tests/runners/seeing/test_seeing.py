@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import importlib.util
+import json
 import shutil
 import socket
 import sys
@@ -211,3 +212,15 @@ def test_a_processor_that_needs_torchvision_says_so_and_text_still_works(saved, 
         assert len(llm.chat(TEXT, **GREEDY).token_ids) == 5
         with pytest.raises(MissingDependencyError, match=r"need torchvision: run `.* install torchvision \S*torch=="):
             llm.chat(ONE)
+
+
+def test_a_processors_own_code_runs_only_if_it_is_trusted(saved, tmp_path):
+    folder, mark = shutil.copytree(saved("llava")[0], tmp_path / "model"), tmp_path / "ran"
+    code = f"import transformers\nopen({str(mark)!r}, 'w').close()\nclass Own(transformers.LlavaProcessor): pass\n"
+    (folder / "own.py").write_text(code)
+    file = folder / "processor_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"auto_map": {"AutoProcessor": "own.Own"}}))
+    for is_trusted in (False, True):
+        with opened(folder, trust_remote_code=is_trusted) as llm:
+            assert len(llm.chat(ONE, **GREEDY).token_ids) == 5
+        assert mark.exists() == is_trusted
