@@ -40,4 +40,6 @@ jobs:
         if: matrix.suite != 'arm'
         with:
           python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2  # The suite installs the ollama program with it.
+        if: matrix.suite == 'ollama'
       - run: .ci/full "$SUITE"

@@ -2,6 +2,7 @@
 
 import ast
 import re
+import tomllib
 
 import pytest
 
@@ -46,6 +47,15 @@ def test_source_paths_exist(page):
 def test_the_index_lists_every_page():
     index = DOCS / "README.md"
     assert set(DOCS.rglob("*.md")) - {target for target, _ in links(index)} == {index}
+
+
+def test_the_slow_suites_are_listed_and_each_environment_has_its_suite():
+    suites = {folder.name for folder in ROOT.glob("tests/full/[!_]*/") if any(folder.glob("test_*.py"))}
+    section = prose(DOCS / "internals/development.md").partition("## The slow suites")[2].partition("\n## ")[0]
+    first_cells = re.findall(r"^\| (.*?) \|", section, re.MULTILINE)
+    assert set(re.findall(r"`(\w+)`", "".join(first_cells))) == suites
+    environments = tomllib.loads((ROOT / "hatch.toml").read_text(encoding="utf-8"))["envs"]
+    assert environments.keys() - suites == {"default", "build", "suite"}
 
 
 def test_troubleshooting_quotes_real_messages():
