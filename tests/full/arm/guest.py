@@ -85,7 +85,7 @@ def narrow_everything():
 def kernel_tests(*names):
     import pytest
 
-    files = [f"tests/kernels/test_{name}.py" for name in names]
+    files = [f"tests/{'runners/fused' if name == 'encoder' else 'kernels'}/test_{name}.py" for name in names]
     assert pytest.main(["-q", "-p", "no:cacheprovider", "--timeout=0", *files]) == pytest.ExitCode.OK
     return {}
 

@@ -30,6 +30,10 @@ def test_the_kernel_tests_pass():
     assert report["dot"] == "arm_dot"
 
 
+def test_the_encoders_tests_pass():
+    assert emulated_arm(WITH_DOT_PRODUCT).run("kernel_tests", "encoder")["dot"] == "arm_dot"
+
+
 def test_the_reference_text():
     report = emulated_arm(WITH_DOT_PRODUCT).run("story", checkpoint(SMOLLM), STORY_PROMPT, "12")
     assert report["text"] == STORY_GREEDY

@@ -42,6 +42,10 @@ def test_the_kernel_tests_pass_with_sse2_alone():
     assert aimed_at("x86-64", "").run("kernel_tests", "products", "blocks", "rows", "conversions")["features"] == []
 
 
+def test_the_encoders_tests_pass_with_sse2_alone():
+    assert aimed_at("x86-64", "").run("kernel_tests", "encoder")["features"] == []
+
+
 def test_the_kernel_tests_pass_with_avx2():
     assert aimed_at("haswell", AVX2).run("kernel_tests", "products", "blocks")["dot"] == "avx2_dot"
 
