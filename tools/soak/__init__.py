@@ -1,1 +1,1 @@
-"""A long run of mixed traffic against one server. See docs/operations.md."""
+"""A long run of mixed traffic against one server. See docs/internals/soak.md."""

@@ -1,6 +1,6 @@
 """Keep `openllm serve` under random requests for four models, of which two fit, and fail unless it stays right.
 
-Each reply must be the one that `openllm start` gives for that model alone. See docs/operations.md.
+Each reply must be the one that `openllm start` gives for that model alone. See docs/internals/soak.md.
 """
 
 import argparse

@@ -69,6 +69,12 @@ def http_server():
 
 
 @pytest.fixture
+def seeing_server():
+    with ServerProcess("HuggingFaceTB/SmolVLM-256M-Instruct", env=SHORT_AND_GREEDY) as server:
+        yield server
+
+
+@pytest.fixture
 def run_page(request, tmp_path):
     def run_page(page, *, before="", after="", server=None):
         blocks = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
@@ -144,5 +150,5 @@ def test_the_released_keywords_flags_and_variables(release):
 
 
 @pytest.mark.parametrize("page", pages_with_python("--", "README.md", "docs/guides"))
-def test_a_guide_of_today(run_page, page):
-    run_page(ROOT / page)
+def test_a_guide_of_today(run_page, page, request):
+    run_page(ROOT / page, server=request.getfixturevalue("seeing_server") if page.endswith("/images.md") else None)
