@@ -64,7 +64,7 @@ class ToySeeingRunner(ToyRunner):
         return logits
 
     def _pieces(self, kind):
-        assert not self.under_way[kind]
+        assert self.under_way[kind] < {"encode": 2, "read": 1}[kind]
         self.under_way[kind] += 1
         try:
             yield from [None] * self.num_pieces
@@ -239,6 +239,20 @@ def test_the_sequences_of_a_request_encode_once_even_with_no_room_for_encoded_im
 def test_a_short_text_with_the_same_start_does_not_wait_for_an_image(options):
     jobs = {"image": image_job(text(66), (1, 20), text(3), both_ways=not options), "text": toy_job(text(64) + [1] * 60)}
     assert finishing_order(toy_engine(ToySeeingRunner(50, **options)), **jobs) == ["text", "image"]
+
+
+@pytest.mark.parametrize(("num_slots", "order"), [(20, ["second", "first"]), (150, ["first", "second"])])
+def test_only_a_much_smaller_image_overtakes_a_large_one(num_slots, order):
+    runner = ToySeeingRunner(0)
+
+    def encode(image, adapter):
+        yield from [None] * len(image.slots)
+        ended.append(image.source.inputs["name"])
+        return rows_of(image)
+
+    runner.encode, ended = encode, []
+    run_to_end(toy_engine(runner), image_job((1, 200), [1]), image_job((2, num_slots), [1]))
+    assert [{1: "first", 2: "second"}[name] for name in ended] == order
 
 
 def test_a_stream_gets_a_token_after_each_spell_of_encoding_and_of_reading():

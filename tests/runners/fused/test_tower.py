@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from openllm.runners.fused import tower as tower_module
 from openllm.runners.fused.encoder import finish
+from openllm_core.exceptions import GenerationError
 from tests.support.towers import SEEING, noise, open_tower, reference_rows, seeing_folder, tower_rows
 
 
@@ -31,6 +32,18 @@ def test_images_that_take_turns_in_small_pieces_get_the_same_rows(name, tmp_path
         next(first), next(second)
     for pieces, picture in zip((first, second), pictures, strict=True):
         np.testing.assert_array_equal(finish(pieces), tower_rows(whole, picture))
+
+
+def test_a_large_image_gets_a_warning_or_is_refused_if_memory_is_short(tmp_path, monkeypatch, caplog):
+    tower = open_tower(seeing_folder("qwen3_5"), tmp_path)
+    monkeypatch.setattr(tower_module, "_MANY_PATCHES", 50)
+    tower_rows(tower, noise(16, 16))
+    assert not caplog.text
+    tower_rows(tower, noise(40, 40))
+    assert "may take minutes" in caplog.text
+    monkeypatch.setattr(tower_module, "available_memory", lambda: 100_000)
+    with pytest.raises(GenerationError, match=r"GiB is free.*lower max_pixels"):
+        tower_rows(tower, noise(40, 40))
 
 
 def test_a_tower_is_quantised_to_no_fewer_than_8_bits(tmp_path):

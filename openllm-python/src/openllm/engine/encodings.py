@@ -20,13 +20,18 @@ _Key = tuple[bytes, str | None, bytes]
 @attrs.define
 class _Encoding:
     pieces: Generator[None, None, None]
+    num_slots: int
+    has_begun: bool = False
     groups: set[int] = attrs.Factory(set)
     """The requests that have asked for it. It goes on while they are preempted."""
     sequences: set[Sequence] = attrs.Factory(set)
 
 
 class Encodings:
-    """One at a time, in the order of asking. A prompt asks for one image at a time, so prompts take turns.
+    """In the order of asking. A prompt asks for one image at a time, so prompts take turns.
+
+    A large photo may take minutes, so one image of at most half its size gets every other spell. No more than these two
+    are under way, since each holds memory by its size.
 
     The latest results are kept within `max_bytes`: a prefix is cached by whole blocks, so the next question about an
     image still needs its last rows. Beside those, a sequence holds the images that it is in the middle of.
@@ -38,6 +43,7 @@ class Encodings:
         self._max_bytes = max_bytes
         self._queue: dict[_Key, _Encoding] = {}
         self._kept: OrderedDict[_Key, Any] = OrderedDict()
+        self._may_overtake = False
 
     @property
     def is_busy(self) -> bool:
@@ -46,7 +52,7 @@ class Encodings:
     @property
     def next_groups(self) -> set[int]:
         """The requests for which `work` would work now."""
-        return next(iter(self._queue.values())).groups
+        return self._queue[self._next_key()].groups
 
     def supply(self, sequence: Sequence, end: int) -> bool:
         """Give a sequence the images that it needs to get to `end`, or else queue the first that is missing."""
@@ -56,16 +62,18 @@ class Encodings:
                 continue
             key = sequence.cache_salt, sequence.adapter, digest
             if key not in self._kept:
-                encoding = self._queue.get(key) or self._queue.setdefault(key, _Encoding(self._encode(key, image)))
-                encoding.groups.add(sequence.group)
-                encoding.sequences.add(sequence)
+                if key not in self._queue:
+                    self._queue[key] = _Encoding(self._encode(key, image), len(image.slots))
+                self._queue[key].groups.add(sequence.group)
+                self._queue[key].sequences.add(sequence)
                 return False
             self._kept.move_to_end(key)
             sequence.encoded[digest] = self._kept[key]
         return True
 
     def work(self, seconds: float) -> None:
-        key, is_over = next(iter(self._queue)), True
+        key, is_over = self._next_key(), True
+        self._queue[key].has_begun, self._may_overtake = True, not self._may_overtake
         try:
             is_over = ends_within(self._queue[key].pieces, seconds)
         finally:
@@ -87,6 +95,14 @@ class Encodings:
         while self._queue:
             self._queue.popitem()[1].pieces.close()
         self._kept.clear()
+
+    def _next_key(self) -> _Key:
+        oldest, *others = queue = self._queue
+        if not self._may_overtake:
+            return oldest
+        begun = (key for key in others if queue[key].has_begun)
+        small = (key for key in others if 2 * queue[key].num_slots <= queue[oldest].num_slots)
+        return next(begun, None) or next(small, oldest)
 
     def _encode(self, key: _Key, image: PlacedImage) -> Generator[None, None, None]:
         _, adapter, digest = key

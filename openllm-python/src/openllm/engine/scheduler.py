@@ -198,7 +198,8 @@ class Scheduler:
         start = sequence.num_computed
         if self.encodings is None or not start < min(end, sequence.images_end):
             return self.cache.reserve(sequence, end)
-        end = sequence.cut_after(end)
+        # One that is not paged has its reply so far read token by token, which in a step would hold up the streams.
+        end = len(sequence.token_ids) if sequence.salt is None else sequence.cut_after(end)
         is_supplied = self.encodings.supply(sequence, end)
         sequence.awaits_image = not is_supplied or (self.whole_work is not None and sequence.meets_whole(end))
         return start if sequence.awaits_image else sequence.cut_before(self.cache.reserve(sequence, end))

@@ -104,8 +104,8 @@ class ImageReader(Protocol):
     """The part of a runner that sees.
 
     Its generators yield after each piece of work, which should take a quarter of a second at most. The engine runs
-    other steps between the pieces, and closes a generator that is no longer needed. At most one of each kind is under
-    way at a time. One that raises fails only the requests that wait for it.
+    other steps between the pieces, and closes a generator that is no longer needed. At most two of `encode` and one
+    of `read` are under way at a time. One that raises fails only the requests that wait for it.
     """
 
     @property

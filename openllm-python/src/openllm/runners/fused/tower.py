@@ -1,5 +1,6 @@
 """Encodes a prepared image to the rows that stand for its tokens, in short pieces of work."""
 
+import logging
 from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
@@ -8,15 +9,25 @@ import numpy as np
 import PIL
 from numpy.typing import NDArray
 
+from openllm.kernels.matrix import round_up
+from openllm.kernels.tiles import LANES
+from openllm.machine.memory import available_memory
+from openllm.models.description import Attention
 from openllm.models.vision.description import TILES, Floats, Indices, Patches, Vision
 from openllm.runners.fused.encoder import FusedEncoder, load_encoder
 from openllm.weights.checkpoint import Checkpoint
 from openllm.weights.folder import FolderCheckpoint
 from openllm_core.backend import ModelFiles
 from openllm_core.engine_config import EngineConfig
+from openllm_core.exceptions import GenerationError
+
+logger = logging.getLogger("openllm")
 
 _PIXELS_AT_ONCE = 2**17
 """For the work before and after the layers."""
+_MANY_PATCHES = 2**14
+"""In a tile. Only a tower that takes an image at its own size meets so many, from about 4 million pixels on."""
+_CURE = "Send a smaller image, or lower max_pixels in the model's preprocessor_config.json."
 
 
 class Tower:
@@ -28,6 +39,8 @@ class Tower:
     def encode(self, inputs: Mapping[str, Any]) -> Generator[None, None, Floats]:
         """A row for each image token, as it enters the decoder's first layer."""
         places, rows = _places(self.vision.token_grid(inputs), self.vision.merge_size), []
+        if (num_patches := places[..., 0].size) > _MANY_PATCHES:
+            self._check_large(num_patches)
         # A tile has enough patches to keep the cores busy, and one at a time bounds the memory.
         for tile in inputs[TILES]:
             x = yield from self._embed(tile, places)
@@ -49,6 +62,21 @@ class Tower:
 
     def close(self) -> None:
         self._encoder.close()
+
+    def _check_large(self, num_patches: int) -> None:
+        """The layers hold each patch's row twice, and its queries, keys and values for two layers."""
+        encoder = self.vision.encoder
+        widths = (
+            (mixer.num_heads + 2 * mixer.num_kv_heads) * round_up(mixer.head_size, LANES)
+            for mixer in encoder.find(Attention)
+        )
+        num_bytes = 4 * num_patches * 2 * (encoder.hidden_size + max(widths, default=0))
+        image = f"An image of {num_patches * self.vision.patch_size**2 / 1e6:.1f} million pixels"
+        if num_bytes > (free := available_memory()):
+            raise GenerationError(
+                f"{image} needs {num_bytes / 2**30:.1f} GiB to be encoded, and {free / 2**30:.1f} GiB is free. {_CURE}"
+            )
+        logger.warning("%s may take minutes to encode. %s", image, _CURE)
 
     def _embed(self, tile: NDArray[np.uint8], places: Indices) -> Generator[None, None, Floats]:
         vision, size = self.vision, self.vision.patch_size
