@@ -13,10 +13,12 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.numpy import load_file, save_file
 
 from openllm import LLM
 from openllm.runners.seeing.pieces import PausingThread, make_pausable
-from openllm_core.exceptions import ContextLengthError, MissingDependencyError, UnsupportedError
+from openllm.runners.seeing.runner import TransformersReader
+from openllm_core.exceptions import ContextLengthError, MissingDependencyError, OpenLLMException, UnsupportedError
 from tests.support import towers
 from tests.support.checkout import run
 from tests.support.processors import (
@@ -77,11 +79,19 @@ def test_positions_do_not_pass_between_requests_that_run_together(runner, saved)
         assert_same_reply(reply, reference_reply(folder, processor, messages, num_tokens=12))
 
 
-def test_a_preempted_sequence_is_read_again(saved):
-    folder, processor = saved("llava")
+def test_a_preempted_sequence_is_read_again_between_the_steps(saved, monkeypatch):
+    (folder, processor), step, lengths = saved("llava"), TransformersReader.run, set()
+
+    def counting(self, chunks):
+        lengths.update(len(chunk.token_ids) for chunk in chunks)
+        return step(self, chunks)
+
+    monkeypatch.setattr(TransformersReader, "run", counting)
+    monkeypatch.setattr("openllm.engine.pacing.Pacer.prefill_budget", lambda self, decode_work: 8)
     with opened(folder, kv_cache_size=12 * 8192) as llm:  # Two prompts fit, but not with their replies.
         replies = llm.chat_batch([ONE] * 2, **GREEDY | {"max_new_tokens": 72})
         assert llm.stats().num_preemptions > 0
+    assert lengths == {1}
     expected = reference_reply(folder, processor, ONE, num_tokens=72)
     for reply in replies:
         assert_same_reply(reply, expected)
@@ -146,6 +156,35 @@ def test_a_lora_applies_to_its_own_requests(saved, tmp_path):
         tuned = llm.chat(ONE, **GREEDY, adapter_name="tuned")
         assert_same_reply(tuned, reference_reply(folder, processor, ONE, adapter=tmp_path))
         assert check_chat(llm, folder, processor, ONE)[1] != tuned.token_ids
+
+
+@pytest.mark.parametrize(("modules", "runner"), [(["q_proj", "qkv"], "plain"), (["qkv"], "auto")])
+def test_a_lora_in_the_tower_applies_where_the_text_has_a_class_of_its_own(modules, runner, tmp_path):
+    import peft
+
+    folder = towers.seeing_folder("qwen3_5")
+    processor, config = towers.reference_processor(folder), {"r": 4, "init_lora_weights": False}
+    torch.manual_seed(0)
+    model = peft.get_peft_model(towers.reference_model(folder), peft.LoraConfig(target_modules=modules, **config))
+    model.save_pretrained(tmp_path)
+    with opened(folder, adapter_map={str(tmp_path): "tuned"}, runner=runner) as llm:
+        tuned = llm.chat(ONE, **GREEDY, adapter_name="tuned")
+    assert_same_reply(tuned, reference_reply(folder, processor, ONE, adapter=tmp_path))
+
+
+@pytest.mark.parametrize("runner", ["fused", "plain"])
+@pytest.mark.parametrize(("fault", "reason"), [("no tower", "lacks"), ("a damaged file", "not a JSON object")])
+def test_a_model_that_cannot_see_still_reads_text(fault, reason, runner, tmp_path):
+    folder = shutil.copytree(towers.seeing_folder("qwen3_5"), tmp_path / "model")
+    if fault == "no tower":
+        tensors = load_file(file := folder / "model.safetensors")
+        save_file({name: each for name, each in tensors.items() if "visual" not in name}, file, {"format": "pt"})
+    else:
+        (folder / "preprocessor_config.json").write_text("{")
+    with opened(folder, runner=runner) as llm:
+        assert len(llm.chat(TEXT, **GREEDY).token_ids) == 5
+        with pytest.raises(OpenLLMException, match=reason):
+            llm.chat(ONE, **GREEDY)
 
 
 def test_text_stays_fused_and_without_torch_until_an_image_comes(tmp_path):

@@ -1,11 +1,12 @@
 """Picks the fastest runner that computes a model rightly."""
 
 import logging
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from openllm.runners.fused import load_fused
-from openllm.runners.seeing.checkpoints import sees
+from openllm.runners.seeing.checkpoints import loads_to_see
 from openllm.runners.seeing.runner import SeeingRunner
 from openllm.runners.step import Runner
 from openllm.store.folders import is_gguf
@@ -15,6 +16,8 @@ from openllm_core.engine_config import EngineConfig
 from openllm_core.exceptions import ModelLoadError, UnsupportedError
 
 logger = logging.getLogger("openllm")
+
+_OUTSIDE_THE_TEXT_CLASS = re.compile(r"\.(language_model|visual|vision_\w+)\.")
 
 
 class Chosen(NamedTuple):
@@ -41,7 +44,7 @@ def choose_runner(spec: ModelSpec, adapters: Mapping[str, Adapter], role: str = 
 
 def with_images(chosen: Chosen, spec: ModelSpec, adapters: Mapping[str, Adapter]) -> Runner:
     """Its runner, and transformers beside it if the model has a tower that the runner does not compute."""
-    if chosen.runner.image_reader or not sees(spec.files.path, trust_remote_code=spec.trust_remote_code):
+    if chosen.runner.image_reader or not loads_to_see(spec):
         return chosen.runner
     if chosen.model is None:
         return SeeingRunner(chosen.runner, spec, adapters, None)
@@ -69,11 +72,13 @@ def _load(spec: ModelSpec, adapters: Mapping[str, Adapter], *, with_tower: bool)
     from openllm.runners.paged.runner import load_paged
     from openllm.runners.plain.runner import load_plain
     from openllm.runners.pytorch.hub_kernels import hub_kernels_allowed
-    from openllm.runners.pytorch.model import load_transformers_model, needs_images
+    from openllm.runners.pytorch.model import load_transformers_model, load_with_tower_if_able, needs_images
 
-    takes_images = sees(spec.files.path, trust_remote_code=spec.trust_remote_code)
+    takes_images = loads_to_see(spec)
     # An adapter names its layers as in the class that it was trained on, which for some models is that of the text.
-    model = load_transformers_model(spec, with_tower=takes_images and not adapters)
+    adapters_fit = all(any(map(_OUTSIDE_THE_TEXT_CLASS.search, each.weight_shapes)) for each in adapters.values())
+    load = load_with_tower_if_able if with_tower and takes_images and adapters_fit else load_transformers_model
+    model = load(spec)
     if needs_images(model):
         from openllm.runners.seeing.no_text import NoTextRunner
 

@@ -17,7 +17,7 @@ from openllm.backends.vllm.messages import Load
 from openllm.backends.vllm.parallel import split_model
 from openllm.machine.memory import available_memory
 from openllm.models.config_values import asked_length
-from openllm.runners.seeing.checkpoints import sees
+from openllm.runners.seeing.checkpoints import loads_to_see
 from openllm.weights.quantized_config import checkpoint_method
 from openllm_core.backend import ModelSpec
 from openllm_core.engine_config import EngineConfig
@@ -37,7 +37,7 @@ def engine_arguments(command: Load, adapters: Adapters) -> AsyncEngineArgs:
     config = _read_config(spec)
     on_cpu = _is_on_cpu(command)
     tensor_size, pipeline_size = split_model(engine, command.num_gpus, config)
-    takes_images = command.has_tokenizer and sees(spec.files.path, trust_remote_code=spec.trust_remote_code)
+    takes_images = command.has_tokenizer and loads_to_see(spec)
     arguments = AsyncEngineArgs(
         model=str(spec.files.path),
         runner="generate",

@@ -165,6 +165,8 @@ def _fitted(adapter: Adapter, architecture: Architecture) -> Adapter:
         raise UnsupportedError(f"adapter {adapter.name!r} is not a plain LoRA")
     renamed = ((architecture.naming.rename(module), pair) for module, pair in adapter.lora.items())
     lora = {module: pair for module, pair in renamed if module and module not in architecture.unused}
+    if not lora and architecture.naming.is_multimodal:  # It may be for the tower, which transformers can adapt.
+        raise UnsupportedError(f"adapter {adapter.name!r} changes no layer of the text model")
     if not lora:
         raise adapter.misfit("it changes no layer of the text model")
     if "lm_head" in lora:

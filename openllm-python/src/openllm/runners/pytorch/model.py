@@ -33,6 +33,8 @@ from openllm_core.exceptions import MissingDependencyError, ModelLoadError, Open
 from openllm_core.imports import import_optional, pip_install
 from openllm_core.json_files import clean_folder, read_json
 
+logger = logging.getLogger("openllm")
+
 
 def load_transformers_model(spec: ModelSpec, *, with_tower: bool = False) -> PreTrainedModel:
     """The model on its devices, ready for inference. `spec.loader_kwargs` win over what we would choose.
@@ -51,6 +53,26 @@ def load_transformers_model(spec: ModelSpec, *, with_tower: bool = False) -> Pre
             check_quantize(spec.files.path, spec.engine.quantize)
         custom = spec.load_model(**_loader_options(spec, gpus, None) | dict(spec.loader_kwargs))
     return _finish(custom, spec)
+
+
+def load_with_tower_if_able(spec: ModelSpec) -> PreTrainedModel:
+    """A tower that is missing or too large does not keep a model from reading text, if it has a class for that."""
+    try:
+        return load_transformers_model(spec, with_tower=True)
+    except ModelLoadError as error:
+        if spec.load_model or not _has_text_class(spec):
+            raise
+        reason = str(error)
+    model = load_transformers_model(spec)
+    logger.warning("Only this model's text is loaded, and not its tower. %s", reason)
+    return model
+
+
+def _has_text_class(spec: ModelSpec) -> bool:
+    with loading(spec.files.path), hub_kernels_allowed(spec.trust_remote_code):
+        kind = type(read_config(spec.files.path, spec.trust_remote_code))
+        whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(kind, None)
+        return whole is not None and transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, whole) is not whole
 
 
 def check_config(path: Path, engine: EngineConfig, trust_remote_code: bool, *, must_generate: bool) -> None:

@@ -2,7 +2,17 @@
 
 from pathlib import Path
 
+from openllm_core.backend import ModelSpec
+from openllm_core.exceptions import ModelLoadError
 from openllm_core.json_files import read_json
+
+
+def loads_to_see(spec: ModelSpec) -> bool:
+    """A processor's file that is damaged does not keep a model from reading text. The first image gets the reason."""
+    try:
+        return sees(spec.files.path, trust_remote_code=spec.trust_remote_code)
+    except ModelLoadError:
+        return False
 
 
 def sees(folder: Path, *, trust_remote_code: bool) -> bool:
