@@ -2,11 +2,14 @@
 
 import json
 
+import huggingface_hub
 import pytest
 
 from openllm import store
+from openllm.store import entries
 from openllm.store.importing import find_on_disk
 from openllm.store.projectors import match_projector
+from openllm.store.versions import by_preference
 from openllm_core.exceptions import ModelLoadError, NotFoundError, ValidationError
 from tests.support.ollama import pull_into
 from tests.support.store import model_files, read_files, weights, write_files
@@ -61,6 +64,7 @@ def test_a_repository_gives_one_projector_and_none_is_a_model(hub, monkeypatch):
     assert (named.projector.name, without.projector) == ("mmproj-F32.gguf", None)
     assert len({model.tag, named.tag, without.tag}) == 3
     assert len(hub.downloads) == 3
+    assert by_preference(entries.find_all())[0].tag == model.tag  # `serve` gives this one the model's name.
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert [store.resolve("org/m-GGUF"), find_on_disk("org/m-GGUF", mmproj="mmproj-F32.gguf")] == [model, named]
     with pytest.raises(ValidationError, match="holds the files that it was stored with"):
@@ -77,8 +81,39 @@ def test_an_entry_from_before_projectors_opens_and_an_import_adds_one(hub):
     hub.requests.clear()
     old = store.resolve("org/m-GGUF")
     assert (old.tag, old.projector, hub.requests) == (first.tag, None, [])
+    assert (store.resolve("org/m-GGUF", mmproj="none").tag, hub.requests) == (first.tag, [])
     assert store.import_model("org/m-GGUF").projector == store.resolve("org/m-GGUF").projector == first.projector
     assert first.projector.is_file()
+    assert store.resolve("org/m-GGUF", mmproj="none").projector is None
+
+
+def test_the_hubs_cache_gives_only_the_repositorys_own_projector(hub, tmp_path, monkeypatch):
+    hub.add("org/m-GGUF", files := gguf_files("m-Q4_K_M mmproj-base-F16"))
+    for name in files:
+        huggingface_hub.hf_hub_download("org/m-GGUF", name)
+    monkeypatch.chdir(write_files(tmp_path / "here", {"mmproj-base-F16.gguf": b"GGUF of another model"}))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    for mmproj in ("mmproj-base-F16.gguf", None):
+        assert store.resolve("org/m-GGUF", mmproj=mmproj).projector.read_bytes() == files["mmproj-base-F16.gguf"]
+
+
+def test_a_version_keeps_the_projector_that_it_was_stored_with(tmp_path, caplog):
+    file = write_files(tmp_path / "files", gguf_files("m")) / "m.gguf"
+    without = store.import_model(file, model_version="v1")
+    write_files(file.parent, gguf_files("mmproj-m-F16 tower"))
+    assert store.import_model(file, model_version="v1") == store.resolve(file, model_version="v1", mmproj="none")
+    assert f"{without.tag} stays without" in caplog.text
+    assert store.import_model(file, model_version="v2").projector.name == "mmproj-m-F16.gguf"
+    for version, mmproj in (("v1", "tower.gguf"), ("v2", "tower.gguf"), ("v2", "none")):
+        with pytest.raises(ValidationError, match="holds the files that it was stored with"):
+            store.resolve(file, model_version=version, mmproj=mmproj)
+    named = {"model_version": "v3", "mmproj": "tower.gguf"}
+    assert store.import_model(file, **named) == store.import_model(file, **named) == store.resolve(file, **named)
+
+
+def test_a_hook_makes_an_entry_for_each_mmproj():
+    options = {"model_version": "v1", "variant": "Hook"}
+    assert len({store.make_tag("./m.gguf", mmproj=each, **options) for each in (None, "none", "tower.gguf")}) == 3
 
 
 def test_a_file_is_imported_with_its_projector(tmp_path):

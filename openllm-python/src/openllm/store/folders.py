@@ -73,14 +73,19 @@ class Folder:
         return Contents.read(self.path, functools.partial(_defining_files, self.path, wanted, self.selection))
 
 
-def read_folder(path: Path, wanted: Wanted, subfolders: Collection[str] = ("*",)) -> Folder:
+def read_folder(
+    path: Path, wanted: Wanted, subfolders: Collection[str] = ("*",), *, is_repository: bool = False
+) -> Folder:
+    """For a copy of a repository, `mmproj` names one of its files. Otherwise it is a path."""
+    mmproj_path = "" if is_repository else wanted.mmproj
+    wanted = wanted if is_repository else attrs.evolve(wanted, mmproj="")
     if not path.exists():
         raise NotFoundError(f"There is no file or folder at {path}: check the path.")
     if path.is_dir():
         # Two levels hold any model, and spare a walk through a whole home folder that was named by mistake.
         files = [*path.glob("*"), *(file for pattern in subfolders for file in path.glob(f"{pattern}/*"))]
         names = {file.relative_to(path).as_posix() for file in files if os.path.isfile(file)}  # noqa: PTH113 (never raises)
-        folder = Folder(path, Listing(str(path), names, path.joinpath).select(attrs.evolve(wanted, mmproj="")))
+        folder = Folder(path, Listing(str(path), names, path.joinpath, is_repository).select(wanted))
     elif is_gguf(path):
         if path.name.lower().startswith("mmproj"):
             raise ModelLoadError(f"{path} is an mmproj, and no language model: give the model's own file.")
@@ -96,7 +101,7 @@ def read_folder(path: Path, wanted: Wanted, subfolders: Collection[str] = ("*",)
             raise ModelLoadError(f"{file} is only a Git LFS pointer: run `git lfs pull` in {folder.root}.")
     if folder.projector and not os.access(folder.projector, os.R_OK):  # Text needs none.
         folder = folder.with_mmproj(NO_PROJECTOR)
-    return folder.with_mmproj(wanted.mmproj) if wanted.mmproj else folder
+    return folder.with_mmproj(mmproj_path) if mmproj_path else folder
 
 
 def is_gguf(path: Path) -> bool:

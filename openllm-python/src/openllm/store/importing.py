@@ -15,6 +15,7 @@ from openllm.store.entries import Entry
 from openllm.store.folders import Folder, is_gguf, read_folder
 from openllm.store.marker import Marker
 from openllm.store.ollama import OllamaFolder, read_ollama
+from openllm.store.projectors import NO_PROJECTOR
 from openllm.store.references import HubReference, OllamaReference, parse_reference
 from openllm.store.selection import Wanted
 from openllm.store.stored_model import StoredModel
@@ -49,11 +50,7 @@ class _Request:
             entry = entries.find(self.model_id)
             if entry is None:
                 raise NotFoundError(f"{self.model_id} is not in the store: `openllm models` lists what is.")
-            if self.wanted.mmproj not in ("", entry.marker.mmproj):
-                message = f"{entry.tag} holds the files that it was stored with: give mmproj with the model's own id."
-                raise ValidationError(message, param="mmproj")
-            entry.check()
-            return entry
+            return self._checked(entry)
         reference = parse_reference(self.model_id, self.version)
         if isinstance(reference, HubReference):
             return reference
@@ -71,9 +68,19 @@ class _Request:
         ending = f":{tags.checked_version(self.version)}"
         for entry in entries.find_all():
             if entry.marker.model_id == str(source) and entry.tag.endswith(ending) and entry.format != "custom":
-                entry.check()
-                return entry
+                return self._checked(entry)
         return None
+
+    def _checked(self, entry: Entry) -> Entry:
+        """For one that is named by its tag or its version."""
+        if self.wanted.mmproj and not entry.marker.honours(self.wanted.mmproj):
+            raise ValidationError(
+                f"{entry.tag} holds the files that it was stored with: leave mmproj out, or give it with the model's "
+                "own id and without that version.",
+                param="mmproj",
+            )
+        entry.check()
+        return entry
 
     def wanted_of(self, reference: HubReference) -> Wanted:
         return attrs.evolve(self.wanted, quant=reference.quant)
@@ -232,7 +239,7 @@ def make_tag(
         if variant is None:
             return request.version_of(request.locate()).tag
         source = parse_reference(request.model_id)
-        identity = f"{source}\0{serialisation}"
+        identity = f"{source}\0{serialisation}" + (f"\0{mmproj}" if mmproj else "")
         name = tags.tag_name("custom", variant, Path(str(source)).name, identity=identity)
         if model_version:
             return f"{name}:{tags.checked_version(model_version)}"
@@ -347,6 +354,9 @@ def _refuse_to_overwrite(entry: Entry, request: _Request) -> None:
         stored, folder = entry.open().contents, request.read(source)
     except NotFoundError:  # Ollama no longer has it.
         return
+    if folder.projector and not entry.marker.projector:  # OpenLLM 1.0 stored none.
+        logger.warning("%s stays without %s. For images, import it as another version.", entry.tag, folder.projector)
+        folder = folder.with_mmproj(NO_PROJECTOR)
     # Its contents take in weights of the other format too, which an entry does not hold.
     selected = {name: digest for name, digest in folder.contents().digests.items() if name in folder.files}
     if stored is None or selected != stored.digests:

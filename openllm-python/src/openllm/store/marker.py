@@ -4,6 +4,8 @@ import time
 
 import attrs
 
+from openllm.store.projectors import NO_PROJECTOR
+
 FORMAT_VERSION = 1
 MARKER = "openllm.json"
 
@@ -25,3 +27,7 @@ class Marker:
     fingerprint: str | None = None
     shared: dict[str, tuple[int, int]] = attrs.Factory(dict)
     """This and `fingerprint` are set only where weights are linked to a user's folder: see `links`."""
+
+    def honours(self, mmproj: str) -> bool:
+        """Whether the entry has the files that this setting asks for."""
+        return mmproj == self.mmproj or (mmproj == NO_PROJECTOR and bool(self.main_file) and not self.projector)

@@ -125,17 +125,18 @@ def _fitting_entries(reference: HubReference, wanted: Wanted) -> list[Entry]:
         and (reference.revision is None or revision in entry.marker.revisions or _is_commit_of(entry, revision))
         and _has_format(entry, wanted)
     ]
-    return by_preference(fitting, revision)
+    return by_preference(fitting, revision, wanted.mmproj)
 
 
-def by_preference(found: Iterable[Entry], revision: str = "main") -> list[Entry]:
-    """Those that came from this revision first, then the usual formats, then the last imported."""
+def by_preference(found: Iterable[Entry], revision: str = "main", mmproj: str = "") -> list[Entry]:
+    """Those that came from this revision first, then the usual formats, then this `mmproj`, then the latest."""
     return sorted(
         found,
         key=lambda entry: (
             revision in entry.marker.revisions,
             entry.format == "safetensors",
             is_quant(entry.marker.main_file, "Q4_K_M"),
+            entry.marker.mmproj == mmproj,
             entry.marker.revisions.get(revision, 0),
         ),
         reverse=True,
@@ -152,7 +153,7 @@ def _has_format(entry: Entry, wanted: Wanted) -> bool:
     kind = entry.format
     if wanted.is_adapter:
         return kind == "adapter"
-    if entry.marker.mmproj != wanted.mmproj:
+    if not entry.marker.honours(wanted.mmproj):
         return False
     if wanted.quant:
         return kind == "gguf" and is_quant(entry.marker.main_file, wanted.quant)
@@ -183,7 +184,7 @@ def _cached_version(reference: HubReference, wanted: Wanted) -> Version | None:
     if snapshot is None:
         return None
     try:
-        folder = read_folder(snapshot, wanted)
+        folder = read_folder(snapshot, wanted, is_repository=True)
     except OpenLLMException:
         return None
     return _hub_version(reference, wanted, folder.root.name, folder.selection, lambda: folder.files)
