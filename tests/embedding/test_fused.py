@@ -131,15 +131,15 @@ def test_a_decoder_keeps_within_its_cache_and_reads_in_paced_steps(tmp_path, mon
 
 
 @pytest.mark.parametrize("quantize", [None, "int4"])
-def test_a_chat_model_that_embeds_shares_its_packed_weights(quantize, tmp_path):
+def test_a_chat_model_that_embeds_does_so_with_its_whole_weights(quantize, tmp_path):
     path = tiny(tmp_path, "llama", transformers.AutoModelForCausalLM, tie_word_embeddings=True)
     with LLM(str(path), embedding_model=str(path), quantize=quantize) as llm:
         (vector,) = llm.embeddings([[5, 6, 7]]).embeddings
         llm.generate("a", max_new_tokens=1)
-    assert len([*store.resolve(str(path)).files.cache_dir.glob(f"*{quantize or 'whole'}*.packed")]) == 1
+    assert len([*store.resolve(str(path)).files.cache_dir.glob("*.packed")]) == (2 if quantize else 1)
     with torch.no_grad():
         expected = BARE.from_pretrained(path)(torch.tensor([[5, 6, 7]]))[0][0, -1]
-    assert least_cosine([vector], [expected.numpy()]) > (0.9 if quantize else 0.9999)
+    assert least_cosine([vector], [expected.numpy()]) > 0.9999
 
 
 @pytest.mark.parametrize(
@@ -176,29 +176,33 @@ def folder(tmp_path_factory):
     return folder
 
 
-def assert_answers_at_int8(server, folder, model=None, embedder="encoder"):
+def assert_answers_at(quantize, server, folder, model=None, embedder="encoder"):
     reply = server.http.post("/v1/embeddings", json={"model": model, "input": "a cat"}).raise_for_status().json()
-    vectors = [embed(load(Embedder, folder / embedder, quantize=each), ["a cat"]).embeddings for each in ("int8", None)]
+    both = quantize, None if quantize else "int8"
+    vectors = [embed(load(Embedder, folder / embedder, quantize=each), ["a cat"]).embeddings for each in both]
     assert vectors[0] == [reply["data"][0]["embedding"]] != vectors[1]
     reply = server.http.post("/v1/rerank", json={"query": "a", "documents": ["b"]}).raise_for_status().json()
-    scores = [scores_of(load(Reranker, folder / "ranker", quantize=each), "a", ["b"]) for each in ("int8", None)]
+    scores = [scores_of(load(Reranker, folder / "ranker", quantize=each), "a", ["b"]) for each in both]
     assert scores[0] == [reply["results"][0]["relevance_score"]] != scores[1]
 
 
-def test_start_quantises_the_models_beside_a_chat_model_without_torch(folder):
+def test_start_quantises_no_model_beside_a_chat_model_and_imports_no_torch(folder):
     beside = {"embedding_model": folder / "encoder", "rerank_model": folder / "ranker"}
     with ServerProcess(folder / "chat", quantize="int8", **beside) as server:
-        assert_answers_at_int8(server, folder)
+        assert_answers_at(None, server, folder)
         assert not has_torch(server)
 
 
-def test_serve_quantises_those_that_it_can_and_imports_torch_only_for_the_others(folder):
-    names = "encoder", "decoder", "ranker", "other"
-    file = folder / "models.toml"
-    file.write_text("".join(f"[models.{name}]\nmodel_id = {json.dumps(str(folder / name))}\n" for name in names))
+def test_serve_quantises_those_whose_table_asks_and_imports_torch_only_for_the_others(folder):
+    own = dict.fromkeys(("encoder", "decoder", "ranker"), "quantize = 'int8'") | {"other": ""}
+    tables = [f"[models.{name}]\nmodel_id = {json.dumps(str(folder / name))}\n{own[name]}\n" for name in own]
+    tables.append(f"[models.whole]\nmodel_id = {json.dumps(str(folder / 'encoder'))}")
+    (file := folder / "models.toml").write_text("".join(tables))
     with CatalogProcess(models_file=file, stored_models=False, quantize="int8") as server:
-        for name in names[:2]:
-            assert_answers_at_int8(server, folder, name, name)
+        for name in ("encoder", "decoder"):
+            assert_answers_at("int8", server, folder, name, name)
+        reply = server.http.post("/v1/embeddings", json={"model": "whole", "input": "a"}).json()
+        assert [reply["data"][0]["embedding"]] == embed(load(Embedder, folder / "encoder"), ["a"]).embeddings
         assert not has_torch(server)
         server.http.post("/v1/embeddings", json={"model": "other", "input": "a"}).raise_for_status()
         assert has_torch(server)

@@ -29,8 +29,7 @@ class DecoderTransformer:
         """Unless it `wants_all`, it gives only each input's last state."""
         self._runner, self._wants_all, self._pacer = runner, wants_all, Pacer()
         self._most_blocks = (engine.kv_cache_size or _USUAL_CACHE_BYTES) // runner.block_bytes
-        self.vocab_size = runner.vocab_size
-        self.context_length = min(runner.context_length, engine.max_model_len or runner.context_length)
+        self.vocab_size, self.context_length = runner.vocab_size, runner.context_length
         if engine.kv_cache_size:
             lengths = range(1, self.context_length + 1)
             self.context_length = bisect.bisect(lengths, self._most_blocks, key=self._num_blocks)

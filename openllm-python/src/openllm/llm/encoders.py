@@ -10,13 +10,11 @@ ONLY_FOR_GENERATION = frozenset(["dtype", "max_model_len", "adapter_map", "draft
 
 
 def engine_beside(engine: EngineConfig) -> EngineConfig:
-    """The other settings are the main model's."""
-    return EngineConfig(
-        threads=engine.threads, device=engine.device, quantize="int8" if engine.quantize == "int8" else None
-    )
+    """The other settings are the main model's, and must not move the vectors that users have stored."""
+    return EngineConfig(threads=engine.threads, device=engine.device)
 
 
-def takes_quantize(folder: Path, engine: EngineConfig, *, trust_remote_code: bool) -> bool:
+def _takes_quantize(folder: Path, engine: EngineConfig, *, trust_remote_code: bool) -> bool:
     """Four bits would move a vector too far."""
     from openllm.embedding.choose import find_fusable
 
@@ -32,7 +30,7 @@ def check_alone(folder: Path, settings: LLMSettings) -> None:
         )
     if engine.runner == "paged":
         raise UnsupportedError(f"{opening}, and has no paged runner: use fused or plain.", param="runner")
-    if engine.quantize and not takes_quantize(folder, engine, trust_remote_code=settings.model.trust_remote_code):
+    if engine.quantize and not _takes_quantize(folder, engine, trust_remote_code=settings.model.trust_remote_code):
         limit = (
             "only on the fused runner: leave quantize out" if engine.quantize == "int8" else "only to int8: use that"
         )

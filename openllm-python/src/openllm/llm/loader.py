@@ -459,8 +459,7 @@ class Loader:
         return self._make_encoder(Reranker, model_id)
 
     def _make_encoder(self, kind: Callable[[ModelFiles, bool, EngineConfig], T], model_id: str) -> T:
-        is_main = model_id == self.settings.model_id
-        if is_main and not self.generates():
+        if is_main := model_id == self.settings.model_id and not self.generates():
             self._main.read(lambda: check_alone(clean_folder(self.stored().path), self.settings))
         options = (self.settings.model.trust_remote_code, self.engine if is_main else engine_beside(self.engine))
         return self.load_encoder(model_id, lambda: kind(_clean_files(self.files_of(model_id)), *options))

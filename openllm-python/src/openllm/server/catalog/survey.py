@@ -10,7 +10,7 @@ import attrs
 
 from openllm import store
 from openllm.embedding import kind_of
-from openllm.llm.encoders import ONLY_FOR_GENERATION, takes_quantize
+from openllm.llm.encoders import ONLY_FOR_GENERATION
 from openllm.llm.footprint import Footprint, estimate_footprint
 from openllm.llm.llm import LLM
 from openllm.llm.sight import BLIND_BACKENDS
@@ -119,7 +119,7 @@ class Survey:
         return model
 
     def _sized(self, model: OfferedModel, own: Mapping[str, Any], projector: Path | None) -> OfferedModel:
-        keywords = {**self._shared_for(model, own), **own}
+        keywords = {**self._shared_for(model), **own}
         engine = EngineConfig(**share_of(EngineConfig, keywords))
         if find_class(model.llm_class).load_model is not LLM.load_model:
             engine = engine.updated(runner="paged")
@@ -142,15 +142,9 @@ class Survey:
             context_length=share.context_length,
         )
 
-    def _shared_for(self, model: OfferedModel, own: Mapping[str, Any]) -> dict[str, Any]:
+    def _shared_for(self, model: OfferedModel) -> dict[str, Any]:
         if model.kind != "generates":
-            unfit = ONLY_FOR_GENERATION | {"kv_cache_size", "runner"}
-            keywords = {name: value for name, value in self._shared.items() if name not in unfit} | dict(own)
-            engine, is_trusted = (
-                EngineConfig(**share_of(EngineConfig, keywords)),
-                keywords.get("trust_remote_code", False),
-            )
-            unfit |= set() if takes_quantize(model.path, engine, trust_remote_code=is_trusted) else {"quantize"}
+            unfit = ONLY_FOR_GENERATION | {"kv_cache_size", "quantize", "runner"}
         elif is_gguf(model.path):
             unfit = frozenset({"dtype", "quantize"})
         else:
