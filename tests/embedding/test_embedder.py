@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,6 +16,9 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from openllm.embedding import Embedder, Reranker, is_embedding_model
+from openllm.embedding.inputs import InputReader
+from openllm.embedding.recipe import read_recipe
+from openllm.text.tokenizers.light import load_light_tokenizer
 from openllm_core.exceptions import ContextLengthError, ModelLoadError, UnsupportedError, ValidationError
 from tests.support.embedders import AWKWARD_TEXTS, edit_json, embed, least_cosine, load, real, scores_of
 from tests.support.models import DISTILGPT2, FLAN_T5, MINILM, RERANKER, SMOLLM, checkpoint
@@ -74,6 +78,25 @@ def test_the_tokenizers_settings(settings, bert, tmp_path):
     edit_json(path / "tokenizer_config.json", model_max_length=12, **settings)
     expected = SentenceTransformer(str(path)).encode(TEXTS)
     assert_close(embed(load(Embedder, path), TEXTS, truncate=True), expected)
+
+
+def test_modernbert_keeps_its_saved_tokenizer_whatever_class_it_names(tmp_path):
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(checkpoint(MINILM) / name, tmp_path / name)
+    (tmp_path / "config.json").write_text('{"model_type": "modernbert"}')
+    edit_json(tmp_path / "tokenizer_config.json", do_lower_case=False)
+    expected = transformers.AutoTokenizer.from_pretrained(tmp_path)(TEXTS[0])["input_ids"]
+    assert load_light_tokenizer(tmp_path).encode(TEXTS[0], add_special_tokens=True) == expected
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+def test_digits_are_split_as_transformers_does(model_type, tmp_path):
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(checkpoint(SMOLLM) / name, tmp_path / name)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    texts, sizes = ["Steps:\n\n1. In  2024"], types.SimpleNamespace(context_length=99, vocab_size=10**5)
+    (read,) = InputReader(read_recipe(tmp_path), sizes, False).tokenize(texts, first=0, truncate=False, param="input")
+    assert [read.token_ids] == transformers.AutoTokenizer.from_pretrained(tmp_path)(texts)["input_ids"]
 
 
 def test_token_ids_give_the_vectors_of_their_texts(embedder, reference):

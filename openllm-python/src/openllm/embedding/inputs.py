@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import normalizers
+from tokenizers import normalizers, pre_tokenizers
 
 from openllm.embedding.recipe import Recipe
 from openllm.embedding.transformer import Input, Transformer
@@ -17,6 +17,11 @@ from openllm.text.tokenizers.light import build_backend, special_tokens_in
 from openllm_core.exceptions import ContextLengthError, ValidationError
 
 
+def _drop_own_splits(backend: tokenizers.Tokenizer, add_prefix_space: bool) -> None:
+    """A chat keeps those of a GPT-2 style tokenizer. sentence-transformers does not, and vectors must match its."""
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space)
+
+
 class _Light:
     def __init__(self, backend: tokenizers.Tokenizer, settings: Settings) -> None:
         self.backend = backend
@@ -24,6 +29,8 @@ class _Light:
         self.special_ids = set(map(backend.token_to_id, special_tokens_in(settings)))
         self._side = settings.get("truncation_side", "right")
         self._has_types = "token_type_ids" in settings.get("model_input_names", ())
+        if settings["tokenizer_class"] == "GPT2Tokenizer":
+            _drop_own_splits(backend, bool(settings.get("add_prefix_space")))
 
     def encode(self, texts: list[str], pairs: list[str] | None, max_length: int | None) -> list[Input]:
         if max_length:
@@ -41,6 +48,8 @@ class _OfTransformers:
         self._tokenizer = load_transformers_tokenizer(folder, None, {"trust_remote_code": trust_remote_code})
         self.max_length = self._tokenizer.model_max_length
         self.special_ids = set(self._tokenizer.all_special_ids)
+        if type(self._tokenizer).__name__ == "GPT2Tokenizer":
+            _drop_own_splits(self.backend, self._tokenizer.add_prefix_space)
 
     @property
     def backend(self) -> Any:

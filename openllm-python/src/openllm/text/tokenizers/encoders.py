@@ -10,7 +10,6 @@ from openllm.text.tokenizers.files import Settings, named_tokens
 USUAL_CLASSES = {
     "bert": "BertTokenizer",
     "camembert": "CamembertTokenizer",
-    "modernbert": "TokenizersBackend",
     "mpnet": "MPNetTokenizer",
     "roberta": "RobertaTokenizer",
     "xlm-roberta": "XLMRobertaTokenizer",

@@ -36,7 +36,7 @@ _CLASS_BY_MODEL_TYPE = {
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
     "qwen2": "Qwen2Tokenizer",
     "idefics3": _AS_DECLARED,
-    "smolvlm": "TokenizersBackend",
+    **dict.fromkeys(("modernbert", "smolvlm"), "TokenizersBackend"),
     **dict.fromkeys(encoders.USUAL_CLASSES, _AS_DECLARED),
 }
 """What `AutoTokenizer` picks. A type that is not listed is left to transformers, which only costs its import."""
@@ -94,11 +94,11 @@ def build_backend(folder: Path) -> tuple[tokenizers.Tokenizer, Settings] | None:
     if not (folder / "tokenizer.json").is_file() or "auto_map" in settings:
         return None
     backend = read_backend(folder / "tokenizer.json")
-    known_class = _CLASSES.get(_class_name(read_json(folder / "config.json"), settings, backend))
+    known_class = _CLASSES.get(class_name := _class_name(read_json(folder / "config.json"), settings, backend))
     if known_class is None or not isinstance(backend.model, known_class.model):
         return None
     side = {"truncation_side": backend.truncation["direction"]} if backend.truncation else {}
-    settings = {**known_class.defaults, **side, **settings}
+    settings = {**known_class.defaults, **side, **settings, "tokenizer_class": class_name}
     backend.no_truncation()
     backend.no_padding()
     try:
