@@ -23,7 +23,7 @@ from openllm.machine.cpus import usable_cpus
 from openllm.models.gguf.reading import open_gguf
 from openllm.runners.fused import load_fused
 from openllm.runners.fused.cache import plan_cache
-from openllm.runners.fused.packing import Packer
+from openllm.runners.fused.packing import DecoderPacker
 from openllm.runners.fused.runner import FusedRunner
 from openllm.runners.step import lone_chunk
 from openllm.store.folders import is_gguf
@@ -147,7 +147,7 @@ def widened_logprobs(files: ModelFiles, windows: Tokens, folder: Path) -> Iterat
     """By the fused runner with float32 weights, products and cache, which the tests hold against transformers."""
     checkpoint, architecture, _ = open_gguf(files.path)
     with tempfile.TemporaryDirectory(dir=folder) as room:
-        file = PackedFile(Path(room), "widened", Packer(Widened(checkpoint), architecture, None, None).entries)
+        file = PackedFile(Path(room), "widened", DecoderPacker(Widened(checkpoint), architecture, None, None).entries)
         cache = plan_cache(architecture, file, [], EngineConfig(kv_cache_dtype="float32"))
         with closing(FusedRunner(architecture, file, [], cache, usable_cpus())) as runner:
             yield from logprobs_of(runner, windows)

@@ -8,7 +8,7 @@ import pytest
 from openllm.models.description import EMBEDDING, HEAD
 from openllm.models.reading import read_architecture
 from openllm.runners.fused.cache import plan_cache
-from openllm.runners.fused.packing import Packer
+from openllm.runners.fused.packing import DecoderPacker
 from openllm.runners.fused.runner import FusedRunner
 from openllm.runners.fused.tables import Table
 from openllm.weights.folder import FolderCheckpoint
@@ -50,7 +50,7 @@ def load(tmp_path):
             tiny_checkpoint(path, family, **MODELS[family])
         architecture = read_architecture(FolderCheckpoint(path).config)
         checkpoint = BlockCheckpoint(FolderCheckpoint(path, architecture.naming), mixed, is_widened=is_widened)
-        file = PackedFile(tmp_path, name, Packer(checkpoint, architecture, None, bits).entries)
+        file = PackedFile(tmp_path, name, DecoderPacker(checkpoint, architecture, None, bits).entries)
         return FusedRunner(architecture, file, [], plan_cache(architecture, file, [], EngineConfig()), threads)
 
     return load

@@ -28,7 +28,7 @@ MOST_ROWS = 512
 ADAPTED_ROWS_PER_TASK = 24
 
 
-class StackBuilder:
+class Builder:
     def __init__(self, stack: Stack, file: PackedFile, adapters: list[Adapter]) -> None:
         self.file, self.epsilon = file, stack.epsilon
         self.instructions: list[Instruction] = []
@@ -138,7 +138,7 @@ class StackBuilder:
         self.emit(add(x=x, x_scale=x_scale, size=size, out=out, out_scale=out_scale))
 
 
-class Builder(StackBuilder):
+class DecoderBuilder(Builder):
     """For a decoder, whose layers keep things in the cache."""
 
     def __init__(

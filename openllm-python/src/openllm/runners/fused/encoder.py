@@ -100,10 +100,18 @@ class FusedEncoder:
         if positions is None:
             positions = np.arange(len(x)) - np.repeat(starts, lengths)
         hidden, positions, first = np.array(x, np.float32), np.asarray(positions, np.float32), 0
-        for group in self._groups(lengths):
-            rows = slice(first, first := first + sum(group))
-            yield from self._encode_group(hidden[rows], positions[rows], group, firsts_only)
+        try:
+            for group in self._groups(lengths):
+                rows = slice(first, first := first + sum(group))
+                yield from self._encode_group(hidden[rows], positions[rows], group, firsts_only)
+        finally:  # A run that is given up must not keep its rows alive.
+            if self._loaded and self._loaded.hidden.base is hidden:
+                self._loaded = None
         return hidden[starts] if firsts_only else hidden
+
+    def working_bytes(self, length: int) -> int:
+        """What `pieces` takes for one long input: its rows, a copy of them, and its slots."""
+        return 4 * length * (2 * self.description.hidden_size + self._program.slot_size)
 
     def project(self, product: Product, x: NDArray[Any], activation: Activation | None = None) -> Floats:
         """For a product of one part."""

@@ -11,7 +11,7 @@ from openllm.kernels.program import Words
 from openllm.kernels.tiles import LANES
 from openllm.models.description import Attention, Block, Dense, DistanceBiases, Encoder
 from openllm.runners.fused import feed_forward
-from openllm.runners.fused.builder import Floats, StackBuilder
+from openllm.runners.fused.builder import Builder, Floats
 from openllm.weights.packed_file import PackedFile
 
 _NO_WINDOW = 2**40
@@ -25,7 +25,7 @@ class EncoderProgram:
     """
 
     def __init__(self, encoder: Encoder, file: PackedFile) -> None:
-        self.code = code = StackBuilder(encoder, file, [])
+        self.code = code = Builder(encoder, file, [])
         self.hidden = code.buffer("hidden", encoder.hidden_size)
         self.stages: list[Words] = []
         self._size, self._num_taken = encoder.hidden_size, 0

@@ -6,17 +6,17 @@ from openllm.kernels.feed_forward.experts import GROUP, PICK, mix_experts
 from openllm.kernels.matrix import WIDEST_GROUP
 from openllm.kernels.products import input_words, record_of
 from openllm.models.description import Dense, Experts, SigmoidRouting
-from openllm.runners.fused.builder import MOST_ROWS, Builder, Floats, StackBuilder
+from openllm.runners.fused.builder import MOST_ROWS, Builder, DecoderBuilder, Floats
 from openllm.runners.fused.products import columns_of, matrices_of
 
 
-def dense(code: StackBuilder, body: Dense, x: Floats) -> Floats:
+def dense(code: Builder, body: Dense, x: Floats) -> Floats:
     """Return what its last product reads."""
     parts = code.project_parts(body.gate_up, x)
     return code.activate(body.activation, parts[0], parts[-1], body.down.depth)
 
 
-def experts(code: Builder, body: Experts, x: Floats, routed: Floats, out: Floats) -> None:
+def experts(code: DecoderBuilder, body: Experts, x: Floats, routed: Floats, out: Floats) -> None:
     """The router reads `routed`."""
     count, num_picks, routing = body.each.down.num_experts, MOST_ROWS * body.top_k, body.sigmoid or SigmoidRouting()
     gate_ups, downs = ([[*matrices_of(copy, code.file).values()] for copy in each.copies()] for each in body.each[:2])

@@ -16,7 +16,7 @@ from openllm.models.reading import notes_in, read_architecture
 from openllm.models.vision.description import Vision
 from openllm.models.vision.families import folder_vision
 from openllm.runners.fused.cache import plan_cache
-from openllm.runners.fused.packing import ROUNDINGS, Packer
+from openllm.runners.fused.packing import ROUNDINGS, DecoderPacker
 from openllm.runners.fused.runner import FusedRunner
 from openllm.runners.fused.sizes import WeightBytes, encoder_weight_bytes, folder_weight_bytes, gguf_weight_bytes
 from openllm.runners.fused.tower import Tower, load_tower
@@ -70,7 +70,7 @@ def _packed(files: ModelFiles, architecture: Architecture, config: EngineConfig)
         checkpoint = FolderCheckpoint(files.path, architecture.naming, may_change=files.may_change)
         if checkpoint.num_bytes > 2**30:
             logger.info("Packing the weights for the CPU. This is done once.")
-        return Packer(checkpoint, architecture, rounding, bits).entries()
+        return DecoderPacker(checkpoint, architecture, rounding, bits).entries()
 
     kind = quantization.format if quantization else config.quantize if bits else "whole"
     name = f"{'fused' if architecture.has_head else 'headless'}-{rounding or 'stored'}-{kind}"
@@ -134,7 +134,7 @@ def _load_gguf(
     def pack() -> Iterator[Entry]:
         if checkpoint.num_bytes > 2**30:
             logger.info("Packing the weights for the CPU. This is done once.")
-        return Packer(checkpoint, architecture, None, None).entries()
+        return DecoderPacker(checkpoint, architecture, None, None).entries()
 
     file = PackedFile(files.cache_dir, "fused-stored-gguf", pack, files.reading)
     return _runner(architecture, file, loras, config, _tower(files, config, sizes) if with_tower else None, adapters)

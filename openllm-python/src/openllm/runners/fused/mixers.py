@@ -22,12 +22,12 @@ from openllm.models.description import (
     Recurrence,
     ShortConvolution,
 )
-from openllm.runners.fused.builder import MOST_ROWS, Builder, Floats
+from openllm.runners.fused.builder import MOST_ROWS, DecoderBuilder, Floats
 from openllm.runners.fused.cache import LayerCache
 from openllm.runners.step import BLOCK_SIZE
 
 
-def attend(code: Builder, mixer: Attention, x: Floats) -> Floats:
+def attend(code: DecoderBuilder, mixer: Attention, x: Floats) -> Floats:
     cache, parts, size = next(code.layer_caches), code.project_parts(mixer.qkv, x), mixer.head_size
     if mixer.source is None:
         gain = np.ones(size, np.float32) if mixer.normalizes_values else None
@@ -63,7 +63,7 @@ def attend(code: Builder, mixer: Attention, x: Floats) -> Floats:
 
 
 def _choose_tokens(
-    code: Builder, mixer: Attention, indexer: Indexer, cache: LayerCache, x: Floats
+    code: DecoderBuilder, mixer: Attention, indexer: Indexer, cache: LayerCache, x: Floats
 ) -> NDArray[np.uint16]:
     (queries, keys), group_size = code.project_parts(indexer.projection, x, "indexed"), indexer.pooling.size
     size, length = indexer.query_norm.size, code.architecture.context_length
@@ -87,7 +87,7 @@ def _choose_tokens(
     return masks
 
 
-def convolve(code: Builder, filter: Convolution, x: Floats) -> Floats:
+def convolve(code: DecoderBuilder, filter: Convolution, x: Floats) -> Floats:
     num_channels, num_strips = filter.num_channels, -(-filter.num_channels // convolution.STRIP)
     if filter.module:
         weights = code.file.arrays[filter.module]
@@ -111,7 +111,7 @@ def convolve(code: Builder, filter: Convolution, x: Floats) -> Floats:
     return out
 
 
-def short_convolution(code: Builder, mixer: ShortConvolution, x: Floats) -> Floats:
+def short_convolution(code: DecoderBuilder, mixer: ShortConvolution, x: Floats) -> Floats:
     (before, after, values), size = code.project_parts(mixer.projection, x), mixer.out.depth
     code.emit(multiply(x=before, size=size, out=values))
     convolved = convolve(code, mixer.convolution, values)
@@ -119,7 +119,7 @@ def short_convolution(code: Builder, mixer: ShortConvolution, x: Floats) -> Floa
     return convolved
 
 
-def delta_net(code: Builder, mixer: DeltaNet, x: Floats) -> Floats:
+def delta_net(code: DecoderBuilder, mixer: DeltaNet, x: Floats) -> Floats:
     core = mixer.recurrence
     gates, channels = code.project_parts(core.projection, x)
     convolved, key_width = convolve(code, core.convolution, channels), core.num_key_heads * core.key_size
@@ -133,7 +133,7 @@ def delta_net(code: Builder, mixer: DeltaNet, x: Floats) -> Floats:
     return out
 
 
-def mamba(code: Builder, mixer: Mamba, x: Floats) -> Floats:
+def mamba(code: DecoderBuilder, mixer: Mamba, x: Floats) -> Floats:
     core, size = mixer.recurrence, mixer.recurrence.out.depth
     gates, channels = code.project_parts(core.projection, x)
     convolved, (least, most) = convolve(code, core.convolution, channels), mixer.step_limits
@@ -152,7 +152,13 @@ def mamba(code: Builder, mixer: Mamba, x: Floats) -> Floats:
 
 
 def _recur(
-    code: Builder, core: Recurrence, x: Floats, queries: Floats, keys: Floats, values: Floats, own: Mapping[str, object]
+    code: DecoderBuilder,
+    core: Recurrence,
+    x: Floats,
+    queries: Floats,
+    keys: Floats,
+    values: Floats,
+    own: Mapping[str, object],
 ) -> Floats:
     by_head, out = code.project_parts(core.steps, x, "steps"), code.buffer("recurred", core.out.depth)
     state_bytes, recent_bytes = recurrence.piece_bytes(core.key_size, core.value_size)

@@ -7,12 +7,12 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from openllm.kernels.streams import offer_to_streams
 from openllm.models.description import NgramEmbedding
-from openllm.runners.fused.builder import Builder, Floats
+from openllm.runners.fused.builder import DecoderBuilder, Floats
 from openllm.runners.fused.mixers import convolve
 from openllm.runners.step import Chunk
 
 
-def add_ngrams(code: Builder, body: NgramEmbedding, queries: Floats, streams: Floats) -> None:
+def add_ngrams(code: DecoderBuilder, body: NgramEmbedding, queries: Floats, streams: Floats) -> None:
     groups = num_streams, size = code.architecture.num_streams, code.architecture.hidden_size
     keys, values = code.project_parts(body.projection, _rows(code, body))
     code.normalize(keys, body.key_norm, keys, groups=groups)
@@ -25,7 +25,7 @@ def add_ngrams(code: Builder, body: NgramEmbedding, queries: Floats, streams: Fl
     code.add(convolve(code, body.convolution, offered), 1.0, streams, num_streams * size)
 
 
-def look_up_ngrams(code: Builder, body: NgramEmbedding, chunks: Iterable[Chunk]) -> None:
+def look_up_ngrams(code: DecoderBuilder, body: NgramEmbedding, chunks: Iterable[Chunk]) -> None:
     multipliers, sizes, offsets = (
         code.file.arrays[each.tensor] for each in (body.multipliers, body.sizes, body.offsets)
     )
@@ -40,5 +40,5 @@ def look_up_ngrams(code: Builder, body: NgramEmbedding, chunks: Iterable[Chunk])
     _rows(code, body)[: len(ngrams), : body.projection.depth] = found.reshape(len(ngrams), -1)
 
 
-def _rows(code: Builder, body: NgramEmbedding) -> Floats:
+def _rows(code: DecoderBuilder, body: NgramEmbedding) -> Floats:
     return code.buffer(body.table, body.projection.depth)

@@ -58,7 +58,7 @@ def input_gain(gain: NDArray[Any], mixer: Attention) -> NDArray[Any]:
 
 
 @attrs.frozen
-class _StackPacker(Generic[AnyStack]):
+class _Packer(Generic[AnyStack]):
     checkpoint: Checkpoint
     architecture: AnyStack
     dtype: str | None
@@ -151,7 +151,7 @@ class _StackPacker(Generic[AnyStack]):
                 raise ModelLoadError(f"The weights do not match config.json: {name} {problem}.")
 
 
-class EncoderPacker(_StackPacker[Encoder]):
+class EncoderPacker(_Packer[Encoder]):
     def entries(self) -> Iterator[Entry]:
         found = self._found()
         for module in self.architecture.linear_shapes():  # A convolution over patches is a product with their pixels.
@@ -183,7 +183,7 @@ class EncoderPacker(_StackPacker[Encoder]):
         return ((array.tensor, slab) for slab in slabs)
 
 
-class Packer(_StackPacker[Architecture]):
+class DecoderPacker(_Packer[Architecture]):
     def entries(self) -> Iterator[Entry]:
         architecture, stored = self.architecture, self._check_all()
         head = Product(architecture.hidden_size, (Part(stored[-1], range(architecture.vocab_size)),))

@@ -32,7 +32,7 @@ from openllm.models.description import (
 )
 from openllm.models.vision.description import Vision
 from openllm.runners.fused import feed_forward, mixers
-from openllm.runners.fused.builder import Builder, Floats
+from openllm.runners.fused.builder import DecoderBuilder, Floats
 from openllm.runners.fused.cache import CachePlan
 from openllm.runners.fused.images import coordinates_of, image_rows, runs_around
 from openllm.runners.fused.ngrams import add_ngrams, look_up_ngrams
@@ -62,7 +62,7 @@ class Program:
         vision: Vision | None = None,
     ) -> None:
         self._architecture, self._file, self._vision = architecture, file, vision
-        self._code = code = Builder(architecture, file, adapters, cache, vision.both_ways if vision else None)
+        self._code = code = DecoderBuilder(architecture, file, adapters, cache, vision.both_ways if vision else None)
         self._ngrams = architecture.find(NgramEmbedding)
         self._size, self._width = architecture.hidden_size, architecture.hidden_size * architecture.num_streams
         self._hidden = code.buffer("hidden", self._width)

@@ -9,10 +9,7 @@ import numpy as np
 import PIL
 from numpy.typing import NDArray
 
-from openllm.kernels.matrix import round_up
-from openllm.kernels.tiles import LANES
 from openllm.machine.memory import available_memory
-from openllm.models.description import Attention
 from openllm.models.vision.description import TILES, Floats, Indices, Patches, Vision
 from openllm.runners.fused.encoder import FusedEncoder, load_encoder
 from openllm.weights.checkpoint import Checkpoint
@@ -64,13 +61,7 @@ class Tower:
         self._encoder.close()
 
     def _check_large(self, num_patches: int) -> None:
-        """The layers hold each patch's row twice, and its queries, keys and values for two layers."""
-        encoder = self.vision.encoder
-        widths = (
-            (mixer.num_heads + 2 * mixer.num_kv_heads) * round_up(mixer.head_size, LANES)
-            for mixer in encoder.find(Attention)
-        )
-        num_bytes = 4 * num_patches * 2 * (encoder.hidden_size + max(widths, default=0))
+        num_bytes = self._encoder.working_bytes(num_patches)
         image = f"An image of {num_patches * self.vision.patch_size**2 / 1e6:.1f} million pixels"
         if num_bytes > (free := available_memory()):
             raise GenerationError(
