@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from openllm import LLM, ContextLengthError, ImageCaps, OverloadedError, UnsupportedError, ValidationError
-from openllm.llm import prepared_images
+from openllm.backends import backend_names
+from openllm.llm.images import kept, prepared
+from openllm.llm.images.sight import Sight
 from openllm.llm.llm import traits_of
 from openllm.text.images.picture import Picture
 from openllm.text.templates.conversation import Conversation
@@ -130,7 +132,7 @@ def test_an_image_is_decoded_once_for_each_salt_and_never_on_the_event_loop(seei
 
 
 def test_only_the_last_used_images_are_kept(seeing, decoded, monkeypatch):
-    monkeypatch.setattr(prepared_images, "MAX_KEPT_BYTES", 2 * 2**16)
+    monkeypatch.setattr(kept, "MAX_KEPT_BYTES", 2 * 2**16)
     counts = []
     for level in (20, 21, 20, 22, 20, 21):
         seeing.tokenize_chat([turn(shade(level))])
@@ -139,9 +141,9 @@ def test_only_the_last_used_images_are_kept(seeing, decoded, monkeypatch):
 
 
 def test_requests_are_refused_while_others_hold_too_many_images(seeing, monkeypatch):
-    monkeypatch.setattr(prepared_images, "MAX_KEPT_BYTES", 0)
+    monkeypatch.setattr(kept, "MAX_KEPT_BYTES", 0)
     seeing.tokenize_chat([turn(shade(30))])
-    monkeypatch.setattr(prepared_images, "MAX_HELD_BYTES", 2**16)
+    monkeypatch.setattr(prepared, "MAX_HELD_BYTES", 2**16)
 
     async def run():
         stream = await seeing.open_chat([turn(shade(31), shade(32))])
@@ -204,6 +206,14 @@ def test_a_model_that_cannot_see_says_so(tiny, tiny_folder, seeing):
     with pytest.raises(UnsupportedError, match=f"{tiny_folder.name} takes only text"):
         tiny.chat([turn(shade(1))])
     assert (traits_of(tiny).sees(), traits_of(seeing).sees()) == (False, True)
+
+
+@pytest.mark.parametrize("backend", sorted({*backend_names()} - {"pt", "vllm"}))
+def test_every_other_backend_refuses_by_its_name_before_it_looks_at_the_model(backend):
+    sight = Sight("org/model", backend, find=pytest.fail)
+    assert not sight.is_able()
+    with pytest.raises(UnsupportedError, match=f"^The {backend} backend takes no images"):
+        sight.placeholder()
 
 
 def test_a_chat_about_an_image_imports_no_torch(seeing):

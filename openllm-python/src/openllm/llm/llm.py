@@ -199,7 +199,7 @@ class LLM:
         """The ids that `generate` would give the model. Without `parse_special`, control tokens' names stay text."""
         tokenizer = self._loader.tokenizer()
         if pictures_of(text) and parse_special:
-            return self._loader.sight().prompts().tokenize(text, salted())
+            return self._loader.sight().tokenize(text, salted())
         text = text if parse_special else cut_markers(text, control_tokens(tokenizer))
         return encode_text(tokenizer, text, add_special_tokens=add_special_tokens)
 

@@ -12,7 +12,8 @@ from openllm import store
 from openllm.backends import load_backend
 from openllm.backends.gpu_support import for_torch
 from openllm.llm.encoders import check_alone, engine_beside
-from openllm.llm.image_processors import find_image_processor
+from openllm.llm.images.processors import find_prompts
+from openllm.llm.images.sight import Sight
 from openllm.llm.ollama import (
     OllamaChatFormat,
     modelfile_of,
@@ -26,8 +27,6 @@ from openllm.llm.pipeline import Pipeline
 from openllm.llm.request import check_adapter
 from openllm.llm.served_version import ServedVersion, load_whole
 from openllm.llm.settings import LLMSettings
-from openllm.llm.sight import Sight
-from openllm.llm.whole_prompts import find_whole_prompts
 from openllm.models.image_types import ONLY_WITH_IMAGES
 from openllm.store import entries
 from openllm.store.folders import is_gguf
@@ -358,10 +357,11 @@ class Loader:
         return bool(self._modelfile) and not (self.settings.model.chat_template or self.tokenizer().chat_templates)
 
     def _make_sight(self) -> Sight:
-        files, trusts_code = self.stored().files, self.settings.model.trust_remote_code
-        find = functools.partial(find_image_processor, self.stored())
-        find_whole = functools.partial(find_whole_prompts, _clean_files(files), trust_remote_code=trusts_code)
-        return Sight(self.settings.model_id, self.backend_name(), self.tokenizer(), find, find_whole)
+        model, trusts_code = self.stored(), self.settings.model.trust_remote_code
+        find = functools.partial(
+            find_prompts, model, _clean_files(model.files), self.tokenizer(), trust_remote_code=trusts_code
+        )
+        return Sight(self.settings.model_id, self.backend_name(), find)
 
     def _with_sight(self, chat_format: ChatFormat) -> ChatFormat:
         chat_format.image_placeholder = self.sight().placeholder

@@ -15,10 +15,10 @@ from openllm.engine.constraints.messages import ConstraintError
 from openllm.forks import Owner, finalize
 from openllm.lanes import in_lane, size_of
 from openllm.llm.batches import batch_places, run_batch, when_there_is_room
+from openllm.llm.images.prepared import in_lane_for
+from openllm.llm.images.sight import Sight
 from openllm.llm.request import GenerationRequest, Keywords, P, Prompt, read_request
-from openllm.llm.sight import Sight, in_lane_for
 from openllm.llm.streams import ChatStream, GenerationStream, LiveStream, RevisedStream
-from openllm.llm.whole_prompts import WholePrompts, with_stand_ins
 from openllm.text.chat_plan import ChatPlan, plan_chat
 from openllm.text.image_spans import pictures_of
 from openllm.text.infill import InfillFormat, Surroundings
@@ -188,10 +188,7 @@ class Pipeline:
         else:
             token_ids = self._encode(prompt, asked, param=param)
         if isinstance(prompt, str) and pictures_of(prompt):
-            prompts = self._sight.prompts()
-            token_ids, images, whole = prompts.process(prompt, request.cache_salt, self.backend.context_length)
-            if isinstance(prompts, WholePrompts):
-                token_ids = with_stand_ins(token_ids, self.backend.vocab_size)
+            token_ids, images, whole = self._sight.process(prompt, request.cache_salt, self.backend)
         final["eos_token_id"] = end_ids
         config = asked.updated(**final, max_new_tokens=self._room(len(token_ids), request, param=param))
         token_ids = read_token_ids(token_ids, self.backend.vocab_size, param=param)

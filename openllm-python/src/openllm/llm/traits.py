@@ -62,7 +62,7 @@ class Traits:
         if not prompt.pictures:
             return len(encode_text(self.tokenizer(), prompt, add_special_tokens=True))
         try:
-            return len(self._loader.sight().prompts().tokenize(prompt, salted(), limit))
+            return len(self._loader.sight().tokenize(prompt, salted(), limit))
         except ContextLengthError:
             return limit + 1
 

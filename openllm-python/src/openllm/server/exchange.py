@@ -12,9 +12,9 @@ from pydantic_core import to_json
 from openllm.embedding import Kind
 from openllm.lanes import in_lane, size_of
 from openllm.llm.hooks import SIZE_FIELDS
+from openllm.llm.images.prepared import in_lane_for
 from openllm.llm.llm import LLM, pipeline_of, traits_of
 from openllm.llm.request import GenerationRequest, Keywords, P, Prompt, cache_scope, salted
-from openllm.llm.sight import in_lane_for
 from openllm.llm.streams import ChatStream, GenerationStream
 from openllm.server import images, limits
 from openllm.server.access import Record

@@ -12,8 +12,8 @@ from openllm import store
 from openllm.embedding import kind_of
 from openllm.llm.encoders import ONLY_FOR_GENERATION, takes_quantize
 from openllm.llm.footprint import Footprint, estimate_footprint
+from openllm.llm.images.sight import BLIND_BACKENDS
 from openllm.llm.llm import LLM
-from openllm.llm.sight import BLIND_BACKENDS
 from openllm.models.gguf.ollama import has_tower
 from openllm.server.catalog.models_file import Declaration
 from openllm.server.catalog.offers import OfferedModel, Offers, file_facts, name_key

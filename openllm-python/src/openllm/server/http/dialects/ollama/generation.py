@@ -7,10 +7,10 @@ import attrs
 from starlette.responses import Response
 
 from openllm.lanes import in_lane, size_of
+from openllm.llm.images.prepared import in_lane_for
 from openllm.llm.llm import traits_of
 from openllm.llm.ollama import OPTION_FIELDS, special_stops
 from openllm.llm.request import Prompt
-from openllm.llm.sight import in_lane_for
 from openllm.llm.streams import ChatStream, GenerationStream
 from openllm.server import limits
 from openllm.server.exchange import Exchange

@@ -1,8 +1,13 @@
-"""Where a model's image processor comes from."""
+"""Whose processor prepares a model's images: our own if it has one of our towers, and otherwise transformers'."""
 
 from typing import TYPE_CHECKING
 
+from openllm.llm.images.spliced import SplicedPrompts
+from openllm.llm.images.whole import WholePrompts
+from openllm.runners.seeing.checkpoints import sees
 from openllm.store import StoredModel
+from openllm.text.tokenizers.tokenizer import Tokenizer
+from openllm_core.backend import ModelFiles
 from openllm_core.exceptions import UnsupportedError
 from openllm_core.json_files import read_json
 
@@ -10,10 +15,20 @@ if TYPE_CHECKING:
     from openllm.models.vision.processor import ImageProcessor
 
 
-def find_image_processor(model: StoredModel) -> "ImageProcessor | None":
-    """None for a model that has none of our towers. An `UnsupportedError` says what it lacks in order to see."""
-    with model.files.reading():
-        return _of_gguf(model) if model.path.is_file() else _of_folder(model)
+def find_prompts(
+    model: StoredModel, files: ModelFiles, tokenizer: Tokenizer, needs_whole: bool, *, trust_remote_code: bool
+) -> SplicedPrompts | WholePrompts:
+    """`files` are the model's as transformers can read them. An `UnsupportedError` says what it lacks to see."""
+    with files.reading():
+        own = _of_gguf(model) if model.path.is_file() else _of_folder(model)
+        if (needs_whole or not own) and sees(files.path, trust_remote_code=trust_remote_code):
+            return WholePrompts(files, trust_remote_code=trust_remote_code)
+    if not own:
+        raise UnsupportedError(
+            f"{model.model_id} takes only text. For images, use a model that sees, such as "
+            "HuggingFaceTB/SmolVLM-256M-Instruct."
+        )
+    return SplicedPrompts(own, tokenizer)
 
 
 def _of_gguf(model: StoredModel) -> "ImageProcessor":

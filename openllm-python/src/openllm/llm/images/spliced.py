@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from openllm.llm.prepared_images import Prepared, PreparedImages, SeenPrompt
+from openllm.llm.images.kept import KeptImage, KeptImages
+from openllm.llm.images.prepared import HeldInputs, SeenPrompt
 from openllm.text.image_spans import expanded, find_spans, pictures_of
 from openllm.text.images.picture import Picture
 from openllm.text.templates import literal_text
@@ -24,12 +25,13 @@ class SplicedPrompts:
 
     def __init__(self, processor: "ImageProcessor", tokenizer: Tokenizer) -> None:
         self.placeholder = processor.placeholder
-        self._images = PreparedImages(processor)
+        self._held = HeldInputs()
+        self._images = KeptImages(processor, self._held)
         self._tokenizer = tokenizer
 
-    def process(self, prompt: str, salt: bytes, max_tokens: int | None = None) -> SeenPrompt:
-        self._images.check_room()
-        prepared: dict[Picture, Prepared] = {}
+    def process(self, prompt: str, salt: bytes, max_tokens: int | None) -> SeenPrompt:
+        self._held.check_room()
+        prepared: dict[Picture, KeptImage] = {}
 
         def text_of(picture: Picture) -> str:
             prepared[picture] = self._images.get(picture, salt)
@@ -44,7 +46,7 @@ class SplicedPrompts:
         ]
         return SeenPrompt(token_ids, images, whole)
 
-    def tokenize(self, prompt: str, salt: bytes, max_tokens: int | None = None) -> list[int]:
+    def tokenize(self, prompt: str, salt: bytes, max_tokens: int | None) -> list[int]:
         texts = self._texts(prompt, lambda picture: self._images.text_of(picture, salt), max_tokens)
         return self._encode(expanded(prompt, self.placeholder, texts))
 

@@ -2,12 +2,10 @@
 
 import itertools
 import threading
-import weakref
 from typing import TYPE_CHECKING
 
+from openllm.llm.images.prepared import HeldInputs, SeenPrompt
 from openllm.llm.once import Once
-from openllm.llm.prepared_images import Inputs, SeenPrompt, check_held
-from openllm.runners.seeing.checkpoints import sees
 from openllm.runners.seeing.limits import check_pixels
 from openllm.text.image_spans import pictures_of
 from openllm.text.templates import literal_text
@@ -28,7 +26,7 @@ class WholePrompts:
         self._lock = threading.Lock()  # A call sets its padding on the tokenizer, which no other may be using.
         self._last: tuple[object, SeenPrompt] | None = None
         """A request may be counted and checked before it is sent."""
-        self._held: weakref.WeakValueDictionary[int, Inputs] = weakref.WeakValueDictionary()
+        self._held = HeldInputs()
 
     def processor(self) -> "TransformersProcessor":
         from openllm.runners.seeing.processor import TransformersProcessor
@@ -39,10 +37,10 @@ class WholePrompts:
     def placeholder(self) -> str:
         return self.processor().placeholder
 
-    def tokenize(self, prompt: str, salt: bytes, max_tokens: int | None = None) -> list[int]:
+    def tokenize(self, prompt: str, salt: bytes, max_tokens: int | None) -> list[int]:
         return list(self.process(prompt, salt, max_tokens).token_ids)
 
-    def process(self, prompt: str, salt: bytes, max_tokens: int | None = None) -> SeenPrompt:
+    def process(self, prompt: str, salt: bytes, max_tokens: int | None) -> SeenPrompt:
         pictures = pictures_of(prompt)
         check_pixels(sum(picture.num_pixels for picture in pictures))
         pieces = [prompt[start:end] for start, end in itertools.pairwise([0, *literal_text.cuts_of(prompt), None])]
@@ -51,10 +49,9 @@ class WholePrompts:
             if self._last and self._last[0] == key:
                 return self._last[1]
             self._last = None
-            check_held(self._held.values())
+            self._held.check_room()
             token_ids, bare_ids, arrays = self.processor().process(pieces, [p.decode for p in pictures], max_tokens)
-            inputs = Inputs(arrays)
-            self._held[id(inputs)] = inputs
+            inputs = self._held.hold(arrays)
             # The processor does not say where each image lies, so the first one's span covers all that it changed.
             start = common_length(token_ids, bare_ids)
             num_after = common_length(token_ids[start:][::-1], bare_ids[start:][::-1])
@@ -66,15 +63,3 @@ class WholePrompts:
             ]
             self._last = key, SeenPrompt(token_ids, images)
             return self._last[1]
-
-
-def with_stand_ins(token_ids: list[int], vocab_size: int) -> list[int]:
-    """For the sampler. Mllama's image token has no logit, so another of the prompt stands in for it."""
-    stand_in = next((token_id for token_id in token_ids if token_id < vocab_size), 0)
-    return [token_id if token_id < vocab_size else stand_in for token_id in token_ids]
-
-
-def find_whole_prompts(files: ModelFiles, *, trust_remote_code: bool) -> WholePrompts | None:
-    with files.reading():
-        is_able = sees(files.path, trust_remote_code=trust_remote_code)
-    return WholePrompts(files, trust_remote_code=trust_remote_code) if is_able else None
