@@ -4,8 +4,13 @@ import shlex
 
 import pytest
 
+from openllm import LLM
+from openllm.cli import chat
 from openllm.cli.images import image_at, split_at_images
+from openllm.cli.session import ChatSession
 from openllm_core.exceptions import OpenLLMException
+from tests.support.pictures import shade
+from tests.support.towers import seeing_folder
 
 FORMS = {
     "plain": str,
@@ -34,3 +39,15 @@ def test_what_names_no_file_stays_as_it_is(tmp_path):
     for text, cause in {"missing.png": "no image file", "https://example.com/a.png": "Download it"}.items():
         with pytest.raises(OpenLLMException, match=cause):
             image_at(text)
+
+
+def test_a_chat_says_when_an_image_goes_with_a_refused_message(tmp_path, monkeypatch):
+    notes = []
+    monkeypatch.setattr(chat.terminal, "show_note", notes.append)
+    (path := tmp_path / "grey.png").write_bytes(shade(1))
+    with LLM(seeing_folder("idefics3"), threads=1) as llm:
+        session = ChatSession(llm, None)
+        chat._respond(session, f"/image {path}")
+        with pytest.raises(OpenLLMException, match="context length"):
+            chat._respond(session, "a" * 3000)
+    assert "add them again" in notes[-1]

@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 from openllm.server.http.dialects.ollama.messages import Message, translate_messages
+from openllm.server.images import SentImage
 from openllm.server.limits import MAX_BODY_BYTES
 from openllm.text.images.picture import DEFAULT_CAPS
 from openllm.text.templates.content import pieces_in
@@ -188,6 +189,25 @@ def test_nor_does_any_other_form(seer, sign):
     ]
     for route, body in bodies:
         assert "fetches no URL" in problem(seer.http.post(route, json=body))
+
+
+def test_images_beside_a_prompt_do_not_go_unseen(seer):
+    chat = {"messages": [{"role": "user", "content": QUESTION}]}
+    bodies = {
+        **dict.fromkeys([CHAT, "/tokenize", "/v1/messages", "/api/chat"], chat),
+        **{route: {"prompt": QUESTION} for route in ("/v1/completions", "/v1/generate")},
+        **{route: {"input": QUESTION} for route in ("/v1/responses", "/v1/embeddings", "/api/embed")},
+    }
+    for route, body in bodies.items():
+        for field in ("images", "image_data"):
+            assert f"{field} is not read here" in problem(seer.http.post(route, json=body | {field: [DATA]}))
+    assert seer.http.post("/tokenize", json=chat | {"images": []}).is_success
+
+
+def test_requests_that_recall_an_image_share_one_copy_of_it():
+    image = SentImage(URL)
+    assert image.open(DEFAULT_CAPS, "Image 1").data is image.open(DEFAULT_CAPS, "Image 2").data
+    assert (image.size, image.num_bytes) == (len(URL), len(SIGN))
 
 
 def test_bad_images_and_too_many_are_refused_and_no_data_is_logged(seer):

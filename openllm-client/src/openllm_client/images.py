@@ -1,15 +1,20 @@
 """Images in messages. The client takes what `LLM.chat` does, and sends only their data."""
 
 import base64
+import contextlib
 import io
 import os
+import struct
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from openllm_core.exceptions import ValidationError
 
-_PNG_MODES = ("1", "L", "LA", "P", "I;16", "RGB", "RGBA")
+_PNG_MODES = ("1", "L", "LA", "P", "I;16", "I;16B", "RGB", "RGBA")
+_ORIENTATION_TAG = 0x0112
+_EXIF_UP_TO_ORIENTATION = struct.pack(">2sHIHHHI", b"MM", 42, 8, 1, _ORIENTATION_TAG, 3, 1)
+"""TIFF's header, and a directory whose only entry is one short number."""
 
 
 def parts_of(message: Mapping[str, Any]) -> list[Any] | None:
@@ -72,8 +77,23 @@ def _data_of(image: Any) -> bytes | str:
         except OSError as error:
             raise ValidationError(f"Cannot read the image {image}: {error.strerror}.", param="messages") from error
     if hasattr(image, "getexif"):  # Pillow's, which this package does not need.
-        pixels = image if image.mode in _PNG_MODES else image.convert("RGBA" if image.has_transparency_data else "RGB")
-        pixels.save(file := io.BytesIO(), "PNG", compress_level=1, exif=image.getexif())
-        return file.getvalue()
+        return _as_png(image)
     message = f"An image must be a data URL, bytes, a pathlib.Path or a Pillow image, not {type(image).__name__}."
     raise ValidationError(message, param="messages")
+
+
+def _as_png(image: Any) -> bytes:
+    """Of its EXIF, which may say where a photo was taken, only the orientation is sent."""
+    if image.mode not in _PNG_MODES and image.mode.startswith(("I", "F")):  # Pillow would clip its values at 255.
+        message = f"A Pillow image in the mode {image.mode} cannot be sent: scale it to the mode L or I;16 first."
+        raise ValidationError(message, param="messages")
+    try:
+        image.load()
+    except OSError as error:
+        raise ValidationError(f"An image cannot be decoded: {error}.", param="messages") from error
+    exif = b""
+    with contextlib.suppress(Exception):  # It has none, or an editor left it broken.
+        exif = _EXIF_UP_TO_ORIENTATION + struct.pack(">H6x", image.getexif()[_ORIENTATION_TAG])
+    pixels = image if image.mode in _PNG_MODES else image.convert("RGBA" if image.has_transparency_data else "RGB")
+    pixels.save(file := io.BytesIO(), "PNG", compress_level=1, exif=exif)
+    return file.getvalue()

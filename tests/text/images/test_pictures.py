@@ -149,6 +149,7 @@ def test_a_string_is_neither_fetched_nor_opened(tmp_path):
         (saved(noise(), "BMP"), "BMP"),
         (b"\x89PNG\r\n\x1a\n", "damaged or cut short"),
         (png_header(60000, 60000), "60000 x 60000 pixels, which is over the limit"),
+        (png_header(1, 1) + png_header(60000, 60000)[8:], "60000 x 60000 pixels"),
         (b"GIF89a\xff\xff\xff\xff", "65535 x 65535 pixels"),
         (Image.new("RGB", (0, 5)), "no pixels"),
         ("data:image/png;base64,a!b=", "not valid base64"),

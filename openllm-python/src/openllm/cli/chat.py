@@ -17,6 +17,7 @@ from openllm.cli.images import image_at, split_at_images
 from openllm.cli.sampling import read_assignments
 from openllm.cli.session import ChatSession
 from openllm.text.images.picture import Picture, read_picture
+from openllm.text.templates.content import pictures_in
 from openllm_core import GenerationConfig
 from openllm_core.exceptions import NotFoundError, OpenLLMException, ValidationError
 from openllm_core.settings import fields_of
@@ -93,7 +94,12 @@ def _ask(session: ChatSession, line: str) -> None:
         return
     for picture in pictures:
         terminal.show_note(f"Looking at {picture.name}.")
-    session.show_answer(session.question(pieces))
+    question = session.question(pieces)
+    try:
+        session.show_answer(question)
+    finally:
+        if pictures_in(question) and not any(asked is question for asked, _ in session.turns):
+            terminal.show_note("A message with no answer is forgotten, and so are its images: add them again.")
     click.echo()
 
 

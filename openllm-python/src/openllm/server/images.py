@@ -4,8 +4,6 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import attrs
-
 from openllm.server.limits import check_cap
 from openllm.settings import ServerSettings
 from openllm.text.images.picture import ImageCaps, Picture
@@ -17,36 +15,40 @@ _BASE64 = re.compile(r"\s{0,64}(iVBORw|[/_]9j[/_]|UklGR|R0lGOD|[\w+/\r\n-]{4096}
 """The first letters of the four formats, or more letters than a path can have."""
 
 
-@attrs.frozen(eq=False)
 class SentImage:
     """An image as it came. Nothing of it is read until its model and its caps are known."""
 
-    _source: str | bytes = attrs.field(repr=False)
-
-    @property
-    def size(self) -> int:
-        """What it takes in memory."""
-        return len(self._source)
+    def __init__(self, source: str | bytes) -> None:
+        self._source = source
+        self.size = len(source)
+        """The most that it takes in memory."""
 
     @property
     def num_bytes(self) -> int:
         """Of its file, to within a few."""
-        if isinstance(self._source, bytes):
-            return self.size
-        return (self.size - self._source.find(",", 0, 256) - 1 - sum(map(self._source.count, "\r\n="))) * 3 // 4
+        if isinstance(source := self._source, bytes):
+            return len(source)
+        return (self.size - source.find(",", 0, 256) - 1 - sum(map(source.count, "\r\n="))) * 3 // 4
 
     def open(self, caps: ImageCaps, name: str) -> Picture:
-        if isinstance(self._source, bytes):
-            return Picture(self._source, caps, name=name)
-        if _DATA_URL.match(self._source):
-            return Picture.from_url(self._source, caps, name=name)
-        if _BASE64.match(self._source):
-            return Picture.from_base64(self._source, caps, name=name)
-        raise UnsupportedError(
-            f"{name} is not the data of a PNG, JPEG, WebP or GIF file. This server fetches no URL, opens no path and "
-            "knows no file's id: send the file itself, in base64.",
-            param="messages",
-        )
+        """It then keeps the file's bytes. Requests that recall it are small, and must not each make a copy."""
+        picture = _read(self._source, caps, name)
+        self._source = picture.data
+        return picture
+
+
+def _read(source: str | bytes, caps: ImageCaps, name: str) -> Picture:
+    if isinstance(source, bytes):
+        return Picture(source, caps, name=name)
+    if _DATA_URL.match(source):
+        return Picture.from_url(source, caps, name=name)
+    if _BASE64.match(source):
+        return Picture.from_base64(source, caps, name=name)
+    raise UnsupportedError(
+        f"{name} is not the data of a PNG, JPEG, WebP or GIF file. This server fetches no URL, opens no path and "
+        "knows no file's id: send the file itself, in base64.",
+        param="messages",
+    )
 
 
 Piece = str | SentImage

@@ -22,6 +22,8 @@ T = TypeVar("T")
 READ_SECONDS = 60.0
 BODY_METHODS = ("POST", "DELETE")
 _COMMAS_PER_NODE = 4
+_OTHERS_IMAGE_FIELDS = ("image", "images", "image_data", "multi_modal_data")
+"""Where other servers take images beside a prompt. As unknown keys they would go unseen."""
 
 
 def _whole(value: object) -> object:
@@ -204,6 +206,9 @@ def validate(adapter: pydantic.TypeAdapter[T], data: object, size: int = 0) -> T
         raise _refusal(error.errors(include_url=False, include_input=False), data) from None
     if size - sum(image_sizes.values()) > MAX_BODY_BYTES:
         raise too_large()
+    for name in _OTHERS_IMAGE_FIELDS:
+        if isinstance(body, Body) and (body.model_extra or {}).get(name):
+            raise ValidationError(f"{name} is not read here: images belong in a message of a chat.", param=name)
     return body
 
 

@@ -127,7 +127,12 @@ def _declared_sizes(data: bytes, media_type: str) -> Iterator[tuple[int, int]]:
     if media_type == "image/gif":
         yield struct.unpack_from("<HH", data, 6)
     elif media_type == "image/png":
-        yield struct.unpack_from(">II", data, 16)
+        position, kind = 8, b""
+        while kind != b"IEND" and position + 16 <= len(data):  # Pillow heeds a header wherever it stands.
+            length, kind, width, height = struct.unpack_from(">I4sII", data, position)
+            if kind == b"IHDR":
+                yield width, height
+            position += length + 12
 
 
 def _turn_of(image: "Image") -> str | None:

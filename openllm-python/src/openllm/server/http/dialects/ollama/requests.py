@@ -2,9 +2,9 @@
 
 import functools
 import logging
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from openllm.embedding import Kind
 from openllm.llm.ollama import OPTION_FIELDS, OPTIONS_ELSEWHERE, generation_fields
@@ -111,12 +111,6 @@ class OllamaChatRequest(ReplyRequest):
     messages: Annotated[Items[Message], Field(max_length=MAX_MESSAGES)] = Field(default_factory=list)
     """With none, the model is only loaded, or with a `keep_alive` of 0 unloaded."""
     tools: Items[JsonObject] = Field(default_factory=list)
-
-    @model_validator(mode="after")
-    def _refuse_misplaced_images(self) -> Self:
-        if (self.model_extra or {}).get("images"):
-            raise ValidationError("On this route, images belong in a message: move them there.", param="images")
-        return self
 
 
 class OllamaGenerateRequest(ReplyRequest):
