@@ -163,10 +163,12 @@ class ServerSettings(Settings):
         prepare=_replica_range,
         expects="a positive number, or MIN:MAX with MIN at least 1 and at most MAX",
     )
-    max_images: int = setting(100, "The most images in one request, those of earlier turns included.", minimum=0)
+    max_images: int = setting(
+        100, "The most images in one request, with those of earlier turns. 0 turns images off.", minimum=0
+    )
     max_image_bytes: ByteSize = setting(
         ByteSize(64 * 2**20),
-        "The most that the image files of one request may take together, up to 160MiB.",
+        "The most that the image files of one request may take together.",
         above=0,
         maximum=160 * 2**20,  # With more, one body would not fit in what a worker holds.
     )
