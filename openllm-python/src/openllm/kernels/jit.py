@@ -9,6 +9,7 @@ import numba
 import numba.extending
 
 from openllm.kernels.code_cache import CodeCache
+from openllm.kernels.processor import ADDED_FLAGS
 from openllm.patches import numba_callback, set_numba_cache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -21,8 +22,11 @@ def kernel(function: Function, *, forceinline: bool = False) -> Function:
 
 
 def inlined_kernel(function: Function) -> Function:
-    """For one that runs too briefly for the cost of a call, though it is too long for LLVM to inline unasked."""
-    return kernel(function, forceinline=True)
+    """For one that runs too briefly for the cost of a call, though it is too long for LLVM to inline unasked.
+
+    Not where a function may have features that its caller lacks: LLVM would inline it all the same, and then abort.
+    """
+    return kernel(function, forceinline=not ADDED_FLAGS)
 
 
 def entry_point(function: Function) -> Function:

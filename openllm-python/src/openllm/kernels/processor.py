@@ -34,8 +34,8 @@ def _may_use_amx() -> bool:
 
 
 _IS_FOR_HOST = numba.config.CPU_FEATURES is None
-_ADDED_FLAGS = ["+dotprod"] if IS_ARM and _IS_FOR_HOST and _arm_has_dot_product() else []
-_FLAGS = [*filter(None, _NUMBA_FLAGS.split(",")), *_ADDED_FLAGS]
+ADDED_FLAGS = ["+dotprod"] if IS_ARM and _IS_FOR_HOST and _arm_has_dot_product() else []
+_FLAGS = [*filter(None, _NUMBA_FLAGS.split(",")), *ADDED_FLAGS]
 
 _UNUSABLE = {"amx-int8"} if "+amx-int8" in _FLAGS and not _may_use_amx() else set()
 
@@ -48,6 +48,6 @@ def allow_cpu_features(builder: Any) -> None:
 
     Numba's own target cannot be given them: it serves the whole process, and is fixed by whoever uses Numba first.
     """
-    if _ADDED_FLAGS:
+    if ADDED_FLAGS:
         # Not `add`, which takes only attributes that have no value.
         builder.function.attributes.update([f'"target-features"="{",".join(_FLAGS)}"'])

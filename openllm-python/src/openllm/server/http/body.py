@@ -72,6 +72,12 @@ class Body(pydantic.BaseModel):
         for name, neutral in cls.refused:
             if name in given and given[name] not in neutral:
                 raise UnsupportedError(f"{name} is not supported: leave it out.", param=name)
+        for name in _OTHERS_IMAGE_FIELDS:
+            if given.get(name) and name not in cls.model_fields:
+                raise ValidationError(
+                    f"{name} is not read here: images belong in a message of a chat, in this API's own form.",
+                    param=name,
+                )
         return given
 
 
@@ -206,9 +212,6 @@ def validate(adapter: pydantic.TypeAdapter[T], data: object, size: int = 0) -> T
         raise _refusal(error.errors(include_url=False, include_input=False), data) from None
     if size - sum(image_sizes.values()) > MAX_BODY_BYTES:
         raise too_large()
-    for name in _OTHERS_IMAGE_FIELDS:
-        if isinstance(body, Body) and (body.model_extra or {}).get(name):
-            raise ValidationError(f"{name} is not read here: images belong in a message of a chat.", param=name)
     return body
 
 
