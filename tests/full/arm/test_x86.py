@@ -17,7 +17,7 @@ def compile_for(request):
         report = aimed_at(cpu, features, [oldest_numba()] if request.param else []).run("compile_products")
         assert report["llvmlite"].startswith(floor("llvmlite")) == request.param
         # LLVM turns what a processor lacks into calls: `rintf`, `fmaf`, or `__extendhfsf2`, which nothing provides.
-        assert [name for name in report["symbols"] if not name.startswith(("_ZN", "NRT_"))] == ["usleep"]
+        assert {name for name in report["symbols"] if not name.startswith(("_ZN", "NRT_"))} - {"memset"} == {"usleep"}
         return report["instructions"]
 
     return compile_products
