@@ -4,6 +4,7 @@ A backend's suite subclasses `Contract`, names the backend, and gives the fixtur
 """
 
 import json
+import re
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -124,8 +125,8 @@ class Contract:
         reply = server.http.post("/v1/chat/completions", json={"messages": messages})
         assert (reply.status_code, reply.json()["error"]["param"]) == (400, "messages")
         by_backend = f"The {self.backend} backend takes no images. Use the pt or the vllm backend"
-        by_model = "takes only text. For images, use a model that sees"
-        assert (by_model if self.backend in ("pt", "vllm") else by_backend) in reply.json()["error"]["message"]
+        by_model = r"takes only text(. For images, use a model that sees|, since it has no mmproj file)"
+        assert re.search(by_model if self.backend in ("pt", "vllm") else by_backend, reply.json()["error"]["message"])
 
     def test_a_seed_repeats_its_choices_also_beside_another_request(self, server):
         fields = {"n": 4, "seed": 7, "temperature": 1, "max_tokens": 6, "ignore_eos": True}

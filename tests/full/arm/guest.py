@@ -86,7 +86,8 @@ def kernel_tests(*names):
     import pytest
 
     files = [f"tests/{'runners/fused' if name == 'encoder' else 'kernels'}/test_{name}.py" for name in names]
-    assert pytest.main(["-q", "-p", "no:cacheprovider", "--timeout=0", *files]) == pytest.ExitCode.OK
+    options = ["-q", "-p", "no:cacheprovider", "--timeout=0", "--noconftest"]  # The runners' conftest imports torch.
+    assert pytest.main([*options, *files]) == pytest.ExitCode.OK
     return {}
 
 
