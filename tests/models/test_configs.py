@@ -137,7 +137,7 @@ def test_trusted_code_may_read_a_note(edited, make_spec):
 
 @pytest.mark.parametrize(
     ("architecture", "changes", "reasons"),
-    [("llama", {"hidden_act": "gelu"}, "paged runner.*gelu"), ("bloom", {}, "plain runner.*not fused.*not paged")],
+    [("llama", {"hidden_act": "mish"}, "paged runner.*mish"), ("bloom", {}, "plain runner.*not fused.*not paged")],
 )
 def test_a_fall_from_the_fused_runner_is_a_warning_unless_chosen(
     architecture, changes, reasons, edited, make_spec, caplog

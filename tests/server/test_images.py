@@ -202,6 +202,9 @@ def test_images_beside_a_prompt_do_not_go_unseen(seer):
         for field in ("images", "image_data"):
             assert f"{field} is not read here" in problem(seer.http.post(route, json=body | {field: [DATA]}))
     assert seer.http.post("/tokenize", json=chat | {"images": []}).is_success
+    as_for_ollama = [{"role": "user", "content": QUESTION, "images": [DATA]}]
+    for route, field in (("/v1/responses", "input"), ("/v1/messages", "messages")):
+        assert "images is not read here" in problem(seer.http.post(route, json={field: as_for_ollama, "max_tokens": 1}))
 
 
 def test_requests_that_recall_an_image_share_one_copy_of_it():

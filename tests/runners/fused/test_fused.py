@@ -253,7 +253,7 @@ def test_a_second_load_needs_only_the_packed_file(llama, load):
     ("changes", "reason"),
     [
         ({"model_type": "olmo2"}, "olmo2"),
-        ({"hidden_act": "gelu"}, "gelu"),
+        ({"hidden_act": "mish"}, "mish"),
         ({"is_causal": False}, "is_causal"),
         ({"rope_parameters": {"rope_type": "spiral"}}, "spiral"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 9.0}}}, "by layer type"),

@@ -1,6 +1,7 @@
 """`openllm serve` and its commands, on a real server whose budget holds one chat model and its two encoders."""
 
 import json
+import re
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -244,7 +245,7 @@ def test_a_request_reaches_nothing_that_is_not_offered(catalog, folder, hub):
 
 def test_ps_stop_and_the_keep_alive(catalog):
     def mapped():
-        return [each.path for each in catalog.workers()[0].memory_maps() if ".packed" in each.path]
+        return [each.path for each in catalog.workers()[0].memory_maps() if re.search(r"/fused-.*\.packed", each.path)]
 
     catalog.http.post("/v1/models/load", json={"model": "gpt-4o", "keep_alive": -1}).raise_for_status()
     (row,) = [line.split() for line in command(catalog, "ps").ok.splitlines() if line.startswith("first")]

@@ -73,7 +73,8 @@ class Body(pydantic.BaseModel):
             if name in given and given[name] not in neutral:
                 raise UnsupportedError(f"{name} is not supported: leave it out.", param=name)
         for name in _OTHERS_IMAGE_FIELDS:
-            if given.get(name) and name not in cls.model_fields:
+            holds_options = name == "image" and isinstance(given.get(name), dict)  # As in OpenAI's Responses.
+            if given.get(name) and name not in cls.model_fields and not holds_options:
                 raise ValidationError(
                     f"{name} is not read here: images belong in a message of a chat, in this API's own form.",
                     param=name,

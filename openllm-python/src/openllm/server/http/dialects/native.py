@@ -91,9 +91,9 @@ class Metadata(TypedDict):
     timeout: float
     configuration: str
     supports_embeddings: bool
-    supports_images: bool
     tag: str
     runner: str
+    supports_images: bool
 
 
 class Adapter(TypedDict):
