@@ -124,6 +124,7 @@ def test_an_image_alone_is_a_message_by_keyboard(chat, files):
     chat.box.focus()
     keyboard.press("Shift+Tab")
     with chat.page.expect_file_chooser() as chooser:
+        expect(chat.button("Attach images")).to_be_focused()  # Meanwhile Playwright begins to intercept the chooser.
         keyboard.press("Enter")
     chooser.value.set_files([files / "tiger.jpg", files / "hello.png"])
     expect(chat.page.get_by_role("status")).to_have_text("Attached tiger.jpg, hello.png.")
