@@ -30,6 +30,7 @@ from openllm.models.vision.families import folder_vision
 from openllm.runners.fused.builder import MOST_ROWS
 from openllm.runners.fused.cache import asks_for_float32, foresee_cache
 from openllm.runners.fused.sizes import WeightBytes, encoder_weight_bytes, folder_weight_bytes, gguf_weight_bytes
+from openllm.runners.fused.tower import tower_config
 from openllm.runners.step import BLOCK_SIZE, CacheNeeds
 from openllm.store.folders import is_gguf
 from openllm.store.selection import gguf_parts
@@ -128,9 +129,8 @@ def _find_tower(path: Path, engine: EngineConfig, projector: Path | None) -> tup
             tower = open_mmproj(path, projector)
             return (tower.vision.encoder, tower.num_bytes) if tower else None
         if vision := folder_vision(path):
-            engine = engine.updated(quantize="int8") if engine.quantize == "int4" else engine
             width = _declared_width(read_json(path / "config.json"))
-            return vision.encoder, encoder_weight_bytes(vision.encoder, engine, width).total
+            return vision.encoder, encoder_weight_bytes(vision.encoder, tower_config(engine), width).total
     return None
 
 

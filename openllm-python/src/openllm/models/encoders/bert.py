@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from openllm.models.blocks import activation
 from openllm.models.config_values import MOST_LAYERS, NOT_NEGATIVE, SIZE, TEXT, Config, size_up_to
-from openllm.models.description import Array, Attention, Block, Dense, Layer, LayerNorm, Part, Product, Vector
+from openllm.models.description import Array, Block, Layer, Part
+from openllm.models.encoder_blocks import layer_norm, plain_attention, plain_dense
 from openllm.models.encoders.family import Classifier, EncoderFamily, TextEncoder
 from openllm.weights.naming import Naming
 
@@ -29,34 +29,14 @@ _ATTENTION = ("self.query", "self.key", "self.value", "output.dense", "output.La
 _OLDER_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
-def linear(module: str, num_inputs: int, num_outputs: int) -> Product:
-    return Product(num_inputs, (Part(module, range(num_outputs)),))
-
-
-def layer_norm(config: Config, module: str, has_bias: bool = True) -> LayerNorm:
-    gain, bias = (Vector(f"{module}.{name}", config["hidden_size"]) for name in ("weight", "bias"))
-    return LayerNorm(gain, bias if has_bias else None)
-
-
-def whole_attention(config: Config, qkv: tuple[Part, ...], out: str) -> Attention:
-    """Its heads share the hidden size evenly."""
-    hidden, num_heads = config["hidden_size"], config["num_attention_heads"]
-    size, rest = divmod(hidden, num_heads)
-    if rest:
-        raise config.error(f"{num_heads} heads cannot share a hidden_size of {hidden} evenly")
-    return Attention(num_heads, num_heads, size, Product(hidden, qkv), linear(out, hidden, hidden), size**-0.5, None)
-
-
 def bert_layer(config: Config, index: int, attention_modules: tuple[str, ...] = _ATTENTION) -> Layer:
-    hidden, width, prefix = config["hidden_size"], config["intermediate_size"], f"encoder.layer.{index}"
+    hidden, prefix = config["hidden_size"], f"encoder.layer.{index}"
     *qkv, out, norm = (f"{prefix}.attention.{name}" for name in attention_modules)
-    mixer = whole_attention(config, tuple(Part(module, range(hidden)) for module in qkv), out)
-    dense = Dense(
-        linear(f"{prefix}.intermediate.dense", hidden, width),
-        linear(f"{prefix}.output.dense", width, hidden),
-        activation(config["hidden_act"])._replace(is_gated=False),
+    mixer = plain_attention(
+        config, config["num_attention_heads"], tuple(Part(module, range(hidden)) for module in qkv), out
     )
-    norms = layer_norm(config, norm), layer_norm(config, f"{prefix}.output.LayerNorm")
+    dense = plain_dense(config, f"{prefix}.intermediate.dense", f"{prefix}.output.dense")
+    norms = layer_norm(norm, hidden), layer_norm(f"{prefix}.output.LayerNorm", hidden)
     return Layer((Block(None, mixer, sum_norm=norms[0]), Block(None, dense, sum_norm=norms[1])))
 
 
@@ -82,7 +62,7 @@ def bert_encoder(
         positions=table("position", "max_position_embeddings"),
         padding_id=padding_id,
         context_length=length,
-        first_norm=layer_norm(config, "embeddings.LayerNorm"),
+        first_norm=layer_norm("embeddings.LayerNorm", config["hidden_size"]),
         layers=tuple(layer(config, index) for index in range(config["num_hidden_layers"])),
         naming=Naming({f"{prefix}.{name}": name for name in ("embeddings", "encoder", "pooler")} | _OLDER_NAMES),
         unused=("pooler", "classifier", "cls", "lm_head", "embeddings.position_ids", "embeddings.token_type_ids"),

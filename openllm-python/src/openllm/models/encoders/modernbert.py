@@ -2,8 +2,9 @@
 
 from openllm.models.blocks import FULL, LAYER_TYPES, SLIDING, activation, slides
 from openllm.models.config_values import NOT_NEGATIVE, OBJECT, ROPE_OBJECTS, ROPE_PARAMETERS, SIZE, SWITCH, TEXT, Config
-from openllm.models.description import Array, Block, Dense, Layer, Part, Product
-from openllm.models.encoders.bert import BERT_DEFAULTS, SIZE_FIELDS, layer_norm, linear, whole_attention
+from openllm.models.description import Array, Block, Dense, Layer, Product
+from openllm.models.encoder_blocks import equal_parts, layer_norm, linear, plain_attention
+from openllm.models.encoders.bert import BERT_DEFAULTS, SIZE_FIELDS
 from openllm.models.encoders.family import Classifier, EncoderFamily, TextEncoder
 from openllm.models.rope import parameters_for, read_rope
 from openllm.weights.naming import Naming
@@ -12,14 +13,11 @@ from openllm_core.exceptions import UnsupportedError
 _HEAD_ACTIVATIONS = {"gelu": "GELU", "silu": "SiLU", "relu": "ReLU", "tanh": "Tanh"}
 
 
-def _equal_parts(module: str, count: int, size: int) -> tuple[Part, ...]:
-    return tuple(Part(module, range(place * size, (place + 1) * size)) for place in range(count))
-
-
 def _layer(config: Config, index: int) -> Layer:
     hidden, width, prefix = config["hidden_size"], config["intermediate_size"], f"layers.{index}"
     has_window = slides(config, index, bool(index % config["global_attn_every_n_layers"]))
-    mixer = whole_attention(config, _equal_parts(f"{prefix}.attn.Wqkv", 3, hidden), f"{prefix}.attn.Wo")
+    qkv = equal_parts(f"{prefix}.attn.Wqkv", 3, hidden)
+    mixer = plain_attention(config, config["num_attention_heads"], qkv, f"{prefix}.attn.Wo")
     parameters = parameters_for(config, SLIDING if has_window else FULL) | config.get("rope_scaling", {})
     base = {"rope_theta": config["local_rope_theta" if has_window else "global_rope_theta"]}
     mixer = mixer._replace(
@@ -27,11 +25,11 @@ def _layer(config: Config, index: int) -> Layer:
         window=config["local_attention"] // 2 + 1 if has_window else None,
     )
     dense = Dense(
-        Product(hidden, _equal_parts(f"{prefix}.mlp.Wi", 2, width)),
+        Product(hidden, equal_parts(f"{prefix}.mlp.Wi", 2, width)),
         linear(f"{prefix}.mlp.Wo", width, hidden),
         activation(config["hidden_activation"]),
     )
-    first, second = (layer_norm(config, f"{prefix}.{name}_norm", config["norm_bias"]) for name in ("attn", "mlp"))
+    first, second = (layer_norm(f"{prefix}.{name}_norm", hidden, config["norm_bias"]) for name in ("attn", "mlp"))
     return Layer((Block(first if index else None, mixer), Block(second, dense)))
 
 
@@ -43,9 +41,9 @@ def _encoder(config: Config) -> TextEncoder:
         epsilon=config["norm_eps"],
         words=Array("embeddings.tok_embeddings.weight", (config["vocab_size"], config["hidden_size"])),
         context_length=config["max_position_embeddings"],
-        first_norm=layer_norm(config, "embeddings.norm", config["norm_bias"]),
+        first_norm=layer_norm("embeddings.norm", config["hidden_size"], config["norm_bias"]),
         layers=tuple(_layer(config, index) for index in range(config["num_hidden_layers"])),
-        final_norm=layer_norm(config, "final_norm", config["norm_bias"]),
+        final_norm=layer_norm("final_norm", config["hidden_size"], config["norm_bias"]),
         naming=Naming({f"model.{name}": name for name in ("embeddings", "layers", "final_norm")}),
         unused=("head", "decoder", "classifier"),
     )

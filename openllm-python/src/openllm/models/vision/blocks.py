@@ -3,9 +3,9 @@
 import attrs
 import numpy as np
 
-from openllm.models.blocks import activation
 from openllm.models.config_values import MOST_LAYERS, OBJECT, ROPE_PARAMETERS, Config, size_up_to
-from openllm.models.description import Attention, Dense, LayerNorm, Part, Product, Vector
+from openllm.models.description import Product
+from openllm.models.encoder_blocks import linear
 from openllm.models.rope import rope_parameters
 from openllm.models.vision.description import Floats, Patches
 from openllm.models.vision.family import Fields
@@ -27,31 +27,9 @@ class TowerNaming(Naming):
         return super().rename(name) if name.partition(".")[0] in self.modules else None
 
 
-def linear(module: str, depth: int, width: int) -> Product:
-    return Product(depth, (Part(module, range(width)),))
-
-
 def exact_linear(module: str, depth: int, width: int) -> Product:
     """For what lies before and after the layers: all of the image passes through it, and it is little work."""
     return linear(module, depth, width)._replace(may_quantize=False)
-
-
-def layer_norm(module: str, size: int) -> LayerNorm:
-    return LayerNorm(Vector(f"{module}.weight", size), Vector(f"{module}.bias", size))
-
-
-def plain_attention(config: Config, num_heads: int, qkv: tuple[Part, ...], out: str) -> Attention:
-    hidden = config["hidden_size"]
-    size, rest = divmod(hidden, num_heads)
-    if rest:
-        raise config.error(f"the tower's {num_heads} heads cannot share a hidden_size of {hidden} evenly")
-    return Attention(num_heads, num_heads, size, Product(hidden, qkv), linear(out, hidden, hidden), size**-0.5, None)
-
-
-def plain_dense(config: Config, up: str, down: str) -> Dense:
-    hidden, width = config["hidden_size"], config["intermediate_size"]
-    ungated = activation(config["hidden_act"])._replace(is_gated=False)
-    return Dense(linear(up, hidden, width), linear(down, width, hidden), ungated)
 
 
 def axial_fields(base: float) -> Fields:

@@ -4,7 +4,8 @@ import attrs
 
 from openllm.models.config_values import NOT_NEGATIVE, SIZE
 from openllm.models.description import Array, Encoder
-from openllm.models.vision.blocks import TowerNaming, exact_linear, layer_norm
+from openllm.models.encoder_blocks import layer_norm
+from openllm.models.vision.blocks import TowerNaming, exact_linear
 from openllm.models.vision.description import BothWays, Floats, Patches, Vision, Weights
 from openllm.models.vision.family import Configs
 from openllm.models.vision.gemma4 import GEMMA4, PATCH_FIELDS, gemma4_processor, without_gain

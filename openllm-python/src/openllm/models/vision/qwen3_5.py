@@ -7,7 +7,8 @@ import numpy as np
 from PIL.Image import Image, Resampling
 
 from openllm.models.config_values import COUNT, OBJECT, ROPE_OBJECTS, SIZE, TEXT, Config, Kind, typed_values
-from openllm.models.description import Activation, Array, Block, Encoder, Layer, Part
+from openllm.models.description import Activation, Array, Block, Encoder, Layer
+from openllm.models.encoder_blocks import equal_parts, layer_norm, plain_attention, plain_dense
 from openllm.models.rope import Rope
 from openllm.models.vision.blocks import (
     NUM_LAYERS,
@@ -17,9 +18,6 @@ from openllm.models.vision.blocks import (
     axial_frequencies,
     by_colour,
     exact_linear,
-    layer_norm,
-    plain_attention,
-    plain_dense,
 )
 from openllm.models.vision.description import Floats, Indices, Patches, Vision, Weights
 from openllm.models.vision.family import Configs, VisionFamily
@@ -84,8 +82,9 @@ def _processor(config: Config, tower: Config) -> _Processor:
 
 def _layer(config: Config, prefix: str) -> Layer:
     hidden = config["hidden_size"]
-    qkv = tuple(Part(f"{prefix}.attn.qkv", range(index * hidden, (index + 1) * hidden)) for index in range(3))
-    mixer = plain_attention(config, config.get("num_attention_heads", config["num_heads"]), qkv, f"{prefix}.attn.proj")
+    qkv = equal_parts(f"{prefix}.attn.qkv", 3, hidden)
+    num_heads = config.get("num_attention_heads", config["num_heads"])
+    mixer = plain_attention(config, num_heads, qkv, f"{prefix}.attn.proj", "the tower's ")
     frequencies = axial_frequencies(config, mixer.head_size)
     rope = Rope(frequencies * 2, axes=(0,) * len(frequencies) + (1,) * len(frequencies))
     dense = plain_dense(config, f"{prefix}.mlp.linear_fc1", f"{prefix}.mlp.linear_fc2")

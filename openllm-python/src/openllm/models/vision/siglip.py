@@ -2,14 +2,12 @@
 
 from openllm.models.config_values import NOT_NEGATIVE, SIZE, TEXT, Config
 from openllm.models.description import Array, Block, Encoder, Layer, Part, Product
+from openllm.models.encoder_blocks import layer_norm, plain_attention, plain_dense
 from openllm.models.vision.blocks import (
     NUM_LAYERS,
     SIDE,
     TowerNaming,
     exact_linear,
-    layer_norm,
-    plain_attention,
-    plain_dense,
 )
 from openllm.models.vision.family import Fields
 from openllm.models.vision.pixels import expect
@@ -59,6 +57,6 @@ def siglip_encoder(config: Config, prefix: str, naming: TowerNaming, others: tup
 def _layer(config: Config, prefix: str) -> Layer:
     hidden = config["hidden_size"]
     qkv = tuple(Part(f"{prefix}.self_attn.{name}_proj", range(hidden)) for name in "qkv")
-    mixer = plain_attention(config, config["num_attention_heads"], qkv, f"{prefix}.self_attn.out_proj")
+    mixer = plain_attention(config, config["num_attention_heads"], qkv, f"{prefix}.self_attn.out_proj", "the tower's ")
     first, second = (layer_norm(f"{prefix}.layer_norm{number}", hidden) for number in (1, 2))
     return Layer((Block(first, mixer), Block(second, plain_dense(config, f"{prefix}.mlp.fc1", f"{prefix}.mlp.fc2"))))

@@ -45,8 +45,8 @@ def load_fused(
         return _load_gguf(files, config, adapters, with_tower=with_tower)
     architecture = read_fusable(files.path, config, trust_remote_code=trust_remote_code)
     loras = [_fitted(adapter, architecture) for adapter in adapters.values()]
-    file = _packed(files, architecture, config)
-    tower = _tower(files, config, _folder_sizes(files, architecture, config)) if with_tower else None
+    file, sizes = _packed(files, architecture, config)
+    tower = _tower(files, config, sizes) if with_tower else None
     return _runner(architecture, file, loras, config, tower, adapters)
 
 
@@ -57,13 +57,14 @@ def load_headless(
     _check_types(files.path, config)
     stored = FolderCheckpoint(files.path, architecture.naming)
     has_head = may_chat and (architecture.is_tied or f"{HEAD}.weight" in stored.shapes)
-    return _runner(architecture, _packed(files, attrs.evolve(architecture, has_head=has_head), config), [], config)
+    file, _ = _packed(files, attrs.evolve(architecture, has_head=has_head), config)
+    return _runner(architecture, file, [], config)
 
 
-def _packed(files: ModelFiles, architecture: Architecture, config: EngineConfig) -> PackedFile:
+def _packed(files: ModelFiles, architecture: Architecture, config: EngineConfig) -> tuple[PackedFile, WeightBytes]:
     quantization = read_quantization(files.path)
     bits, rounding = BITS.get(config.quantize or ""), ROUNDINGS[config.dtype]
-    sizes = _folder_sizes(files, architecture, config)
+    sizes = folder_weight_bytes(files.path, architecture, config, FolderCheckpoint(files.path).num_bytes)
     _check_room(sizes, "a smaller model" if bits == 4 or quantization else "--quantize int4 or a smaller model")
 
     def pack() -> Iterator[Entry]:
@@ -74,11 +75,7 @@ def _packed(files: ModelFiles, architecture: Architecture, config: EngineConfig)
 
     kind = quantization.format if quantization else config.quantize if bits else "whole"
     name = f"{'fused' if architecture.has_head else 'headless'}-{rounding or 'stored'}-{kind}"
-    return PackedFile(files.cache_dir, name, pack, files.reading)
-
-
-def _folder_sizes(files: ModelFiles, architecture: Architecture, config: EngineConfig) -> WeightBytes:
-    return folder_weight_bytes(files.path, architecture, config, FolderCheckpoint(files.path).num_bytes)
+    return PackedFile(files.cache_dir, name, pack, files.reading), sizes
 
 
 def _tower(files: ModelFiles, config: EngineConfig, decoder: WeightBytes) -> Tower | None:

@@ -91,9 +91,13 @@ def load_tower(
     def open_folder() -> Checkpoint:
         return FolderCheckpoint(files.path, vision.encoder.naming, may_change=files.may_change)
 
-    if config.quantize == "int4":  # A tower's time goes into arithmetic, which 4 bits would not make faster.
-        config = EngineConfig(**attrs.asdict(config, recurse=False) | {"quantize": "int8"})
-    return Tower(vision, load_encoder(vision.encoder, open_checkpoint or open_folder, files, "tower", config))
+    encoder = load_encoder(vision.encoder, open_checkpoint or open_folder, files, "tower", tower_config(config))
+    return Tower(vision, encoder)
+
+
+def tower_config(config: EngineConfig) -> EngineConfig:
+    """A tower's time goes into arithmetic, which 4 bits would not make faster."""
+    return config.updated(quantize="int8") if config.quantize == "int4" else config
 
 
 def _places(token_grid: tuple[int, int], merge_size: int) -> Indices:
